@@ -1,0 +1,152 @@
+"""Every setting, with its type, its default and a line of help. `None` means that it follows from others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Source = str | list[str] | dict[str, float]
+STDLIB = "python-stdlib"  # the source that needs no download: the running Python's standard library
+
+
+def section(title: str, names_run: bool = False) -> Callable[..., Any]:
+    """A maker of settings. A flag from a section that `names_run` gives a trial a folder of its own."""
+
+    def setting(default: Any, text: str, **rules: Any) -> Any:
+        """Rules: the bounds `least`, `above`, `most` and `below`; `free_text` for lists that commas do not split."""
+        metadata = {"section": title, "names_run": names_run, "help": text, **rules}
+        if isinstance(default, list):
+            return field(default_factory=default.copy, metadata=metadata)
+        return field(default=default, metadata=metadata)
+
+    return setting
+
+
+run = section("Run")
+data = section("Data", names_run=True)
+model = section("Model", names_run=True)
+length = section("Length", names_run=True)
+batch = section("Batch")
+rates = section("Optimizer", names_run=True)
+watch = section("Evaluating and logging")
+machine = section("Machine")
+sampling = section("Sampling")
+tools = section("Tools")
+
+
+@dataclass
+class Config:
+    out_dir: str | None = run(None, "the run's folder; unset, out/ + the last config's name + the flags that matter")
+    init_from: str = run("scratch", "scratch, resume, a hub id, or a model, checkpoint or run folder", names_run=True)
+    seed: int = run(1337, "seeds the weights, the order of the data, dropout and sampling", least=0, names_run=True)
+    overwrite: bool = run(False, "start again in a used out_dir; for prepare, replace a named dataset")
+    save_interval: int | None = run(None, "steps between checkpoints (0: only at the end); unset, at evaluations", least=0)
+    always_save_checkpoint: bool = run(True, "with no save_interval: save at every evaluation, not only the best")
+    keep_last: int = run(3, "checkpoints to keep (0: all)", least=0)
+    max_skips: int = run(20, "non-finite steps in a row that end the run", least=1)
+    export_interval: int = run(0, "steps between Hugging Face exports, with one at the end (0: none)", least=0)
+
+    source: Source | None = data(None, f"file, folder, glob, URL or hf:// path; a list; a dict to weights; unset, {STDLIB}")
+    text_field: str | None = data(None, "the field or column that holds a record's text; unset, found by name")
+    encoding: str | None = data(None, "the files' encoding; unset, detected")
+    tokenizer: str | None = data(
+        None, "char, byte, word, bpeN, unigramN, wordpieceN, a tiktoken name, a hub id or a tokenizer.json; unset, bpe2048"
+    )
+    data_dir: str = data("data", "where token bins are kept", names_run=False)
+    dataset: str | None = data(None, "the bins' folder in data_dir; unset, named after the recipe")
+    val_fraction: float = data(0.05, "the share of the corpus that is held out", above=0, below=1)
+    max_tokens: int | None = data(None, "prepare at most this many tokens", least=1)
+    max_chars: int | None = data(None, "read at most this many characters", least=1)
+    on_bad_record: Literal["error", "skip"] = data("error", "what a broken record does; skipped ones are counted")
+    train_on: Literal["assistant", "all"] = data("assistant", "the part of a chat that carries loss")
+    stream: bool = data(False, "train while preparing, a shard at a time")
+    shard_tokens: int = data(2**22, "tokens in a streamed shard, the span within which it is shuffled", least=2)
+    outage_timeout: float = data(600.0, "seconds of retrying a stalled stream before giving up", least=0, names_run=False)
+    show: int = data(0, "for prepare: print the first N documents of each split (-1: all)", least=-1, names_run=False)
+
+    arch: str = model("gpt", "a preset of the settings below, from PRESETS in model.py: gpt, gpt2, llama, qwen3")
+    block_size: int | None = model(None, "context length in tokens; unset, 128, or up to 1024 with init_from", least=1)
+    n_layer: int | None = model(None, "blocks; unset, 4", least=1)
+    n_head: int | None = model(None, "attention heads; unset, 4", least=1)
+    n_embd: int | None = model(None, "width; unset, 128", least=1)
+    n_kv_head: int | None = model(None, "key and value heads; unset, n_head", least=1)
+    head_dim: int | None = model(None, "the size of a head; unset, n_embd / n_head", least=1)
+    n_hidden: int | None = model(None, "the MLP's width; unset, 4 n_embd for GELU and about 8/3 for SwiGLU", least=1)
+    bias: bool | None = model(None, "biases in linear layers and LayerNorm; unset, only for gpt2")
+    tie_embeddings: bool | None = model(None, "the head shares the embedding's weights; unset, only for gpt2")
+    rope_theta: float | None = model(None, "the base of rotary positions; unset, 10,000", above=0)
+    window: int | None = model(None, "each position attends to this many (0: all); unset, 0", least=0)
+    softcap: float | None = model(None, "squash logits to within this size (0: off); unset, 0", least=0)
+    token_shift: int | None = model(None, "mix in this many earlier positions (not exportable); unset, 0", least=0)
+    dropout: float = model(0.0, "dropout rate", least=0, below=1)
+
+    max_iters: int | None = length(None, "optimizer steps; unset, from total_tokens, or 600", least=0)
+    total_tokens: int | None = length(None, "a budget of tokens in place of max_iters", least=1)
+    max_epochs: float | None = length(None, "end sooner rather than go over the data more often than this", above=0)
+
+    batch_size: int = batch(16, "sequences in a micro-batch", least=1)
+    gradient_accumulation_steps: int | None = batch(None, "micro-batches a step, over all processes; unset, 1", least=1)
+
+    optimizer: Literal["muon", "adamw"] = rates("muon", "Muon for hidden matrices and AdamW for the rest, or AdamW for all")
+    learning_rate: float | None = rates(None, "AdamW's peak rate, which the rates below follow; unset, by model", least=0)
+    muon_lr: float | None = rates(None, "Muon's peak rate; unset, 10 learning_rate", least=0)
+    embedding_lr: float | None = rates(None, "the rate of untied embeddings; unset, follows learning_rate", least=0)
+    head_lr: float | None = rates(None, "the rate of the head; unset, follows learning_rate", least=0)
+    vector_lr: float | None = rates(None, "the rate of gains, biases and shifts; unset, follows learning_rate", least=0)
+    muon_momentum: float = rates(0.95, "Muon's Nesterov momentum", least=0, below=1)
+    muon_steps: int = rates(5, "Newton-Schulz iterations", least=1)
+    muon_weight_decay: float | None = rates(None, "decay of Muon's matrices; unset, weight_decay", least=0)
+    weight_decay: float = rates(0.0, "decoupled decay of matrices", least=0)
+    beta1: float = rates(0.9, "AdamW's first-moment decay", least=0, below=1)
+    beta2: float = rates(0.95, "AdamW's second-moment decay", least=0, below=1)
+    grad_clip: float = rates(1.0, "the largest gradient norm (0: no clipping)", least=0)
+    schedule: Literal["trapezoid", "cosine", "constant"] | None = rates(
+        None, "the rate after warm-up; unset, cosine if lr_decay_iters is set, else trapezoid"
+    )
+    decay_lr: bool = rates(True, "false holds the peak rate throughout, with no warm-up")
+    warmup_iters: int | None = rates(None, "warm-up steps; unset, from warmup_fraction", least=0)
+    warmup_fraction: float | None = rates(None, "the share of the run spent warming up; unset, by model", least=0, most=1)
+    decay_fraction: float = rates(0.6, "the share of a trapezoid spent decaying", least=0, most=1)
+    lr_decay_iters: int | None = rates(None, "the step at which decay ends; unset, the last", least=1)
+    min_lr: float | None = rates(None, "where learning_rate ends; unset, from min_lr_fraction", least=0)
+    min_lr_fraction: float | None = rates(None, "the same as a share; unset, 0.1 for cosine, else 0", least=0, most=1)
+
+    eval_interval: int = watch(200, "steps between evaluations (0: only at the start and the end)", least=0)
+    eval_iters: int = watch(20, "batches in an evaluation (0: the whole validation split)", least=0)
+    eval_only: bool = watch(False, "print the model's validation scores and exit")
+    log_interval: int = watch(10, "steps between logged rows", least=1)
+    prompts: list[str] = watch([], "texts to continue during the run", free_text=True)
+    sample_interval: int = watch(0, "steps between those samples (0: only at the start and the end)", least=0)
+    eval_texts: list[str] = watch([], "files or URLs whose perplexity is scored at each evaluation")
+    eval_text_start: str = watch("", "score those texts from where these words first appear")
+    eval_text_chars: int = watch(0, "score this many of their characters (0: all)", least=0)
+    wandb_log: bool = watch(False, "also log to Weights & Biases")
+    wandb_project: str = watch("nanomill", "the project there")
+    wandb_run_name: str | None = watch(None, "the run's name there; unset, that of out_dir")
+
+    device: str | None = machine(None, "cpu, cuda, cuda:N or mps; unset, the best there is")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = machine(None, "precision; unset, the device's fastest")
+    compile: bool | None = machine(None, "use torch.compile; unset, on CUDA and in long CPU runs")
+    activation_checkpointing: bool = machine(False, "recompute each block in the backward pass, to save memory")
+    fsdp: bool = machine(False, "shard weights, gradients and optimizer state over the processes")
+    backend: str | None = machine(None, "the torch.distributed backend; unset, nccl on CUDA and gloo elsewhere")
+    deterministic: bool = machine(False, "repeatable kernels on a GPU (a CPU run always is)")
+
+    start: str = sampling("", "the prompt, or FILE:path; empty starts a new document")
+    num_samples: int = sampling(1, "samples to draw", least=1)
+    max_new_tokens: int = sampling(500, "the most tokens in a sample", least=0)
+    temperature: float = sampling(0.8, "below 1 is safer, above 1 wilder, and 0 is greedy", least=0)
+    top_k: int | None = sampling(200, "draw from this many likeliest tokens (0: all)", least=0)
+    top_p: float = sampling(1.0, "draw from the likeliest tokens that together have this probability", above=0, most=1)
+    chat: bool = sampling(False, "talk: turns come from standard input, or start is one user turn")
+
+    to: str | None = tools(None, "for export: the folder to write")
+    corpora: list[str] = tools([], "for the sweep: sources, each named after its file or folder")
+    schemes: list[str] = tools([], "for the sweep: tokenizers")
+    only_corpus: list[str] = tools([], "for the sweep: run only the corpora of these names")
+    only_scheme: list[str] = tools([], "for the sweep: run only these tokenizers")
+    quick: bool = tools(False, "for the sweep: 200 steps on 400,000 characters")
+    force: bool = tools(False, "for the sweep: train finished cells again")
+
+    @property
+    def pretrained(self) -> bool:
+        return self.init_from not in ("scratch", "resume")
