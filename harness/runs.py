@@ -1,0 +1,67 @@
+"""The layout of a run folder: what nanomill writes there, and which checkpoints can be trusted."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from harness.errors import warn
+from harness.files import recover, remove, sha256
+
+FORMAT = 1  # of model folders and checkpoints
+MANIFEST = "sha256.json"  # a checkpoint's files and their hashes
+
+
+def step_name(step: int) -> str:
+    return f"step_{step:06d}"
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step_"))
+
+
+def checkpoints(run: Path) -> list[Path]:
+    """Oldest first."""
+    folders = [path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return sorted(folders, key=step_of)
+
+
+def is_whole(checkpoint: Path) -> bool:
+    """Whether every file is as it was written. If not, say which is not."""
+    name = MANIFEST
+    try:
+        hashes = json.loads((checkpoint / name).read_bytes())
+        if "state.json" in hashes:
+            for name, digest in hashes.items():
+                if sha256(checkpoint / name) != digest:
+                    break
+            else:
+                return True
+    except (FileNotFoundError, ValueError, TypeError, AttributeError):
+        pass
+    warn(f"the checkpoint {checkpoint} is damaged: {name} is missing or has changed")
+    return False
+
+
+def newest_checkpoint(folders: Iterable[Path]) -> Path | None:
+    return next((folder for folder in reversed(list(folders)) if is_whole(folder)), None)
+
+
+def tidy(run: Path) -> None:
+    """Finish or undo what a kill cut short."""
+    for parent, names in [("", "best"), ("", "final"), ("checkpoints", "step_*"), ("export", "step_*"), ("export", "final")]:
+        recover(run / parent, names)
+
+
+def clear(run: Path) -> None:
+    """Remove what nanomill wrote, and nothing else. Checkpoints go last, so a kill leaves a run that resumes."""
+    for name in ("result.json", "loss.png", "metrics.jsonl"):
+        (run / name).unlink(missing_ok=True)
+    for folder in [run / "best", run / "final", run / "export" / "final", *run.glob("export/step_*")]:
+        if (folder / "config.json").is_file() and re.fullmatch(r"best|final|step_\d+", folder.name):
+            remove(folder)
+    for folder in run.glob("checkpoints/step_*.damaged"):
+        shutil.rmtree(folder)
+    for folder in checkpoints(run):
+        remove(folder)

@@ -1,0 +1,139 @@
+"""Named tensors on disk, as safetensors files that any number of processes write and any other number read.
+
+FSDP2 splits a tensor by rows. Each process writes the rows it holds, and a file's header says where they belong.
+"""
+
+import errno
+import json
+import math
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from harness.errors import UserError
+
+FILE_BYTES = 2**30  # a file passes through host memory whole, so this bounds what saving from a GPU needs
+READ_VALUES = 2**24  # and this, what loading needs beyond the tensors themselves
+
+
+class Rows(Protocol):
+    """A tensor, or something that reads a slice of one's rows when asked."""
+
+    @property
+    def shape(self) -> Any: ...
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
+def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
+    """The rows of a tensor that this process holds, and the number of the first."""
+    if not hasattr(tensor, "to_local"):  # not a DTensor, whose import alone takes a second
+        return tensor, 0
+    mesh = tensor.device_mesh  # type: ignore[attr-defined]
+    return tensor.to_local(), min(len(tensor), mesh.get_local_rank() * math.ceil(len(tensor) / mesh.size()))
+
+
+def save_tensors(tensors: Mapping[str, Tensor], folder: Path, stem: str, rank: int = 0) -> list[Path]:
+    """Write this process's share: its rows of the sharded tensors and, on rank 0, all the others."""
+    groups: list[dict[str, tuple[Tensor, int]]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        rows, first = local_rows(tensor)
+        if len(rows) and (rank == 0 or rows is not tensor):
+            if rows.nbytes > room:
+                groups.append({})
+                room = FILE_BYTES
+            groups[-1][name] = rows, first
+            room -= rows.nbytes
+    paths = [folder / f"{stem}-{rank:03d}-{number:03d}.safetensors" for number in range(len(groups))]
+    for path, group in zip(paths, groups, strict=True):
+        first_rows = json.dumps({name: first for name, (_, first) in group.items()})
+        write_safetensors({name: rows for name, (rows, _) in group.items()}, path, {"first_rows": first_rows})
+    return paths
+
+
+def write_safetensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """`save_file`, with a full disk raised as the OSError that it is, and the permissions of an ordinary file."""
+    try:
+        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path, metadata)
+    except SafetensorError as error:
+        full = [code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if f"(os error {code})" in str(error)]
+        if full or shutil.disk_usage(path.parent).free < 2**20:
+            raise OSError(errno.ENOSPC, "No space left on device", str(path)) from None
+        raise
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+@dataclass
+class StoredTensor:
+    """A tensor that lies in pieces of rows, in one file or several. Slicing reads just the rows asked for."""
+
+    pieces: list[tuple[Path, str, int]]  # the file, the name there, and how many rows; in order
+    row_shape: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(count for _, _, count in self.pieces), *self.row_shape)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(self.shape[0])
+        parts = []
+        for path, name, count in self.pieces:
+            if start < count and stop > 0:
+                with safe_open(path, "pt") as file:  # opened for each read, so that mapped pages do not pile up
+                    parts.append(file.get_slice(name)[max(start, 0) : min(stop, count)])
+            start, stop = start - count, stop - count
+        return torch.cat(parts)
+
+
+def index_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    """What these files hold, from their headers alone. Scalars are passed over."""
+    found = []
+    for path in paths:
+        try:
+            with safe_open(path, "pt") as file:
+                first_rows = json.loads((file.metadata() or {}).get("first_rows", "{}"))
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    if shape := file.get_slice(name).get_shape():
+                        found.append((name, first_rows.get(name, 0), path, shape))
+        except (SafetensorError, OSError) as error:
+            raise UserError(f"cannot read {path}: {error}.\nRestore the file, or download it again.") from None
+    tensors: dict[str, StoredTensor] = {}
+    for name, _, path, shape in sorted(found):
+        tensors.setdefault(name, StoredTensor([], tuple(shape[1:]))).pieces.append((path, name, shape[0]))
+    return tensors
+
+
+def stored_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Rows]]:
+    yield from index_tensors(folder.glob(f"{stem}-*.safetensors")).items()
+
+
+@torch.no_grad()
+def load_tensors(targets: Mapping[str, Tensor], sources: Iterable[tuple[str, Rows]]) -> None:
+    """Fill every target, sharded or not, in place. Names and shapes must match exactly."""
+    missing = dict(targets)
+    for name, source in sources:
+        target = missing.pop(name, None)
+        if target is None or tuple(source.shape) != target.shape:
+            expected = "no such tensor" if target is None else tuple(target.shape)
+            raise UserError(
+                f"the saved {name} has shape {tuple(source.shape)}, where the model has {expected}.\n"
+                "The folder is incomplete, or was written for another model or another model.py."
+            )
+        rows, first = local_rows(target)
+        step = max(1, READ_VALUES // math.prod(target.shape[1:]))
+        for start in range(0, len(rows), step):
+            stop = min(start + step, len(rows))
+            rows[start:stop] = source[first + start : first + stop]
+    if missing:
+        raise UserError(
+            f"the saved tensors lack {', '.join(list(missing)[:3])}.\n"
+            "The folder is incomplete, or was written for another model or another model.py."
+        )

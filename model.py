@@ -1,0 +1,375 @@
+"""The Transformer. Every architecture is a preset of its settings; `forward` never asks for one by name.
+
+Shapes: B sequences, T positions, C width, H heads of size D, V vocabulary.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from harness.cli import suggest
+from harness.errors import UserError, warn
+from harness.models import SavedModel
+from harness.settings import Config
+from harness.tensors import load_tensors
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "gpt": {"qk_norm": True, "norm_gain": False},
+    "gpt2": {"positions": "learned", "norm": "layer", "norm_eps": 1e-5, "mlp": "gelu", "bias": True, "tie_embeddings": True},
+    "llama": {},
+    "qwen3": {"qk_norm": True},
+}
+
+
+@dataclass
+class ModelConfig:
+    """What a model folder's config.json holds. A new field's default must leave older models as they were."""
+
+    vocab_size: int
+    block_size: int  # the longest context
+    n_layer: int = 4
+    n_head: int = 4
+    n_embd: int = 128
+    n_kv_head: int = 0  # these three follow from the others when 0
+    head_dim: int = 0
+    n_hidden: int = 0
+    mixer: str = "attention"  # a key of MIXERS
+    mlp: str = "swiglu"  # a key of MLPS
+    positions: str = "rope"  # or "learned"
+    rope_theta: float = 10_000.0
+    rope_scaling: dict[str, float] | None = None  # Llama 3's: see `rotation`
+    norm: str = "rms"  # or "layer"
+    norm_eps: float = 1e-6
+    norm_gain: bool = True
+    qk_norm: bool = False
+    bias: bool = False
+    qkv_bias: bool = False  # Qwen2 has this bias alone
+    tie_embeddings: bool = False
+    window: int = 0
+    softcap: float = 0.0
+    token_shift: int = 0
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not self.head_dim and self.n_embd % self.n_head:
+            raise indivisible("n_head", self.n_head, "n_embd", self.n_embd)
+        self.n_kv_head = self.n_kv_head or self.n_head
+        self.head_dim = self.head_dim or self.n_embd // self.n_head
+        # A gated MLP has three matrices, so 8/3 of the width costs what GELU's 4 does.
+        gated = 32 * math.ceil(self.n_embd / 12)
+        self.n_hidden = self.n_hidden or (4 * self.n_embd if self.mlp == "gelu" else gated)
+        if self.n_head % self.n_kv_head:
+            raise indivisible("n_kv_head", self.n_kv_head, "n_head", self.n_head)
+        if self.positions == "rope" and self.head_dim % 2:
+            raise UserError(
+                f"rotary positions need an even head size, and it is {self.head_dim}.\n"
+                "Change --n_embd or --n_head, or set --head_dim."
+            )
+
+
+def indivisible(key: str, value: int, whole_key: str, whole: int) -> UserError:
+    nearest = min((n for n in range(1, whole + 1) if whole % n == 0), key=lambda n: abs(n - value))
+    return UserError(f"{key}={value} does not divide {whole_key}={whole}.\nTry --{key}={nearest}.")
+
+
+def model_config(cfg: Config, vocab_size: int, base: SavedModel | None = None) -> ModelConfig:
+    """The model that these settings ask for: a preset's, or `base`'s if the run starts from one."""
+    given = {f.name: value for f in fields(ModelConfig) if (value := getattr(cfg, f.name, None)) is not None}
+    if base is None:
+        if cfg.arch not in PRESETS:
+            raise UserError(f"unknown arch {cfg.arch}.\n{suggest(cfg.arch, PRESETS)} Choose from {', '.join(PRESETS)}.")
+        padded = vocab_size if vocab_size < 8192 else 64 * math.ceil(vocab_size / 64)  # GPUs like round sizes
+        return ModelConfig(**PRESETS[cfg.arch] | given | {"vocab_size": padded})
+    config = ModelConfig(**base.settings)
+    context = max(config.block_size, given.pop("block_size"))
+    if context > config.block_size and config.positions == "learned":
+        raise UserError(f"{cfg.init_from} has only {config.block_size} positions.\nLower --block_size to that.")
+    config = replace(config, block_size=context, dropout=cfg.dropout, softcap=given.get("softcap", config.softcap))
+    if ignored := [f"{key}={value}" for key, value in given.items() if value != getattr(config, key)]:
+        warn(f"the model's shape is that of {cfg.init_from}; ignoring {', '.join(ignored)}")
+    return config
+
+
+class Cache:
+    """What decoding remembers: how many positions were read, and each module's state."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity  # the most positions that full attention will have to hold
+        self.position = 0
+        self.state: dict[Any, Tensor] = {}
+
+    def extend(self, key: Any, x: Tensor) -> Tensor:
+        """(..., T, C) in, every position so far out."""
+        if key not in self.state:
+            self.state[key] = x.new_empty(*x.shape[:-2], self.capacity, x.size(-1))
+        end = self.position + x.size(-2)
+        self.state[key][..., self.position : end, :] = x
+        return self.state[key][..., :end, :]
+
+
+def with_history(x: Tensor, n: int, cache: Cache | None, key: Any) -> Tensor:
+    """(..., T, C) to (..., n + T, C): x after the n positions before it, which are zero before position 0."""
+    x = torch.cat([cache.state[key], x], dim=-2) if cache and key in cache.state else F.pad(x, (0, 0, n, 0))
+    if cache:
+        cache.state[key] = x[..., -n:, :].clone()
+    return x
+
+
+class Norm(nn.Module):
+    def __init__(self, config: ModelConfig, size: int) -> None:
+        super().__init__()
+        self.centre, self.eps = config.norm == "layer", config.norm_eps
+        self.weight = nn.Parameter(torch.empty(size)) if config.norm_gain else None
+        self.bias = nn.Parameter(torch.empty(size)) if self.centre and config.bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = (None if p is None else p.float() for p in (self.weight, self.bias))
+        if self.centre:
+            return F.layer_norm(x.float(), x.shape[-1:], weight, bias, self.eps).type_as(x)
+        return F.rms_norm(x.float(), x.shape[-1:], weight, self.eps).type_as(x)
+
+
+class TokenShift(nn.Module):
+    """Adds to each channel a learned share of its last few values (after RWKV). Does nothing when off."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.shares = nn.ParameterList(torch.empty(config.n_embd) for _ in range(config.token_shift))
+
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+        if len(self.shares):
+            past, T = with_history(x, len(self.shares), cache, self), x.size(1)
+            for i, share in enumerate(self.shares):  # the oldest first
+                x = torch.addcmul(x, share, past[:, i : i + T])
+        return x
+
+
+def rotation(config: ModelConfig, positions: Tensor) -> Tensor:
+    """RoPE's cosines and signed sines, (2, T, 1, D)."""
+    D = config.head_dim
+    speed = 1 / config.rope_theta ** (torch.arange(0, D, 2, device=positions.device) / D)
+    if scaling := config.rope_scaling:  # slow the waves that turned only a few times in the original context
+        turns = speed * scaling["original_max_position_embeddings"] / (2 * math.pi)
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        speed = torch.lerp(speed / scaling["factor"], speed, ((turns - low) / (high - low)).clamp(0, 1))
+    angle = positions[:, None, None] * speed
+    cos, sin = angle.cos(), angle.sin()
+    return torch.stack([torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)])
+
+
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """Turn each pair of channels (i, i + D/2) of x, (B, T, H, D), by its position's angle."""
+    return torch.addcmul(x * rope[0], x.roll(x.size(-1) // 2, dims=-1), rope[1]).type_as(x)
+
+
+def windowed_attention(q: Tensor, k: Tensor, v: Tensor, start: int, dropout: float) -> Tensor:
+    """Attention over the last W positions in O(T W). q is (B, H, T, D) from position `start`; k and v have W more."""
+    B, H, T, D = q.shape
+    W = k.size(2) - T
+    size = min(W, T)  # each block of this many queries meets its own keys and the W before them
+    blocks = math.ceil(T / size)
+    q, k, v = (F.pad(x, (0, 0, 0, blocks * size - T)).flatten(0, 1) for x in (q, k, v))
+    k, v = (x.unfold(1, W + size, size).transpose(2, 3) for x in (k, v))  # (B H, blocks, W + size, D)
+    t = start + torch.arange(blocks * size, device=q.device).view(1, blocks, size, 1)
+    s = t[:, :, :1] + torch.arange(-W, size, device=q.device)
+    mask = (s >= 0) & (s <= t) & (s > t - W)
+    y = F.scaled_dot_product_attention(q.view(B * H, blocks, size, D), k, v, mask, dropout)
+    return y.reshape(B, H, blocks * size, D)[:, :, :T]
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.heads = [config.n_head, config.n_kv_head, config.n_kv_head]
+        self.head_dim, self.window, self.dropout = config.head_dim, config.window, config.dropout
+        self.qkv = nn.Linear(config.n_embd, sum(self.heads) * self.head_dim, config.bias or config.qkv_bias)
+        self.q_norm, self.k_norm = (Norm(config, self.head_dim) if config.qk_norm else nn.Identity() for _ in "qk")
+        self.out = nn.Linear(config.n_head * self.head_dim, config.n_embd, config.bias)
+
+    def forward(self, x: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=2)  # (B, T, H, D)
+        return self.out(self.attend(self.q_norm(q), self.k_norm(k), v, rope, cache).flatten(2))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
+        if rope is not None:
+            q, k = rotate(q, rope), rotate(k, rope)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # (B, H, T, D)
+        T, start, dropout = q.size(2), cache.position if cache else 0, self.dropout if self.training else 0.0
+        # A window that holds every position there will be is no window.
+        windowed = 0 < self.window < (cache.capacity if cache else T)
+        if windowed:
+            k, v = with_history(k, self.window, cache, (self, "k")), with_history(v, self.window, cache, (self, "v"))
+        elif cache:
+            k, v = cache.extend((self, "k"), k), cache.extend((self, "v"), v)
+        groups = q.size(1) // k.size(1)
+        if groups > 1 and (windowed or T > 1):  # only some kernels group heads, and the fallback is quadratic in memory
+            k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
+        if windowed:
+            return windowed_attention(q, k, v, start, dropout).transpose(1, 2)
+        mask = q.new_ones(T, start + T, dtype=torch.bool).tril(start) if start and T > 1 else None
+        y = F.scaled_dot_product_attention(q, k, v, mask, dropout, not start, enable_gqa=k.size(1) < q.size(1))
+        return y.transpose(1, 2)
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.up = nn.Linear(config.n_embd, 2 * config.n_hidden, config.bias)
+        self.out = nn.Linear(config.n_hidden, config.n_embd, config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = self.up(x).chunk(2, dim=-1)
+        return self.out(F.silu(gate) * value)
+
+
+class GeluMLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.up = nn.Linear(config.n_embd, config.n_hidden, config.bias)
+        self.out = nn.Linear(config.n_hidden, config.n_embd, config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(F.gelu(self.up(x), approximate="tanh"))
+
+
+MIXERS: dict[str, type[nn.Module]] = {"attention": Attention}
+MLPS: dict[str, type[nn.Module]] = {"swiglu": SwiGLU, "gelu": GeluMLP}
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.mixer_norm, self.mixer_shift = Norm(config, config.n_embd), TokenShift(config)
+        self.mixer = MIXERS[config.mixer](config)
+        self.mlp_norm, self.mlp_shift = Norm(config, config.n_embd), TokenShift(config)
+        self.mlp = MLPS[config.mlp](config)
+        self.drop = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
+        x = x + self.drop(self.mixer(self.mixer_shift(self.mixer_norm(x), cache), rope, cache))
+        return x + self.drop(self.mlp(self.mlp_shift(self.mlp_norm(x), cache)))
+
+
+class HeadLoss(torch.autograd.Function):
+    """The head and the summed cross-entropy, a chunk of rows at a time. Negative targets are ignored.
+
+    The loss is a scalar, so its gradients are known up to a factor as soon as a chunk's logits are. They are
+    taken there and then: the (N, V) logits are never all held, and never computed twice.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, softcap: float, rows: int, learn: bool) -> Tensor:
+        loss, w = x.new_zeros((), dtype=torch.float32), weight.type_as(x)
+        grad_x, grad_w = (torch.empty_like(t, dtype=torch.float32) if learn else loss for t in (x, w))
+        buffer = x.new_empty(min(rows, len(x)), len(w))  # reused: fresh pages cost as much as the arithmetic
+        for start in range(0, len(x), rows):
+            chunk, target = x[start : start + rows], targets[start : start + rows, None]
+            counted, target = target >= 0, target.clamp(min=0)
+            logits = torch.mm(chunk, w.T, out=buffer[: len(chunk)]).float()
+            if softcap:
+                slope = logits.div_(softcap).tanh_().square().neg_().add_(1)
+                logits.mul_(softcap)
+            picked = logits.sub_(logits.amax(dim=1, keepdim=True)).gather(1, target)
+            total = logits.exp_().sum(dim=1, keepdim=True)
+            loss += ((total.log() - picked) * counted).sum()
+            if learn:
+                grad = logits.scatter_add_(1, target, -total).mul_(counted / total)  # softmax - one-hot
+                grad = (grad.mul_(slope) if softcap else grad).type_as(x)
+                grad_x[start : start + rows] = grad @ w
+                if grad.dtype == grad_w.dtype:
+                    grad_w.addmm_(grad.T, chunk, beta=1 if start else 0)
+                else:  # half-precision products, summed in fp32
+                    grad_w = grad_w.add_(grad.T @ chunk) if start else (grad.T @ chunk).float()
+        ctx.save_for_backward(grad_x, grad_w)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, grad_w = ctx.saved_tensors
+        return grad_x * factor, grad_w * factor, None, None, None, None
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config, self.softcap = config, config.softcap
+        V, C = config.vocab_size, config.n_embd
+        self.embed = nn.Parameter(torch.empty(V, C))
+        self.place = nn.Parameter(torch.empty(config.block_size, C)) if config.positions == "learned" else None
+        self.shift, self.drop = TokenShift(config), nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+        self.norm = Norm(config, C)
+        self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(V, C))
+
+    def forward(
+        self, ids: Tensor, targets: Tensor | None = None, cache: Cache | None = None, keep: Any = ...
+    ) -> Tensor:
+        """With targets, their summed loss. Without, the logits (B, T, V), or those of the index `keep` into (B, T)."""
+        start = cache.position if cache else 0
+        positions = torch.arange(start, start + ids.size(1), device=ids.device)
+        x = F.embedding(ids, self.embed).float()  # the residual stream stays in fp32
+        if self.place is not None:
+            x = x + F.embedding(positions, self.place)
+        rope = rotation(self.config, positions) if self.config.positions == "rope" else None
+        x = self.drop(self.shift(x, cache))
+        for block in self.blocks:
+            x = block(x, rope, cache)
+        if cache:
+            cache.position += ids.size(1)
+        head = self.embed if self.head is None else self.head
+        if targets is not None:
+            return self.loss(x, head, targets)
+        logits = F.linear(self.norm(x[keep]), head).float()
+        return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
+
+    def loss(self, x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        kind = x.device.type
+        x = self.norm(x).flatten(0, 1).to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype)
+        rows = max(256, (2**27 if x.is_cuda else 2**20) // len(head))  # enough to keep the device busy
+        return HeadLoss.apply(x, head, targets.flatten(), self.softcap, rows, torch.is_grad_enabled())
+
+    def initial_weights(self, seed: int, unit_scale: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Fresh weights, one whole tensor at a time on the CPU, so they do not depend on device or sharding.
+
+        GPT-2 starts everything at 0.02. `unit_scale` keeps activations near 1 instead and starts whatever writes
+        to the residual stream or the logits at zero, which with Muon learns several times sooner.
+        """
+        generator = torch.Generator().manual_seed(seed)
+        for name, parameter in self.named_parameters():
+            if parameter.ndim == 1:
+                yield name, torch.full(parameter.shape, float(name.endswith("norm.weight")))
+                continue
+            if not unit_scale or (name == "embed" and self.head is None):
+                std = 0.02 / math.sqrt(2 * len(self.blocks)) if name.endswith("out.weight") else 0.02
+            elif name == "head" or name.endswith("out.weight"):
+                std = 0.0
+            else:
+                std = 1.0 if name == "embed" else parameter.size(1) ** -0.5
+            yield name, torch.randn(parameter.shape, generator=generator).mul_(std)
+
+    def count_parameters(self) -> int:
+        return sum(p.numel() for p in self.parameters())
+
+    def flops_per_token(self, T: int) -> int:
+        """For a forward and a backward pass, counted as in PaLM's appendix B."""
+        c = self.config
+        matrices = sum(p.numel() for p in self.blocks.parameters()) + self.embed.numel()
+        return 6 * matrices + 12 * c.n_layer * c.n_head * c.head_dim * min(T, c.window or T)
+
+
+def empty_model(config: ModelConfig) -> Transformer:
+    """A model without storage: shard it, give it a device with `to_empty`, then fill it with `load_tensors`."""
+    with torch.device("meta"):
+        return Transformer(config)
+
+
+def load_model(saved: SavedModel, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Transformer:
+    """A saved model, ready to be sampled or scored."""
+    model = empty_model(ModelConfig(**saved.settings)).to(dtype).to_empty(device=device)
+    load_tensors(model.state_dict(), saved.weights())
+    return model.eval()
