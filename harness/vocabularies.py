@@ -1,0 +1,257 @@
+"""From a tokenizer's name to the tokenizer: trained on a sample, built from tiktoken's ranks, or read from files."""
+
+import json
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
+
+from harness import hub
+from harness.cli import suggest
+from harness.errors import UserError
+from harness.files import read_json
+from harness.tokenizer import BYTE_OF, HUB_FILES, INFO, SEAM, Tokenizer, load_tokenizer, mend
+
+DEFAULT = "bpe2048"
+MARKERS = ["<pad>", "<unk>", "<bos>", "<eos>"]  # ids 0 to 3 of every tokenizer made here
+TRAINED = ("char", "word", "bpe", "unigram", "wordpiece")
+SIZES = range(len(MARKERS) + 256, 2**20 + 1)  # of a subword vocabulary, which holds every byte
+MOST_WORDS = 2**15
+TIKTOKEN = ("gpt2", "r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base")
+GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+WORDS = r"[\p{L}\p{M}\p{N}]+|\s+|[^\s\p{L}\p{M}\p{N}]"
+# How published vocabularies spell their markers, likeliest first.
+DOCUMENT_ENDS = ["<|endoftext|>", "<|end_of_text|>"]
+USUAL = {
+    "eos_token": [*DOCUMENT_ENDS, "</s>", "<eos>", "[EOS]", "[SEP]"],
+    "bos_token": ["<|begin_of_text|>", "<s>", "<bos>", "[BOS]", "[CLS]"],
+    "pad_token": ["<pad>", "[PAD]"],
+    "unk_token": ["<unk>", "[UNK]"],
+}
+TURN_ENDS = ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"]
+
+
+def kind_of(name: str | None) -> str:
+    """One of TRAINED, or byte, tiktoken, file or hub."""
+    name = name or DEFAULT
+    if name in ("char", "byte", "word"):
+        return name
+    if match := re.fullmatch(r"(bpe|unigram|wordpiece)(\d{1,20})", name):
+        if int(match[2]) not in SIZES:
+            raise UserError(
+                f"tokenizer={name} has a size out of range.\nIt must be from {SIZES[0]} (every byte and "
+                f"{len(MARKERS)} markers) to {SIZES[-1]:,}, as in {match[1]}2048."
+            )
+        return match[1]
+    if name in TIKTOKEN:
+        return "tiktoken"
+    if Path(name).expanduser().exists():
+        return "file"
+    if name.endswith(".json") or name.startswith(("/", ".", "~")):
+        raise UserError(f"there is no tokenizer at {name}.\nGive the path of a tokenizer.json, or of its folder.")
+    if hub.is_repo_id(name):
+        return "hub"
+    size = re.sub(r"\D", "", name) or "2048"
+    names = ["char", "byte", "word", *TIKTOKEN, *(kind + size for kind in ("bpe", "unigram", "wordpiece"))]
+    raise UserError(
+        f"unknown tokenizer {name}.\n"
+        + f"{suggest(name.lower(), names)} There are char, byte, word, bpeN, unigramN and wordpieceN (as in bpe2048), "
+        "tiktoken's names such as gpt2, hub ids, and paths to a tokenizer.json.".lstrip()
+    )
+
+
+def make_tokenizer(name: str | None, texts: Iterable[str] = ()) -> Tokenizer:
+    """The tokenizer of this name. Only the TRAINED kinds read `texts`."""
+    name, kind = name or DEFAULT, kind_of(name)
+    if kind == "file":
+        path = Path(name).expanduser()
+        ours = path.name == "tokenizer.json" and path.with_name(INFO).exists()
+        return load_tokenizer(path) if path.is_dir() else load_tokenizer(path.parent) if ours else from_file(path)
+    if kind == "hub":
+        return from_file(hub.fetch(name, HUB_FILES) / "tokenizer.json", name)
+    if kind == "tiktoken":
+        return from_tiktoken(name)
+    texts = map(mend, texts)
+    if kind == "char":
+        seen: set[str] = set()
+        for text in texts:
+            seen.update(text)
+        backend = listed([*MARKERS, *sorted(seen)], unk_token="<unk>")
+    elif kind == "byte":
+        backend = byte_level(listed([*MARKERS, *sorted(BYTE_OF, key=BYTE_OF.__getitem__)]))
+    elif kind == "word":
+        backend = tokenizers.Tokenizer(models.WordLevel(unk_token="<unk>"))
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex(WORDS), "isolated"), decoders.Fuse()
+        trainer = trainers.WordLevelTrainer(vocab_size=MOST_WORDS, special_tokens=MARKERS, show_progress=False)
+        backend.train_from_iterator(texts, trainer)
+    else:
+        backend = train_subwords(kind, int(name.removeprefix(kind)), texts)
+    backend.add_special_tokens(MARKERS)
+    return Tokenizer(name, backend.to_str(), pad_id=0, unk_id=1, bos_id=2, eos_id=3, stop_ids=[3])
+
+
+def listed(tokens: list[str], **options: Any) -> tokenizers.Tokenizer:
+    """A token a character: BPE with nothing to merge."""
+    backend = tokenizers.Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, [], **options))
+    backend.decoder = decoders.Fuse()
+    return backend
+
+
+def byte_level(backend: tokenizers.Tokenizer, pattern: str | None = None) -> tokenizers.Tokenizer:
+    """Make a model work on the UTF-8 bytes of what `pattern` matches. With no normaliser, that loses nothing."""
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pattern == GPT2_PATTERN)
+    if pattern in (None, GPT2_PATTERN):
+        backend.pre_tokenizer = to_bytes
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def train_subwords(kind: str, size: int, texts: Iterable[str]) -> tokenizers.Tokenizer:
+    # GPT-2's split, but marks stay with their letters (Thai, Devanagari), and a word's length is bounded:
+    # training is quadratic in it, and WordPiece's encoding nearly cubic.
+    n = 12 if kind == "wordpiece" else 32
+    pattern = (
+        rf" ?(?:\p{{L}}\p{{M}}{{0,4}}){{1,{n}}}| ?\p{{N}}{{1,3}}|{SEAM}| ?[^\s\p{{L}}\p{{N}}]{{1,{n}}}"
+        rf"|\s{{1,{n}}}(?!\S)|\s"
+    )
+    options = {"vocab_size": size, "special_tokens": MARKERS, "initial_alphabet": list(BYTE_OF), "show_progress": False}
+    unigram = kind == "unigram"
+    backend = byte_level(tokenizers.Tokenizer(models.Unigram() if unigram else models.BPE()), pattern)
+    trainer = trainers.UnigramTrainer(unk_token="<unk>", **options) if unigram else trainers.BpeTrainer(**options)
+    backend.train_from_iterator(texts, trainer)
+    if kind == "wordpiece":  # the library learns these by BPE's merges too; what differs is the longest-first match
+        backend.model = models.WordPiece(
+            backend.get_vocab(), unk_token="<unk>", continuing_subword_prefix="", max_input_chars_per_word=1 + 20 * n
+        )
+    return backend
+
+
+def from_characters(characters: list[str]) -> Tokenizer:
+    """nanoGPT's character tokenizer: these ids, and no markers."""
+    return Tokenizer("char", listed(characters).to_str())
+
+
+def from_tiktoken(name: str) -> Tokenizer:
+    problem = None
+    if name in ("gpt2", "r50k_base"):  # the hub has the same vocabulary, and is blocked less often than tiktoken's host
+        try:
+            model = read_json(hub.fetch("gpt2", HUB_FILES) / "tokenizer.json")["model"]
+            merges = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
+            return from_merges(name, model["vocab"], merges, ["<|endoftext|>"], GPT2_PATTERN)
+        except UserError as error:
+            problem = error
+    import tiktoken
+
+    try:
+        encoding = tiktoken.get_encoding(name)
+    except (OSError, ValueError) as error:
+        raise problem or UserError(
+            f"tiktoken cannot download {name} ({type(error).__name__}).\n"
+            "Check the network, point TIKTOKEN_CACHE_DIR at a copy, or use a hub id or a tokenizer.json."
+        ) from None
+    return from_encoding(name, encoding)
+
+
+def from_encoding(name: str, encoding: Any) -> Tokenizer:
+    """A tiktoken encoding as merges: each token joins the two parts that the tokens before it leave of it."""
+    ranks, letters = encoding._mergeable_ranks, {byte: letter for letter, byte in BYTE_OF.items()}
+
+    def spell(token: bytes) -> str:
+        return token.decode("latin-1").translate(letters)
+
+    merges = []
+    for token in sorted(ranks, key=ranks.get):
+        parts = [bytes([byte]) for byte in token]
+        while len(parts) > 2:
+            rank, i = min((ranks.get(parts[i] + parts[i + 1], math.inf), i) for i in range(len(parts) - 1))
+            if rank == math.inf:
+                break
+            parts[i : i + 2] = [parts[i] + parts[i + 1]]
+        if len(parts) == 2:
+            merges.append((spell(parts[0]), spell(parts[1])))
+    vocabulary = {spell(token): rank for token, rank in ranks.items()} | encoding._special_tokens
+    pattern = GPT2_PATTERN if name.startswith(("gpt2", "r50k", "p50k")) else encoding._pat_str
+    return from_merges(name, vocabulary, merges, list(encoding._special_tokens), pattern)
+
+
+def from_merges(
+    name: str, vocabulary: dict[str, int], merges: list[Any], markers: list[str], pattern: str
+) -> Tokenizer:
+    # To the tokenizers library, {1,3}+ repeats the group and $ ends any line.
+    split = pattern.replace("{1,3}+", "{1,3}").replace("++$", r"++\z")
+    backend = byte_level(tokenizers.Tokenizer(models.BPE(vocabulary, merges)), split)
+    backend.add_special_tokens(markers)
+    end = vocabulary["<|endoftext|>"]
+    return Tokenizer(name, backend.to_str(), bos_id=end, eos_id=end, stop_ids=[end], tiktoken_pattern=pattern)
+
+
+def read_spec(path: Path) -> str:
+    try:
+        spec = path.read_text("utf-8-sig")
+        tokenizers.Tokenizer.from_str(spec)
+    except FileNotFoundError:
+        raise UserError(
+            f"{path.parent} has no {path.name}.\nIf it has an older kind of tokenizer, load that with transformers' "
+            "AutoTokenizer and call save_pretrained, which writes one."
+        ) from None
+    except Exception as error:  # the library raises nothing more specific
+        raise UserError(f"{path} is not a tokenizer.json ({error}).\nGive a file that `tokenizers` saved.") from None
+    return spec
+
+
+def from_file(path: Path, name: str | None = None) -> Tokenizer:
+    """A published tokenizer.json, with the markers and the chat template that the files beside it name."""
+
+    def beside(file: str) -> dict[str, Any]:
+        return read_json(path.with_name(file)) if path.with_name(file).exists() else {}
+
+    backend = tokenizers.Tokenizer.from_str(read_spec(path))
+    backend.no_truncation()
+    backend.no_padding()
+    config, vocabulary = beside("special_tokens_map.json") | beside("tokenizer_config.json"), backend.get_vocab()
+    named = {}
+    for key, usual in USUAL.items():
+        token = config.get(key, next((token for token in usual if token in vocabulary), None))
+        if (token := token["content"] if isinstance(token, dict) else token) in vocabulary:
+            named[key] = token
+    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    backend.add_special_tokens([token for token in named.values() if token not in special])
+    ids = {key: vocabulary[token] for key, token in named.items()}
+
+    # A chat model's own eos ends a turn, and its bos may start one. Documents keep the markers of pretraining.
+    eos = next((vocabulary[token] for token in DOCUMENT_ENDS if token in special), ids.get("eos_token"))
+    probe = backend.encode("a")
+    bos = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else ids.get("bos_token")
+    if bos is not None and backend.id_to_token(bos) == "<|im_start|>":
+        bos = None
+    if "bos_token" not in config and bos is None and beside("config.json").get("model_type") == "gpt2":
+        bos = eos
+
+    template = config.get("chat_template")
+    if path.with_name("chat_template.jinja").exists():
+        template = path.with_name("chat_template.jinja").read_text("utf-8")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    ends = beside("generation_config.json").get("eos_token_id")
+    stops = [eos, ids.get("eos_token"), *(ends if isinstance(ends, list) else [ends])]
+    stops += [vocabulary[token] for token in TURN_ENDS if token in special]
+
+    spec = backend.to_str()
+    model = json.loads(spec)["model"]
+    return Tokenizer(
+        name or str(path.parent if path.name == "tokenizer.json" else path),
+        spec,
+        bos_id=bos,
+        eos_id=eos,
+        pad_id=ids.get("pad_token"),
+        unk_id=model.get("unk_id", vocabulary.get(model.get("unk_token"))),
+        stop_ids=[id for id in dict.fromkeys(stops) if id is not None],
+        chat_template=template,
+        named_tokens=named,
+    )
