@@ -344,12 +344,12 @@ class Transformer(nn.Module):
             if parameter.ndim == 1:
                 yield name, torch.full(parameter.shape, float(name.endswith("norm.weight")))
                 continue
-            if not unit_scale or (name == "embed" and self.head is None):
+            if not unit_scale or (name in ("embed", "place") and self.head is None):
                 std = 0.02 / math.sqrt(2 * len(self.blocks)) if name.endswith("out.weight") else 0.02
             elif name == "head" or name.endswith("out.weight"):
                 std = 0.0
             else:
-                std = 1.0 if name == "embed" else parameter.size(1) ** -0.5
+                std = 1.0 if name in ("embed", "place") else parameter.size(1) ** -0.5
             yield name, torch.randn(parameter.shape, generator=generator).mul_(std)
 
     def count_parameters(self) -> int:

@@ -1,14 +1,72 @@
 """The settings that follow from others."""
 
+import math
 from dataclasses import replace
 
-from harness.errors import UserError
+from harness.errors import UserError, warn
+from harness.models import SavedModel, find_model
 from harness.settings import Config
 
+DEFAULT_STEPS = 600
 
-def context_length(cfg: Config) -> int:
+
+def context_length(cfg: Config, base: SavedModel | None = None) -> int:
     if cfg.block_size or not cfg.pretrained:
         return cfg.block_size or 128
-    from harness.models import find_model
+    return min(1024, (base or find_model(cfg.init_from)).settings["block_size"])
 
-    return min(1024, find_model(cfg.init_from).settings["block_size"])
+
+def unit_scale(cfg: Config) -> bool:
+    """Whether weights start at unit scale (see `initial_weights` in model.py), with the rates that suit that."""
+    return cfg.optimizer == "muon" and not cfg.pretrained
+
+
+def with_rates(cfg: Config, width: int) -> Config:
+    """Fill in the rates and the schedule. `learning_rate` is the one dial, and wider models want it lower."""
+    if cfg.pretrained:
+        rate, warmup, embedding, head, vector = 3e-5, 0.1, 1, 1, 1
+    elif unit_scale(cfg):  # embeddings start fifty times larger than GPT-2's, and must move that much faster
+        rate, warmup, embedding, head, vector = 3e-3 * math.sqrt(128 / max(128, width)), 0.0, 100, 5, 25
+    else:
+        rate, warmup, embedding, head, vector = 3e-3 * 128 / max(128, width), 0.05, 1, 1, 1
+    rate = rate if cfg.learning_rate is None else cfg.learning_rate
+    schedule = cfg.schedule or ("cosine" if cfg.lr_decay_iters else "trapezoid")
+    derived = {
+        "learning_rate": rate,
+        "muon_lr": 10 * rate,
+        "embedding_lr": embedding * rate,
+        "head_lr": head * rate,
+        "vector_lr": vector * rate,
+        "muon_weight_decay": cfg.weight_decay,
+        "schedule": schedule,
+        "warmup_fraction": warmup,
+        "min_lr_fraction": 0.1 if schedule == "cosine" else 0.0,
+    }
+    cfg = replace(cfg, **{key: value for key, value in derived.items() if getattr(cfg, key) is None})  # type: ignore[arg-type]
+    if cfg.min_lr is not None and rate:
+        cfg.min_lr_fraction = min(1.0, cfg.min_lr / rate)
+    if cfg.pretrained and rate > 1e-3:
+        warn(f"learning_rate={rate} is likely to ruin pretrained weights; 3e-5 to 2e-4 is usual")
+    return cfg
+
+
+def micro_batches(cfg: Config, processes: int) -> tuple[int, int]:
+    """The rows in a micro-batch, and the micro-batches in a step over all the processes."""
+    count = cfg.gradient_accumulation_steps
+    if count is None and cfg.batch_size % processes == 0:  # the processes share one batch: the same rows a step
+        return cfg.batch_size // processes, processes
+    if (count := count or 1) % processes:
+        nearest = max(1, round(count / processes)) * processes
+        raise UserError(
+            f"gradient_accumulation_steps={count} counts micro-batches over all {processes} processes, and does not "
+            f"divide among them.\nTry --gradient_accumulation_steps={nearest}."
+        )
+    return cfg.batch_size, count
+
+
+def planned_steps(cfg: Config, rows_per_step: int, block_size: int, epoch_rows: int) -> int:
+    if cfg.total_tokens:
+        steps = math.ceil(cfg.total_tokens / (rows_per_step * block_size))
+    else:
+        steps = DEFAULT_STEPS if cfg.max_iters is None else cfg.max_iters
+    return min(steps, max(1, int(cfg.max_epochs * epoch_rows / rows_per_step))) if cfg.max_epochs else steps

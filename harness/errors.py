@@ -19,12 +19,12 @@ class RunError(Exception):
     """Work that failed although the input was right: an outage, a diverged run. Exit status 1."""
 
 
-class Stopped(Exception):
-    """A signal asked the run to stop. Exit status 128 + the signal."""
+class Stopped(BaseException):
+    """The signal with this number asked for a stop. Exit status 128 + the signal. No `except Exception` may hide it."""
 
-    def __init__(self, signum: int) -> None:
-        super().__init__(signal.Signals(signum).name)
-        self.signum = signum
+
+def raise_stopped(signum: int, frame: object) -> None:
+    raise Stopped(signum)
 
 
 def note(message: str) -> None:
@@ -47,7 +47,7 @@ def explain(error: BaseException) -> tuple[str, int] | None:
     if isinstance(error, RunError):
         return f"error: {error}", 1
     if isinstance(error, Stopped):
-        return f"stopped by {error}", 128 + error.signum
+        return f"stopped by {signal.Signals(error.args[0]).name}", 128 + error.args[0]
     if isinstance(error, KeyboardInterrupt):
         return "stopped by SIGINT", 128 + signal.SIGINT
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -68,13 +68,16 @@ def run_command(main: Callable[[], object]) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):  # Thai and emoji must survive a console in a legacy code page
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    signal.signal(signal.SIGTERM, raise_stopped)
     try:
         main()
         sys.stdout.flush()
     except BrokenPipeError:  # the reader has seen enough, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
-    except (Exception, KeyboardInterrupt) as error:
+    except (Exception, KeyboardInterrupt, Stopped) as error:
+        for signum in (signal.SIGTERM, signal.SIGINT):  # one more must not change the exit status
+            signal.signal(signum, signal.SIG_IGN)
         if (outcome := explain(error)) is None:
             raise
         print(outcome[0], file=sys.stderr)

@@ -40,6 +40,11 @@ def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor.to_local(), min(len(tensor), mesh.get_local_rank() * math.ceil(len(tensor) / mesh.size()))
 
 
+def whole(tensor: Tensor) -> Tensor:
+    """A tensor with all its rows. For a sharded one, every process must ask."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def save_tensors(tensors: Mapping[str, Tensor], folder: Path, stem: str, rank: int = 0) -> list[Path]:
     """Write this process's share: its rows of the sharded tensors and, on rank 0, all the others."""
     groups: list[dict[str, tuple[Tensor, int]]] = []

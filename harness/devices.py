@@ -1,0 +1,106 @@
+"""Choosing a device and a precision, and knowing what the device can do."""
+
+import os
+import sys
+import time
+from typing import Any
+
+import psutil
+import torch
+
+from harness.errors import UserError, warn
+
+# Dense half-precision TFLOP/s. The first name that is part of the card's wins.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312,
+    "RTX 4090": 165, "V100": 125, "RTX 3090": 71, "Tesla T4": 65,
+}  # fmt: skip
+
+
+def pick_device(name: str | None) -> torch.device:
+    """The device of that name, or the best there is. Under torchrun, "cuda" is this process's own card."""
+    many = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available() and not many), "cpu": 1}
+    present = [kind for kind, count in counts.items() if count]
+    kind, _, number = (name or present[0]).partition(":")
+    if kind not in counts or (number and not number.isdigit()):
+        raise UserError(f"unknown device {name}.\nUse cpu, cuda, cuda:N or mps.")
+    index = int(number or (os.environ.get("LOCAL_RANK", 0) if kind == "cuda" else 0))
+    if index >= counts[kind]:
+        cure = "Start no more processes than there are GPUs" if many and counts[kind] else f"Pass --device={present[0]}"
+        raise UserError(
+            f"device {kind}:{index} is missing: torch {torch.__version__} finds {counts[kind]} {kind} devices.\n"
+            f"{cure}, or install a build of torch for your GPU."
+        )
+    if kind != "cuda":
+        return torch.device(kind)
+    torch.cuda.set_device(index)
+    return torch.device(kind, index)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:
+    """The precision of matrix products. Weights that are being trained stay in fp32."""
+    if device.type != "cuda":
+        return getattr(torch, name or "float32")
+    if name in ("float32", "float16") or has_fast_bf16(device):
+        return getattr(torch, name or "bfloat16")
+    tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
+    warn(f"this GPU has no bf16; using {'fp16 with loss scaling' if tensor_cores else 'fp32'}")
+    return torch.float16 if tensor_cores else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> Any:
+    half = dtype != torch.float32
+    return torch.autocast(device.type, dtype if half else None, enabled=half)
+
+
+def configure(device: torch.device, deterministic: bool) -> None:
+    """Switch on TF32, and repeatable kernels if wanted. On a CPU those cost nothing, and compiled code needs them."""
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high")
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(deterministic or device.type == "cpu")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def to_device(array: Any, device: torch.device) -> torch.Tensor:
+    """A numpy array as a tensor there. From pinned memory, the copy does not make the host wait for the GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """The most FLOP/s that the device can give: a card's from its maker, a CPU's from a quick measurement."""
+    if device.type == "cpu":
+        x, fastest = torch.ones(512, 512, dtype=dtype), float("inf")
+        deadline = time.perf_counter() + 0.05
+        while (start := time.perf_counter()) < deadline or fastest == float("inf"):
+            torch.mm(x, x)
+            fastest = min(fastest, time.perf_counter() - start)
+        return 2 * 512**3 / fastest
+    known = [tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if name in device_name(device)]
+    return known[0] if known and dtype != torch.float32 else None
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    """The most that this process has held: tensors on a GPU, resident memory on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory() / 1e9
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 1e9
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

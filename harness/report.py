@@ -1,0 +1,134 @@
+"""Telling the user how a run goes: the progress bar, metrics.jsonl, loss.png and wandb. None of them can end it."""
+
+import platform
+import subprocess
+import sys
+import time
+import uuid
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from harness import metrics
+from harness.checkpoints import Progress
+from harness.devices import peak_memory_gb
+from harness.errors import note, warn
+from harness.plots import plot_runs
+from harness.processes import World
+from harness.settings import Config
+
+PLOT_EVERY_S = 60
+
+
+def provenance() -> dict[str, Any]:
+    """The code and the libraries that a run used."""
+    root, commit = Path(__file__).resolve().parent.parent, None
+    if (root / ".git").exists():  # installed, we may be inside somebody else's repository
+        try:
+            describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            commit = subprocess.run(describe, cwd=root, capture_output=True, text=True, timeout=10).stdout.strip()
+        except (OSError, subprocess.TimeoutExpired):
+            pass
+    versions = {name: version(name) for name in ("torch", "numpy", "tokenizers", "safetensors")}
+    return {"git_commit": commit or None, "versions": {"python": platform.python_version(), **versions}}
+
+
+class Report:
+    """Every process makes one, and rank 0's speaks."""
+
+    def __init__(self, folder: Path, world: World, progress: Progress) -> None:
+        self.folder, self.world, self.progress = folder, world, progress
+        self.path = folder / "metrics.jsonl"
+        self.failed: set[str] = set()
+        self.wandb: Any = None
+        self.bar: Any = None
+        self.steps = 0
+        self.peak_tokens_per_s: float | None = None
+        self.began = self.plotted = time.monotonic()
+        self.earlier_s = progress.elapsed_s
+        self.last = progress.step, progress.tokens, progress.train_s  # at the latest `step` row
+
+    @contextmanager
+    def never_fatal(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if what not in self.failed:
+                warn(f"{what} failed ({type(error).__name__}: {error}); training goes on")
+            self.failed.add(what)
+
+    def start(self, cfg: Config, steps: int, peak_tokens_per_s: float | None, **facts: Any) -> None:
+        progress, self.steps, self.peak_tokens_per_s = self.progress, steps, peak_tokens_per_s
+        if self.world.rank:
+            return
+        with self.never_fatal(f"writing {self.path}"):
+            metrics.rewind(self.path, progress.step, progress.position, progress.reviewed)
+        self.event("start", settings=asdict(cfg), steps=steps, **facts, **provenance())
+        if cfg.wandb_log:
+            with self.never_fatal("wandb"):
+                import wandb
+
+                progress.wandb_id = progress.wandb_id or uuid.uuid4().hex[:16]
+                name = cfg.wandb_run_name or self.folder.name
+                self.wandb = wandb.init(
+                    project=cfg.wandb_project, name=name, id=progress.wandb_id, resume="allow", config=asdict(cfg)
+                )
+        if sys.stderr.isatty():
+            layout = "{n_fmt}/{total_fmt} {bar} {desc} [{elapsed}<{remaining}]"
+            self.bar = tqdm(total=steps, initial=progress.step, bar_format=layout, dynamic_ncols=True, smoothing=0.05)
+
+    def event(self, event: str, **values: Any) -> None:
+        if self.world.rank:
+            return
+        progress = self.progress
+        row = {"event": event, "step": progress.step, **values, "tokens": progress.tokens, "train_s": progress.train_s}
+        with self.never_fatal(f"writing {self.path}"):
+            metrics.append_row(self.path, row)
+        if self.wandb and event in ("step", "eval", "text"):
+            prefix = f"{values['name']}/" if event == "text" else ""
+            numbers = {prefix + key: value for key, value in values.items() if isinstance(value, int | float)}
+            with self.never_fatal("wandb"):
+                self.wandb.log(numbers, step=progress.step)
+        if event == "eval" and time.monotonic() > self.plotted + PLOT_EVERY_S:
+            self.plot()
+
+    def step(self, loss: float, lr: float, grad_norm: float, log: bool) -> None:
+        """Show a step and, with `log`, record it. Speeds are means since the last record, over training time alone."""
+        now = self.progress.step, self.progress.tokens, self.progress.train_s
+        steps, tokens, seconds = (new - old for new, old in zip(now, self.last, strict=True))
+        speed = tokens / seconds
+        status = f"loss {loss:.4f}, {speed:,.0f} tokens/s"
+        if self.bar is not None:
+            self.bar.set_description_str(status, refresh=False)
+            self.bar.update()
+        if log:
+            self.last = now
+            mfu = speed / self.peak_tokens_per_s if self.peak_tokens_per_s else None
+            memory = peak_memory_gb(self.world.device)
+            speeds = {"tokens_per_s": speed, "step_time_s": seconds / steps, "mfu": mfu, "peak_memory_gb": memory}
+            self.event("step", loss=loss, lr=lr, grad_norm=grad_norm, **speeds)
+            if self.bar is None:
+                left = tqdm.format_interval((self.steps - now[0]) * seconds / steps)
+                note(f"step {now[0]}/{self.steps}: {status}, {f'MFU {mfu:.0%}, ' if mfu else ''}{memory:.1f} GB, {left} left")
+
+    def elapsed_s(self) -> float:
+        """Over all of the run's starts."""
+        return self.earlier_s + time.monotonic() - self.began
+
+    def plot(self) -> None:
+        with self.never_fatal("drawing loss.png"), warnings.catch_warnings(action="ignore"):  # of missing glyphs
+            plot_runs({self.folder.name: metrics.read_rows(self.path)}, self.folder / "loss.png")
+        self.plotted = time.monotonic()
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+        if self.wandb:
+            with self.never_fatal("wandb"):
+                self.wandb.finish()

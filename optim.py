@@ -1,0 +1,145 @@
+"""Muon for the hidden matrices, AdamW for the rest, and the schedule that both follow."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from harness.devices import has_fast_bf16
+from harness.settings import Config
+from harness.tensors import local_rows, whole
+
+BATCH_VALUES = 2**26  # matrices of one shape are orthogonalised together, up to this many values at once
+
+
+def orthogonalize(x: Tensor, steps: int) -> Tensor:
+    """Push the singular values of each matrix in (N, rows, columns) towards 1, by Newton-Schulz iteration.
+
+    The quintic is Keller Jordan's. It lands between about 0.7 and 1.2 rather than on 1, and gets there fast.
+    """
+    if x.size(1) > x.size(2):  # keep the Gram matrix small
+        return orthogonalize(x.mT, steps).mT
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    x = x.bfloat16() if has_fast_bf16(x.device) else x  # emulated, bf16 is thirty times slower
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+class MuonAdamW(torch.optim.Optimizer):
+    """Groups with a `momentum` take Muon's step, and groups with `betas` AdamW's. Weights may be sharded."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        super().__init__(groups, defaults={})
+        for group in self.param_groups:  # all state exists from the start, so a checkpoint loads straight into it
+            for p in group["params"]:
+                if "momentum" in group:
+                    self.state[p] = {"momentum": torch.zeros_like(p)}
+                else:
+                    step = torch.zeros(1, device=p.device)
+                    self.state[p] = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": step}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The whole state, by name."""
+        named = (pair for group in self.param_groups for pair in zip(group["param_names"], group["params"], strict=True))
+        return {f"{name}.{key}": tensor for name, p in named for key, tensor in self.state[p].items()}
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            params = [p for p in group["params"] if p.grad is not None]
+            (self.muon_step if "momentum" in group else self.adamw_step)(group, params)
+
+    def muon_step(self, group: dict[str, Any], params: list[Any]) -> None:
+        lr, beta, by_shape = group["lr"], group["momentum"], defaultdict(list)
+        for p in params:
+            self.state[p]["momentum"].lerp_(p.grad, 1 - beta)
+            by_shape[p.shape].append(p)
+        # A fused projection counts as one matrix: it learns as well as its parts would, for less arithmetic.
+        for (rows, columns), same in by_shape.items():
+            size = max(1, BATCH_VALUES // (rows * columns))
+            for batch in (same[i : i + size] for i in range(0, len(same), size)):
+                nesterov = torch.stack([whole(p.grad.lerp(self.state[p]["momentum"], beta)) for p in batch])
+                for p, update in zip(batch, orthogonalize(nesterov, group["steps"]), strict=True):
+                    mine, first = local_rows(p)
+                    if group["weight_decay"]:
+                        mine.mul_(1 - lr * group["weight_decay"])
+                    mine.add_(update[first : first + len(mine)], alpha=-lr * math.sqrt(max(1, rows / columns)))
+
+    def adamw_step(self, group: dict[str, Any], params: list[Any]) -> None:
+        def local(get: Callable[[Any], Tensor]) -> list[Tensor]:
+            return [local_rows(get(p))[0] for p in params]
+
+        adamw(
+            local(lambda p: p),
+            local(lambda p: p.grad),
+            local(lambda p: self.state[p]["exp_avg"]),
+            local(lambda p: self.state[p]["exp_avg_sq"]),
+            [],
+            local(lambda p: self.state[p]["step"]),
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+def build_optimizer(model: nn.Module, cfg: Config) -> MuonAdamW:
+    """Sort the weights into groups. `cfg` has its rates filled in (harness/defaults.py)."""
+    adam = {"betas": (cfg.beta1, cfg.beta2), "weight_decay": cfg.weight_decay}
+    muon = {"momentum": cfg.muon_momentum, "steps": cfg.muon_steps, "weight_decay": cfg.muon_weight_decay}
+    groups: dict[str, dict[str, Any]] = {
+        "hidden": muon | {"lr": cfg.muon_lr} if cfg.optimizer == "muon" else adam | {"lr": cfg.learning_rate},
+        "embedding": adam | {"lr": cfg.embedding_lr},
+        "head": adam | {"lr": cfg.head_lr},
+        "vector": adam | {"lr": cfg.vector_lr, "weight_decay": 0.0},
+    }
+    members = defaultdict(list)
+    for name, p in model.named_parameters():
+        if name in ("embed", "place", "head"):  # a tied embedding is also the head, and needs the head's care
+            members["embedding" if name != "head" and model.head is not None else "head"].append((name, p))
+        else:
+            members["hidden" if p.ndim == 2 else "vector"].append((name, p))
+    return MuonAdamW([groups[kind] | {"params": named, "peak_lr": groups[kind]["lr"]} for kind, named in members.items()])
+
+
+def schedule(cfg: Config, step: int, steps: int) -> float:
+    """The share of its peak that each rate has in this step of `steps`, counted from 0."""
+    if not cfg.decay_lr:
+        return 1.0
+    warmup = round((cfg.warmup_fraction or 0) * steps) if cfg.warmup_iters is None else cfg.warmup_iters
+    if warmup >= steps:  # a short trial of a long recipe
+        warmup = steps // 10
+    if step < warmup:
+        return (step + 1) / (warmup + 1)
+    if cfg.schedule == "constant":
+        return 1.0
+    end = cfg.lr_decay_iters or steps
+    start = warmup if cfg.schedule == "cosine" else max(warmup, end * (1 - cfg.decay_fraction))
+    done = 1.0 if step >= end else max(0, step - start) / (end - start) if end > start else 0.0
+    left = (1 + math.cos(math.pi * done)) / 2 if cfg.schedule == "cosine" else 1 - done
+    floor = cfg.min_lr_fraction or 0.0
+    return floor + (1 - floor) * left
+
+
+def set_learning_rates(optimizer: torch.optim.Optimizer, share: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak_lr"] * share
+
+
+def clip_gradients(optimizer: torch.optim.Optimizer, limit: float) -> Tensor:
+    """Scale the gradients to a norm of at most `limit` (0: leave them), and return the norm over all processes."""
+    params = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    norm = nn.utils.get_total_norm([p.grad for p in params])
+    if limit:
+        nn.utils.clip_grads_with_norm_(params, limit, norm)
+    return whole(norm)
