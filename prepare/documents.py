@@ -1,0 +1,237 @@
+"""Files in, documents out: texts and chats in a fixed order, with a count of everything that is left out."""
+
+import io
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from harness.errors import UserError, note
+from prepare.contents import Contents
+from prepare.decoding import Unusable, check_encoding
+from prepare.formats import Broken
+from prepare.records import Empty, Message, NoField, field_names, lower_keys, read_record, unwrap, wanted_columns
+from prepare.sources import File, list_files
+from prepare.text import pieces
+
+if TYPE_CHECKING:
+    from prepare.download import Downloader
+
+SEARCH = 1000  # a file whose first records all lack a usable field is taken to have none
+MAX_NOTES = 20  # about single files; the counts in `left_out` go on
+
+
+@dataclass(slots=True)
+class Document:
+    text: str = ""
+    messages: list[Message] | None = None  # a chat has these in place of text
+    more: bool = False  # a piece of a long text file: the next item goes on with the same document
+    whole_file: bool = False  # from a plain text file, not from a record
+    where: str = ""  # file and line
+    cursor: tuple[int, int] = (0, 0)  # file and item; `documents(start=cursor)` yields this one first
+    progress: int = 0  # about how many stored bytes of all the files are behind us
+
+
+class Reader:
+    """The documents of some files, as many times as they are asked for."""
+
+    def __init__(
+        self,
+        files: Sequence[File],
+        *,
+        text_field: str | None = None,
+        encoding: str | None = None,
+        on_bad_record: str = "error",
+        cache_dir: Path | None = None,
+        patience: float = 600.0,
+    ) -> None:
+        check_encoding(encoding)
+        self.files, self.text_field, self.encoding = list(files), text_field or None, encoding
+        self.on_bad_record, self.cache_dir, self.patience = on_bad_record, cache_dir, patience
+        self.left_out: Counter[str] = Counter()  # by reason, in the latest pass
+        self.sizes = {file: file.size for file in files if file.size is not None}
+        self.told: set[str] = set()
+        self.downloader: Downloader | None = None
+
+    def tell(self, message: str) -> None:
+        if message not in self.told and len(self.told) <= MAX_NOTES:
+            self.told.add(message)
+            note(message if len(self.told) <= MAX_NOTES else "(further notes on single files are not shown)")
+
+    def open(self, file: File) -> BinaryIO:
+        if file.url is None:
+            try:
+                return Path(file.name).open("rb")
+            except OSError as error:
+                raise UserError(f"cannot read {file.name}: {error.strerror}.\nCheck the file's permissions.") from None
+        from prepare.download import Downloader
+
+        self.downloader = self.downloader or Downloader(self.cache_dir, self.patience)
+        stream = self.downloader.open(file)
+        raw = stream.raw  # type: ignore[attr-defined]
+        size = Path(stream.name).stat().st_size if isinstance(raw, io.FileIO) else raw.size
+        self.sizes.setdefault(file, size or 0)
+        return stream
+
+    def size_of(self, file: File) -> int:
+        if file not in self.sizes:
+            self.open(file).close()
+        return self.sizes[file]
+
+    def size(self) -> int | None:
+        """The stored bytes of all the files, which `progress` ends near. It asks the servers; None if one won't say."""
+        sizes = [self.size_of(file) for file in self.files]
+        return sum(sizes) if all(size or file.size == 0 for size, file in zip(sizes, self.files, strict=True)) else None
+
+    @contextmanager
+    def contents(self, file: File) -> Iterator[Contents]:
+        with self.open(file) as stream, Contents(file, stream, self.encoding, self.tell, self.cache_dir) as contents:
+            yield contents
+
+    def documents(self, start: tuple[int, int] = (0, 0)) -> Iterator[Document]:
+        left_out = self.left_out = Counter()
+        before = sum(map(self.size_of, self.files[: start[0]]))
+        found, refusals = False, []
+        for index in range(start[0], len(self.files)):
+            file, skip, done = self.files[index], start[1] if index == start[0] else 0, 0
+            try:
+                if file.paperwork:
+                    raise Unusable(f"{file.name} only describes the records beside it.\nName it to have it read.")
+                with self.contents(file) as contents:
+                    read = self.texts if contents.format == "text" else self.records
+                    for document in read(contents, index, skip, before, left_out):
+                        found = True
+                        yield document
+                    done = contents.position
+            except Unusable as error:
+                if file.named:
+                    raise
+                left_out["files of no usable kind"] += 1
+                refusals += [] if file.paperwork else [str(error)]
+                self.tell(f"left out: {str(error).splitlines()[0]}")
+            before += self.sizes.get(file) or done
+        if not found and tuple(start) == (0, 0):
+            raise self.nothing_left(left_out, refusals)
+
+    def nothing_left(self, left_out: Counter[str], refusals: list[str]) -> UserError:
+        what = self.files[0].name if len(self.files) == 1 else f"the {len(self.files)} files of the source"
+        counts = ", ".join(f"{reason}: {count}" for reason, count in left_out.items()) or "no records"
+        why = max(refusals, key=lambda refusal: "--text_field" in refusal, default="Point --source at some text.")
+        return UserError(f"nothing to read in {what} ({counts}).\n{why}")
+
+    def texts(
+        self, contents: Contents, index: int, skip: int, before: int, left_out: Counter[str]
+    ) -> Iterator[Document]:
+        held = None  # until we know whether more follows
+        for item, (line, text) in enumerate(pieces(contents.window)):
+            if held and item > skip:
+                held.more = True
+                yield held
+            held = Document(text, None, False, True, contents.where(line), (index, item), before + contents.position)
+        if held is None or (held.cursor[1] == 0 and held.text.isspace()):
+            left_out["empty files"] += 1
+        elif held.cursor[1] >= skip:
+            yield held
+
+    def records(
+        self, contents: Contents, index: int, skip: int, before: int, left_out: Counter[str]
+    ) -> Iterator[Document]:
+        text_field, nested = self.text_field, contents.format == "json"
+        item = skip - 1 if contents.format == "parquet" else -1
+        usable, lacking, fields = skip > 0, 0, dict[str, None]()
+        for number, value in contents.rows(partial(wanted_columns, text_field=text_field), skip):
+            for record in unwrap(value, text_field) if nested else (value,):
+                item += 1
+                if item < skip:
+                    continue
+                try:
+                    content = read_record(record, text_field)
+                except Empty as empty:
+                    usable = True
+                    left_out[empty.reason] += 1
+                except NoField:
+                    lacking += 1
+                    if not usable:
+                        fields |= dict.fromkeys(field_names(record))
+                        if lacking == SEARCH:
+                            raise self.no_field(contents.file, list(fields)) from None
+                except Broken as broken:
+                    if self.on_bad_record != "skip":
+                        cure = "Mend the record, or pass --on_bad_record=skip."
+                        raise UserError(f"{contents.where(number)}: {broken.cause}.\n{cure}") from None
+                    left_out["broken records"] += 1
+                else:
+                    usable = True
+                    if lacking:
+                        left_out["records with no text field"] += lacking
+                        lacking = 0
+                    text, messages = (content, None) if isinstance(content, str) else ("", content)
+                    progress = before + contents.position
+                    yield Document(text, messages, False, False, contents.where(number), (index, item), progress)
+        if lacking and not usable:
+            raise self.no_field(contents.file, list(fields))
+        if lacking or item < 0:
+            left_out["records with no text field" if lacking else "empty files"] += lacking or 1
+
+    def no_field(self, file: File, fields: list[str]) -> Unusable:
+        missing = f"field {self.text_field}" if self.text_field else "text or chat field"
+        listed = ", ".join(fields[:40]) + (", ..." if len(fields) > 40 else "")
+        return Unusable(
+            f"{file.name} has no {missing}; its fields are: {listed or 'none'}.\n"
+            "Pass --text_field=NAME. A chat needs question and answer, instruction and output, or messages."
+        )
+
+
+def read_text(
+    source: str,
+    *,
+    encoding: str | None = None,
+    cache_dir: Path | None = None,
+    text_field: str | None = None,
+    limit: int | None = None,
+) -> str:
+    """A source's documents joined by blank lines, up to `limit` characters. A chat gives the text of its turns."""
+    reader = Reader(list_files(source), encoding=encoding, cache_dir=cache_dir, text_field=text_field)
+    parts, size, gap = [], 0, ""
+    for document in reader.documents():
+        parts.append(gap + (document.text or "\n\n".join(turn["content"] for turn in document.messages or [])))
+        size, gap = size + len(parts[-1]), "" if document.more else "\n\n"
+        if limit is not None and size >= limit:
+            break
+    return "".join(parts)[:limit]
+
+
+def open_corpus(source: str, encoding: str | None) -> Iterator[Contents]:
+    """Each file of a source in turn, apart from those that only lie in its folder."""
+    reader = Reader(list_files(source), encoding=encoding)
+    for file in reader.files:
+        try:
+            if not file.paperwork:
+                with reader.contents(file) as contents:
+                    yield contents
+        except Unusable as error:
+            if file.named:
+                raise
+            reader.tell(f"left out: {str(error).splitlines()[0]}")
+
+
+def has_records(source: str, *, encoding: str | None = None) -> bool:
+    """Whether a source's first file is JSON, CSV or Parquet, rather than plain text."""
+    return next((contents.format != "text" for contents in open_corpus(source, encoding)), False)
+
+
+def read_records(source: str, *, encoding: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record as it is, with its keys in lower case, and where it is from."""
+    for contents in open_corpus(source, encoding):
+        if contents.format == "text":
+            raise UserError(
+                f"{contents.file.name} is plain text, not records.\nGive a JSONL, JSON, CSV or Parquet file."
+            )
+        for number, value in contents.rows(lambda columns: []):
+            for record in value if isinstance(value, list) else [value]:
+                if isinstance(record, Broken):
+                    raise UserError(f"{contents.where(number)}: {record.cause}.\nMend the record.")
+                yield contents.where(number), lower_keys(record) if isinstance(record, dict) else {"text": record}

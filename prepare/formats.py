@@ -1,0 +1,244 @@
+"""Record files as numbered rows, in flat memory: JSON Lines, JSON, CSV and Parquet."""
+
+import csv
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, BinaryIO
+
+from harness.errors import UserError
+from prepare.text import Window
+
+MAX_RECORD = 2**26  # characters
+MAX_DEPTH = 100
+TOO_LONG = f"the record is longer than the limit of {MAX_RECORD:,} characters"
+TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
+HEAD = 2**16  # characters that a file's layout is judged by
+DECODER = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
+SPACE = re.compile(r"\s*")
+NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
+
+Row = tuple[int, Any]  # a line or row number, and the value there or a Broken
+Wanted = Callable[[Sequence[str]], list[str]]  # of these columns, the ones to read
+
+
+@dataclass
+class Broken(Exception):
+    """A record that cannot be read. Those after it can."""
+
+    cause: str
+
+
+def lines(window: Window) -> Iterator[str | Broken]:
+    """Lines without their ends. One that passes the limit is never held whole."""
+    parts: list[str] = []
+    size = 0
+    for chunk in window.rest():
+        first, *others = chunk.split("\n")
+        if size <= MAX_RECORD:
+            parts.append(first)
+            size += len(first)
+            if size > MAX_RECORD:
+                parts = []
+                yield Broken(TOO_LONG)
+        if others:
+            if size <= MAX_RECORD:
+                yield "".join(parts)
+            parts, size = [others[-1]], len(others[-1])
+            yield from others[:-1]
+    if 0 < size <= MAX_RECORD:
+        yield "".join(parts)
+
+
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := [item for item in level if type(item) in (dict, list)]):
+            return False
+        level = [child for item in level for child in (item.values() if type(item) is dict else item)]
+    return True
+
+
+def json_fault(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    if not isinstance(error, json.JSONDecodeError):
+        return "not valid JSON (a number has too many digits)"
+    if error.msg.startswith("Unterminated") or error.pos >= len(error.doc.rstrip()):
+        return "not valid JSON (it ends in the middle of a record)"
+    return f"not valid JSON ({error.msg[0].lower()}{error.msg[1:]} before {error.doc[error.pos : error.pos + 20]!r})"
+
+
+def parse_line(line: str) -> Any:
+    try:
+        value, end = DECODER.raw_decode(line)
+        if end < len(line) and line[end:] != ",":
+            raise json.JSONDecodeError("Extra data", line, end)
+    except (ValueError, RecursionError) as error:
+        return Broken(json_fault(error))
+    return Broken(TOO_DEEP) if len(line) > 2 * MAX_DEPTH and too_deep(value) else value
+
+
+def is_json_lines(head: str) -> bool:
+    """Whether this looks like one value a line, whatever the file is called."""
+    first = [line for line in head.split("\n") if line.strip()][:3]
+    if first and first[0].lstrip().startswith("["):
+        return len(first) > 1 and isinstance(parse_line(first[0].strip()), list)
+    if not first or first[0].rstrip().endswith(("{", "[")):
+        return False
+    return any(line.startswith("{") and isinstance(parse_line(line.strip()), dict) for line in first)
+
+
+def json_rows(window: Window, name: str, named_lines: bool) -> Iterator[Row]:
+    head = window.peek(HEAD)
+    if not (is_json_lines(head) or (named_lines and not re.match(r"\s*(\[|\{\s*\n)", head))):
+        yield from json_values(window, name)
+        return
+    for number, line in enumerate(lines(window), 1):
+        if isinstance(line, Broken):
+            yield number, line
+        elif line := line.strip(" \t\x1a\x1e\ufeff\xa0"):  # files joined end to end keep their marks
+            yield number, parse_line(line)
+
+
+def json_values(window: Window, name: str) -> Iterator[Row]:
+    """Values one after another, laid out in any way. An array at the top gives its elements, one at a time."""
+    text, at, line = "", 0, 1  # `line` is that of text[at]
+    ended = in_array = after_value = False
+
+    def refuse(number: int, cause: str) -> UserError:
+        return UserError(f"{name} line {number}: {cause}.\nMend the file. Only in JSON Lines can a record be skipped.")
+
+    while True:
+        start = SPACE.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, start), start
+        char = text[at : at + 1]
+        if char == ("]" if in_array else "[") or (char == "," and after_value):
+            in_array, after_value, at = in_array == (char == ","), False, at + 1
+            continue
+        if not char and ended:
+            if in_array:
+                raise refuse(line, "not valid JSON (the file ends inside an array, so it may be cut short)")
+            return
+        try:
+            value, end = DECODER.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            if ended or not (error.msg.startswith("Unterminated") or error.pos > len(text) - 16):
+                raise refuse(line + text.count("\n", at, error.pos), json_fault(error)) from None
+        except (ValueError, RecursionError) as error:
+            raise refuse(line, json_fault(error)) from None
+        else:
+            if ended or isinstance(value, dict | list | str) or end < len(text) - 16:  # a number may go on
+                yield line, Broken(TOO_DEEP) if too_deep(value) else value
+                line, at, after_value = line + text.count("\n", at, end), end, True
+                continue
+        # The value runs past what we hold. Doubling keeps the time linear.
+        held = len(text) - at
+        if held > MAX_RECORD:
+            raise refuse(line, TOO_LONG)
+        more = window.take(len(window.peek(max(HEAD, min(held, MAX_RECORD + 1 - held)))))
+        text, at, ended = text[at:] + more, 0, not more
+
+
+def csv_layout(head: str, wanted: Wanted) -> tuple[dict[str, Any], int]:
+    """The csv module's options, and how many lines (`sep=;`, titles, blank rows) lie above the header."""
+    declared = re.match(r'"?sep=(.)"?[,;\t]*\n', head, re.IGNORECASE)
+    above = 1 if declared else 0
+    body = head[declared.end() :] if declared else head
+    candidates = []
+    for delimiter in declared[1] if declared else ",;\t|":
+        reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True)
+        rows, line = [], above
+        for row in islice(reader, 50):
+            if filled := sum(bool(cell.strip()) for cell in row):
+                rows.append((line, row, filled))
+            line = above + reader.line_num
+        if not rows:
+            return {}, above
+        width, votes = max(Counter(len(row) for _, row, _ in rows).items(), key=lambda pair: pair[::-1])
+        usual = Counter(filled for _, row, filled in rows if len(row) == width).most_common(1)[0][0]
+        wide = [entry for entry in rows if entry[2] >= usual]
+        known = [entry for entry in wide[:1] + rows[:12] if entry[0] <= wide[0][0] + 3 and wanted(entry[1])]
+        line, header, _ = (known or wide)[0]
+        candidates.append(((bool(known), len(header) > 1, votes / len(rows), len(header)), delimiter, line, header))
+    _, delimiter, line, header = max(candidates, key=lambda candidate: candidate[0])
+    table = head.split("\n", line)[-1]
+    options = {
+        "delimiter": delimiter if len(header) > 1 else NO_DELIMITER,
+        "skipinitialspace": f"{delimiter} " in table.partition("\n")[0],
+        "strict": True,
+    }
+    if options["delimiter"] in ("\t", NO_DELIMITER):  # often written with no quoting, so a quote mark is text
+        try:
+            list(csv.reader(io.StringIO(table), **options))  # type: ignore[arg-type]
+        except csv.Error as error:
+            if "end of data" not in str(error):
+                options["quoting"] = csv.QUOTE_NONE
+    return options, line
+
+
+def csv_rows(window: Window, name: str, wanted: Wanted) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    options, above = csv_layout(window.peek(HEAD), wanted)
+
+    def table() -> Iterator[str]:
+        for number, line in islice(enumerate(lines(window), 1), above, None):
+            if isinstance(line, Broken):
+                raise UserError(f"{name} line {number}: {line.cause}.\nSplit it, or save it as a text file.")
+            yield line.lstrip("\ufeff\x1a") + "\n"
+
+    reader = csv.reader(table(), **options)
+    header: list[str] = []
+    while True:
+        number = above + reader.line_num + 1
+        try:
+            row = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            cause = "a quoted cell is not closed where it should be"
+            yield number, Broken(TOO_LONG if "limit" in str(error) else f"not valid CSV ({cause})")
+            continue
+        if not any(map(str.strip, row)) or row == header:  # tables joined end to end repeat their header
+            continue
+        if not header:
+            header = row
+        elif any(map(str.strip, row[len(header) :])):
+            yield number, Broken(f"the row has {len(row)} cells and the header {len(header)} (is a cell not quoted?)")
+        else:
+            yield number, dict(zip(header, row + [""] * (len(header) - len(row)), strict=False))
+
+
+def parquet_rows(
+    stream: BinaryIO, name: str, wanted: Wanted, skip: int, on_progress: Callable[[float], None]
+) -> Iterator[Row]:
+    """Rows after the first `skip`, with only the wanted columns. `on_progress` hears the share of the file done."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        # With a buffer size and no pre-buffering, pages are read as needed, however large a row group is.
+        table = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+        columns = wanted(table.schema_arrow.names) or None
+        groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
+        sizes = [sum(group.column(i).total_compressed_size for i in range(group.num_columns)) for group in groups]
+        first, before, total = 0, 0, max(1, sum(sizes))
+        for index, (group, size) in enumerate(zip(groups, sizes, strict=True)):
+            if group.num_rows and first + group.num_rows > skip:
+                batch_size = max(1, min(1024, group.num_rows * 2**18 // max(1, group.total_byte_size)))
+                done = 0
+                for batch in table.iter_batches(batch_size, [index], columns, use_threads=False):
+                    on_progress((before + size * (done + len(batch)) / group.num_rows) / total)
+                    passed = min(len(batch), max(0, skip - first - done))
+                    yield from enumerate(batch.slice(passed).to_pylist(), first + done + passed + 1)
+                    done += len(batch)
+            first, before = first + group.num_rows, before + size
+    except (pa.ArrowException, OSError, ValueError) as error:
+        if isinstance(error, MemoryError):
+            raise
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(f"{name} is a truncated or damaged Parquet file ({cause}).\nFetch or write it again.") from None

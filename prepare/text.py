@@ -1,0 +1,72 @@
+"""Plain text of any length as pieces that can be tokenized apart, without Project Gutenberg's wrapping."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+
+PIECE = 2**16  # characters
+MARGIN = 1000  # how far past a piece we look, so that no marker is cut in two
+WRAPPING = 40_000  # Gutenberg's licence and the next book's header, together, are shorter than this
+
+START = re.compile(
+    r"^\*\*\* ?START OF TH(?:E|IS) PROJECT GUTENBERG(?:[^*]{0,300}\*\*\*|.*)(?:[ \t]*\n)*", re.MULTILINE | re.IGNORECASE
+)
+END = re.compile(
+    r"\n(?:\*\*\* ?END OF TH(?:E|IS) PROJECT GUTENBERG|End of (?:the |this )?Project Gutenberg(?:['’]s| e-?book| e-?text))",
+    re.IGNORECASE,
+)
+# Tokenizers split here anyway: after a lone newline, or else before a lone space.
+SEAMS = re.compile(r".*\S\n(?=\S)", re.DOTALL), re.compile(r".*\S(?= \S)", re.DOTALL)
+
+
+class Window:
+    """The next characters of a text that arrives in chunks. What it shows does not depend on their sizes."""
+
+    def __init__(self, chunks: Iterator[str]) -> None:
+        self.chunks, self.held = chunks, ""
+        self.line = 1  # of the next character
+
+    def peek(self, count: int) -> str:
+        parts, size = [self.held], len(self.held)
+        while size < count and (chunk := next(self.chunks, "")):
+            parts.append(chunk)
+            size += len(chunk)
+        self.held = "".join(parts)
+        return self.held[:count]
+
+    def take(self, count: int) -> str:
+        taken, self.held = self.held[:count], self.held[count:]
+        self.line += taken.count("\n")
+        return taken
+
+    def rest(self) -> Iterator[str]:
+        yield self.take(len(self.held))
+        yield from self.chunks
+
+
+def pieces(window: Window) -> Iterator[tuple[int, str]]:
+    """Each piece with its first line's number. Several books in one file each lose their header and licence."""
+    head = window.peek(WRAPPING)
+    if "GUTENBERG" in head and (start := START.search(head)):
+        end = END.search(head, 0, start.start())
+        window.take(0 if end else start.end())
+    while text := window.peek(PIECE + MARGIN):
+        line = window.line
+        end = END.search(text) if "Gutenberg" in text or "GUTENBERG" in text else None
+        if end and end.start() < PIECE + MARGIN // 2:
+            tail = window.peek(end.start() + WRAPPING)[end.start() :]
+            start = START.search(tail)
+            if start or len(tail) < WRAPPING:
+                window.take(end.start() + (start.end() if start else len(tail)))
+                if book := text[: end.start()].rstrip():
+                    yield line, book + "\n"
+                continue
+        yield line, window.take(seam(text) if len(text) == PIECE + MARGIN else len(text))
+
+
+def seam(text: str) -> int:
+    """The best place to cut in the second half of the first PIECE characters."""
+    for pattern in SEAMS:
+        if match := pattern.match(text, PIECE // 2, PIECE):
+            return match.end()
+    return next((at for at in range(PIECE, PIECE // 2, -1) if unicodedata.category(text[at])[0] != "M"), PIECE)
