@@ -43,6 +43,7 @@ def shifted(sequences: Sequence[Sequence[int]], device: torch.device | str) -> t
     return ids[:, :-1].clamp(min=0), ids[:, 1:].contiguous()
 
 
+@torch.no_grad()
 def score_text(
     model: Model,
     tokenizer: Tokenizer,
@@ -53,35 +54,15 @@ def score_text(
     check: Callable[[], object] = lambda: None,
     progress: bool = False,
 ) -> dict[str, Any]:
-    """`loss`, `perplexity`, `bpb` and `tokens` of one text. `check` is called before each batch."""
-    return score_texts(model, tokenizer, [text], block_size, device, batch_size, check, progress)
-
-
-@torch.no_grad()
-def score_texts(
-    model: Model,
-    tokenizer: Tokenizer,
-    texts: Sequence[str],
-    block_size: int,
-    device: torch.device | str,
-    batch_size: int = 1,
-    check: Callable[[], object] = lambda: None,
-    progress: bool = False,
-) -> dict[str, Any]:
-    """The same over several. Every token but a text's first is predicted once, in consecutive windows."""
-    windows, size, token_bytes = [], 0, tokenizer.token_bytes()
-    for text in texts:
-        if len(ids := tokenizer.encode_prompt(text)) > 1:
-            windows += [ids[start : start + block_size + 1] for start in range(0, len(ids) - 1, block_size)]
-            size += len(text.encode(errors="replace")) - int(token_bytes[ids[0]])
-    if not windows:
+    """Every token but the first is predicted once, in consecutive windows. `check` is called before each batch."""
+    ids = tokenizer.encode_prompt(text)
+    if len(ids) < 2:
         raise UserError("the text has fewer than two tokens, so there is nothing to predict.\nScore a longer one.")
-    windows.sort(key=len, reverse=True)
-    nats, tokens = 0.0, sum(len(window) - 1 for window in windows)
-    for batch in batches(windows, batch_size, len(windows[0]) - 1, progress):
+    nats, tokens = 0.0, len(ids) - 1
+    for starts in batches(range(0, tokens, block_size), batch_size, min(block_size, tokens), progress):
         check()
-        nats += model(*shifted(batch, device)).item()
-    loss = nats / tokens
+        nats += model(*shifted([ids[start : start + block_size + 1] for start in starts], device)).item()
+    loss, size = nats / tokens, len(text.encode(errors="replace")) - len(tokenizer.piece(ids[0]))
     return {"loss": loss, "perplexity": perplexity(loss), "bpb": nats / math.log(2) / max(size, 1), "tokens": tokens}
 
 
@@ -98,6 +79,8 @@ class Answer:
 
 def encode_answer(tokenizer: Tokenizer, context: str, continuation: str, block_size: int) -> Answer:
     """The two are joined by a space unless one is there, and encoded together, as the model met them in training."""
+    if not continuation:
+        raise UserError("an answer is empty.\nMend the row.")
     space = " " if context[-1:].strip() and continuation[:1].strip() else ""
     ids = tokenizer.encode_prompt(context + space + continuation)
     length = len(ids) - len(os.path.commonprefix([ids, tokenizer.encode_prompt(context.rstrip())]))
@@ -151,6 +134,8 @@ def score_choices(
     score_answers(model, [answer for choices, _ in questions for answer in choices], device, batch_size, progress)
 
     def accuracy(merit: Callable[[Answer], float]) -> float:
+        if any(math.isnan(answer.log_probability) for choices, _ in questions for answer in choices):
+            return math.nan  # `max` would pick the first choice, and a broken model would seem to score
         return sum(max(choices, key=merit) is choices[gold] for choices, gold in questions) / len(questions)
 
     return {
