@@ -25,6 +25,7 @@ FORMAT = 1  # of INFO
 INFO = "tokenizer_info.json"
 HUB_FILES = ["tokenizer.json", "special_tokens_map.json", "chat_template.jinja", "*config.json"]
 PIECE = 2**16  # the most characters that are encoded at once
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # its default; left unsaid, the library warns at every fork
 
 # Byte-level vocabularies spell each byte as a visible character, as GPT-2's did.
 VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -53,6 +54,8 @@ class Tokenizer:
     stop_ids: list[int] = field(default_factory=list)  # each ends a sample or a chat turn
     chat_template: str | None = None
     named_tokens: dict[str, str] = field(default_factory=dict)  # bos_token and the like, as its publisher has them
+    model_ids: dict[str, Any] = field(default_factory=dict)  # bos_token_id and the like in its model's config.json
+    generation: dict[str, Any] = field(default_factory=dict)  # its model's generation_config.json; both are for export
     tiktoken_pattern: str | None = None  # if set, tiktoken does the encoding: the same ids, several times sooner
 
     @cached_property
@@ -107,8 +110,8 @@ class Tokenizer:
         for token in spec["added_tokens"]:
             token["special"] = token["content"] in controls
         if spec["model"].get("type") == "Unigram":  # its pieces include the markers, and it would match them
-            for entry in spec["model"]["vocab"]:
-                entry[1] = -1e6 if entry[0] in controls else entry[1]
+            spec["model"]["vocab"] = [["\uffff" * (t in controls) + t, score] for t, score in spec["model"]["vocab"]]
+            spec["added_tokens"] = [token for token in spec["added_tokens"] if not token["special"]]
         engine = tokenizers.Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
         engine.encode_special_tokens = True
         return engine
@@ -159,15 +162,12 @@ class Tokenizer:
         encoding = self.backend.encode(text, add_special_tokens=False)
         spans = [span for id, span in zip(encoding.ids, encoding.offsets, strict=True) if id == self.unk_id]
         lacking = [text[start:end] for start, end in spans if text[start:end] not in self.controls]
-        if self.name == "char":  # nanoGPT's has no unknown token, and drops what it lacks
-            lacking = (
-                [character for character in text if character not in self.vocabulary]
-                if (lacking or self.unk_id is None)
-                else []
-            )
+        if self.name == "char" and self.unk_id is None:  # nanoGPT's, which drops what it lacks
+            lacking = [character for character in text if character not in self.vocabulary]
         if lacking:
+            some = ", ".join(map(repr, list(dict.fromkeys(lacking))[:5]))
             raise UserError(
-                f"the {self.name} tokenizer has no token for {', '.join(map(repr, list(dict.fromkeys(lacking))[:5]))}.\n"
+                f"the {self.name} tokenizer has no token for {some}.\n"
                 "Use only what its corpus had, or train with a tokenizer that takes any text, such as byte or bpe2048."
             )
 

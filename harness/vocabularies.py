@@ -72,7 +72,7 @@ def make_tokenizer(name: str | None, texts: Iterable[str] = ()) -> Tokenizer:
         ours = path.name == "tokenizer.json" and path.with_name(INFO).exists()
         return load_tokenizer(path) if path.is_dir() else load_tokenizer(path.parent) if ours else from_file(path)
     if kind == "hub":
-        return from_file(hub.fetch(name, HUB_FILES) / "tokenizer.json", name)
+        return from_file(hub.fetch(name, HUB_FILES) / "tokenizer.json")
     if kind == "tiktoken":
         return from_tiktoken(name)
     texts = map(mend, texts)
@@ -205,7 +205,7 @@ def read_spec(path: Path) -> str:
     return spec
 
 
-def from_file(path: Path, name: str | None = None) -> Tokenizer:
+def from_file(path: Path) -> Tokenizer:
     """A published tokenizer.json, with the markers and the chat template that the files beside it name."""
 
     def beside(file: str) -> dict[str, Any]:
@@ -215,7 +215,7 @@ def from_file(path: Path, name: str | None = None) -> Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     config, vocabulary = beside("special_tokens_map.json") | beside("tokenizer_config.json"), backend.get_vocab()
-    named = {}
+    model, named = beside("config.json"), {}
     for key, usual in USUAL.items():
         token = config.get(key, next((token for token in usual if token in vocabulary), None))
         if (token := token["content"] if isinstance(token, dict) else token) in vocabulary:
@@ -230,7 +230,7 @@ def from_file(path: Path, name: str | None = None) -> Tokenizer:
     bos = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else ids.get("bos_token")
     if bos is not None and backend.id_to_token(bos) == "<|im_start|>":
         bos = None
-    if "bos_token" not in config and bos is None and beside("config.json").get("model_type") == "gpt2":
+    if "bos_token" not in config and bos is None and model.get("model_type") == "gpt2":
         bos = eos
 
     template = config.get("chat_template")
@@ -238,20 +238,27 @@ def from_file(path: Path, name: str | None = None) -> Tokenizer:
         template = path.with_name("chat_template.jinja").read_text("utf-8")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    ends = beside("generation_config.json").get("eos_token_id")
+    generation = beside("generation_config.json")
+    model_ids = {
+        f"{key}_id": model[f"{key}_id"] for key in ("bos_token", "eos_token", "pad_token") if f"{key}_id" in model
+    }
+    ends = (generation or model_ids).get("eos_token_id")
     stops = [eos, ids.get("eos_token"), *(ends if isinstance(ends, list) else [ends])]
     stops += [vocabulary[token] for token in TURN_ENDS if token in special]
 
     spec = backend.to_str()
-    model = json.loads(spec)["model"]
+    core = json.loads(spec)["model"]
+    cached = re.search(r"models--([\w.-]+?)--([\w.-]+).snapshots", str(path))  # the hub's cache
     return Tokenizer(
-        name or str(path.parent if path.name == "tokenizer.json" else path),
+        "/".join(cached.groups()) if cached else str(path.parent if path.name == "tokenizer.json" else path),
         spec,
         bos_id=bos,
         eos_id=eos,
         pad_id=ids.get("pad_token"),
-        unk_id=model.get("unk_id", vocabulary.get(model.get("unk_token"))),
-        stop_ids=[id for id in dict.fromkeys(stops) if id is not None],
+        unk_id=core.get("unk_id", vocabulary.get(core.get("unk_token"))),
+        stop_ids=[id for id in dict.fromkeys(stops) if id is not None and id >= 0 and backend.id_to_token(id)],
         chat_template=template,
         named_tokens=named,
+        model_ids=model_ids,
+        generation=generation,
     )

@@ -1,0 +1,92 @@
+"""Corpora in, token bins out. `open_corpus` is all that training needs; docs/data.md follows a text on its way."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data import Bin, Corpus, Part
+from harness.errors import UserError, note
+from harness.settings import Config
+from harness.tokenizer import Tokenizer, check_tokenizer, load_tokenizer
+from prepare.dataset import find_dataset, is_foreign, read_meta
+from prepare.decoding import check_encoding
+from prepare.foreign import open_foreign
+from prepare.recipe import digest, weighted_sources
+from prepare.sources import is_remote, list_files
+from prepare.stream import Stream
+from prepare.writing import part_folder
+
+
+def check_source(cfg: Config) -> None:
+    """Refuse what can be seen to be wrong without reading the corpus or using the network."""
+    check_encoding(cfg.encoding)
+    if not cfg.pretrained:
+        check_tokenizer(cfg.tokenizer)
+    local = [name for names, _ in weighted_sources(cfg) for name in names if not is_remote(name)]
+    if local and not cfg.dataset:  # named bins may outlive their source
+        list_files(local)
+
+
+def open_corpus(
+    cfg: Config, tokenizer: Tokenizer | None = None, bookmarks: list[Any] | None = None, produce: bool = True
+) -> Corpus:
+    """The corpus that these settings ask for, prepared first if need be.
+
+    `tokenizer` is an imported model's or a checkpoint's, and `bookmarks` are a checkpoint's.
+    Of a run's processes, only one is to `produce` a stream's shards.
+    """
+    return open_folder(find_dataset(cfg, tokenizer), cfg, tokenizer, bookmarks, produce)
+
+
+def open_folder(
+    folder: Path, cfg: Config, given: Tokenizer | None, bookmarks: list[Any] | None = None, produce: bool = True
+) -> Corpus:
+    assert cfg.block_size, "the caller resolves it"
+    if is_foreign(folder):
+        part, tokenizer, fingerprint = open_foreign(folder, cfg.tokenizer, given)
+        check_match(folder, tokenizer, given, chats=False)
+        note(f"using another trainer's bins in {folder} as they are, with the {tokenizer.name} tokenizer")
+        return Corpus([part], given or tokenizer, fingerprint, cfg.block_size, cfg.seed)
+
+    meta, tokenizer = read_meta(folder), load_tokenizer(folder)
+    entries, parts = meta["parts"], []
+    check_match(folder, tokenizer, given, chats=any(entry["row"] for entry in entries))
+    if cfg.source is not None or not cfg.dataset:  # the sources may have moved, and their weights changed
+        pairs = zip(entries, weighted_sources(cfg), strict=False)
+        entries = [entry | {"source": names, "weight": weight} for entry, (names, weight) in pairs]
+    marks = bookmarks if bookmarks and len(bookmarks) == len(entries) else [None] * len(entries)
+    for i, entry in enumerate(entries):
+        place = part_folder(folder, i, len(entries))
+        path = place / "shards" / "000000.bin" if "stream" in entry else place / "train.bin"
+        train, val = open_bin(path, meta, entry, "train"), open_bin(place / "val.bin", meta, entry, "val")
+        feed = Stream(place, cfg, entry, tokenizer, marks[i], produce) if "stream" in entry else None
+        parts.append(Part([train], [val], entry["weight"], feed))
+    shares = [part.weight / sum(part.weight for part in parts) for part in parts]
+    fingerprint = digest([meta["fingerprint"], shares]) if len(parts) > 1 else meta["fingerprint"]
+    return Corpus(parts, given or tokenizer, fingerprint, cfg.block_size, cfg.seed)
+
+
+def open_bin(path: Path, meta: dict[str, Any], entry: dict[str, Any], split: str) -> Bin:
+    bin = Bin(path, meta["dtype"], entry[split]["tokens"] + entry[split]["padding"], packed=bool(entry["row"]))
+    sizes = {path: bin.tokens * np.dtype(bin.dtype).itemsize, path.with_suffix(".mask"): bin.tokens * bin.packed}
+    for file, size in sizes.items():
+        if (file.stat().st_size if file.exists() else 0) != size:
+            raise UserError(
+                f"{file} is missing or damaged: it should have {size:,} bytes.\n"
+                "Delete its dataset's folder, and it will be prepared again."
+            )
+    return bin
+
+
+def check_match(folder: Path, tokenizer: Tokenizer, given: Tokenizer | None, chats: bool) -> None:
+    """The ids in the bins must mean the same to the model. Names say nothing: there are many bpe2048s."""
+    if not given or (given.spec, given.chat_template) == (tokenizer.spec, tokenizer.chat_template):
+        return
+    same_ids = tokenizer.vocabulary.items() <= given.vocabulary.items()
+    if not same_ids or (chats and given.chat_template != tokenizer.chat_template):
+        raise UserError(
+            f"{folder} was written with another {'chat template' if same_ids else 'tokenizer'} ({tokenizer.name}, "
+            f"{tokenizer.vocab_size:,} entries) than the model's ({given.name}, {given.vocab_size:,}).\n"
+            "Give --source and leave --dataset unset, to prepare the text with the model's own."
+        )

@@ -1,0 +1,145 @@
+"""Pieces in, tokens out: running text with its markers, or chats packed whole into rows."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from data import token_dtype
+from harness.chat import chat_format
+from harness.errors import UserError
+from harness.settings import Config
+from harness.tokenizer import Tokenizer
+from prepare.pieces import Piece
+
+LOSS, START, PADDING = 1, 2, 4  # the bits of a .mask byte: carries loss, starts a document, fills up a row
+Encoded = tuple[np.ndarray, np.ndarray | None]  # a piece's ids, and for a chat which of them carry loss
+
+
+class Block(NamedTuple):
+    tokens: np.ndarray
+    mask: np.ndarray  # a byte a token if packed, else empty
+
+
+@dataclass
+class Encoder:
+    """Encodes one split, and counts what goes into it."""
+
+    cfg: Config
+    tokenizer: Tokenizer
+    row: int  # block_size + 1 if the split is packed, else 0
+    room: float = float("inf")  # tokens that it may still take
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        bos, eos = self.tokenizer.bos_id, self.tokenizer.eos_id
+        self.opening = np.array([] if bos in (None, eos) else [bos], np.uint32)  # one marker between two is enough
+        self.closing = np.array([] if eos is None else [eos], np.uint32)
+
+    def encode(self, pieces: Sequence[Piece]) -> Block:
+        if self.room <= 0:
+            pieces = []
+        texts = iter(self.tokenizer.encode_arrays([self.text_of(piece) for piece in pieces if not piece.messages]))
+        chats = iter(self.encode_chats([piece for piece in pieces if piece.messages]))
+        sequences: list[Encoded] = []
+        for piece in pieces:
+            ids, loss = next(chats) if piece.messages else (self.wrap(piece, next(texts)), None)
+            if len(ids) + len(self.closing) * (not piece.last) > self.room:
+                if piece.messages and self.counts["documents"]:
+                    self.room = 0
+                    break
+                if not piece.messages:
+                    piece = replace(piece, text=piece.text[: self.fit(piece, self.room)], last=True)
+                    ids = self.wrap(piece, self.tokenizer.encode_arrays([self.text_of(piece)])[0])
+                    ids = ids if piece.text else ids[:0] if piece.first else self.closing
+                self.room = 0
+            if len(ids):
+                sequences.append((ids, loss))
+                self.room -= len(ids)
+                self.counts["documents"] += piece.first
+                self.counts["chars"] += len(piece.text)
+                self.counts["bytes"] += len(piece.text.encode(errors="surrogatepass"))
+            if self.room <= 0:
+                break
+        block = self.pack(sequences) if self.row else Block(join([ids for ids, _ in sequences]), np.empty(0, np.uint8))
+        padding = int(np.count_nonzero(block.mask & PADDING))
+        self.counts["tokens"] += len(block.tokens) - padding
+        self.counts["padding"] += padding
+        if self.tokenizer.unk_id not in (None, self.tokenizer.eos_id, self.tokenizer.pad_id):
+            self.counts["unknown"] += int(np.count_nonzero(block.tokens == self.tokenizer.unk_id))
+        return Block(block.tokens.astype(token_dtype(self.tokenizer.vocab_size)), block.mask)
+
+    def text_of(self, piece: Piece) -> str:
+        """A tokenizer that starts every text with a space gives back the one at which the piece was cut."""
+        return piece.text.removeprefix(" ") if not piece.first and self.tokenizer.adds_space else piece.text
+
+    def wrap(self, piece: Piece, ids: np.ndarray) -> np.ndarray:
+        return np.concatenate([self.opening[: int(piece.first)], ids, self.closing[: int(piece.last)]])
+
+    def fit(self, piece: Piece, room: float) -> int:
+        """How many of the piece's characters fit in this many tokens, with the markers around them."""
+        room -= len(self.opening) * piece.first + len(self.closing)
+        sizes = range(1, len(piece.text) + 1)
+        return bisect_left(sizes, True, key=lambda size: len(self.tokenizer.encode(piece.text[:size])) > room)
+
+    def encode_chats(self, pieces: Sequence[Piece]) -> list[Encoded]:
+        """Each chat, cut to fit a row. One that is left out has no ids."""
+        if not pieces:
+            return []
+        format, rendered = chat_format(self.tokenizer), []
+        for piece in pieces:
+            try:
+                rendered.append(format.render(piece.messages or []))
+            except UserError as error:
+                if self.cfg.on_bad_record == "error":
+                    raise UserError(f"{piece.where}: {error} Or pass --on_bad_record=skip.") from None
+                rendered.append(("", []))
+        sequences: list[Encoded] = []
+        for ids, answers in format.encode(rendered):
+            loss, row = answers | (self.cfg.train_on == "all"), self.row or len(ids)
+            usable = loss[1:row].any()
+            outcome = "refused" if not len(ids) else "dropped" if not usable else "cut" if len(ids) > row else "whole"
+            self.counts[f"chats_{outcome if self.row else 'as_text'}"] += 1
+            sequences.append((ids[: row * usable], loss[: row * usable]))
+        return sequences
+
+    def pack(self, sequences: Sequence[Encoded]) -> Block:
+        """Rows of whole chats. Plain text among them is cut to fit, and all of it carries loss."""
+        items = []
+        for ids, loss in sequences:
+            flags = np.ones(len(ids), np.uint8) if loss is None else loss.astype(np.uint8)
+            flags[:: self.row] = START  # and no loss: what precedes it in the row is another document
+            items += [(ids[i : i + self.row], flags[i : i + self.row]) for i in range(0, len(ids) - 1, self.row)]
+        rows = best_fit([len(ids) for ids, _ in items], self.row)
+        pad = self.tokenizer.pad_id if self.tokenizer.pad_id is not None else self.tokenizer.eos_id or 0
+        tokens, mask = np.full((len(rows), self.row), pad, np.uint32), np.full((len(rows), self.row), PADDING, np.uint8)
+        for i, row in enumerate(rows):
+            ids, flags = (np.concatenate(arrays) for arrays in zip(*(items[j] for j in row), strict=True))
+            tokens[i, : len(ids)], mask[i, : len(ids)] = ids, flags
+        return Block(tokens.ravel(), mask.ravel())
+
+
+def batch_chars(row: int, shard_tokens: int = 2**21) -> int:
+    """The characters to encode at once: enough for every core, and to fill so many rows that the last hardly counts."""
+    return max(min(2**21, shard_tokens), 256 * row)
+
+
+def join(arrays: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(arrays) if arrays else np.empty(0, np.uint32)
+
+
+def best_fit(sizes: Sequence[int], width: int) -> list[list[int]]:
+    """Indexes into `sizes`, in rows of at most `width`: longest first, each into the fullest row that has room."""
+    rows: list[list[int]] = []
+    gaps: list[tuple[int, int]] = []  # sorted: the room left, and in which row
+    for i in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
+        if (at := bisect_left(gaps, (sizes[i], 0))) == len(gaps):
+            gaps.append((width, len(rows)))
+            rows.append([])
+        room, row = gaps.pop(at)
+        rows[row].append(i)
+        insort(gaps, (room - sizes[i], row))
+    return sorted(sorted(row) for row in rows)

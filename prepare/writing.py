@@ -1,0 +1,146 @@
+"""Writes a dataset's folder: the tokenizer, the bins of each source, and last of all meta.json."""
+
+import hashlib
+import shutil
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from data import FORMAT, token_dtype
+from harness.errors import UserError, note, warn
+from harness.files import sync
+from harness.settings import Config
+from harness.tokenizer import Tokenizer
+from prepare.packing import Encoder, batch_chars
+from prepare.pieces import Piece, batches
+from prepare.plan import Plan
+from prepare.recipe import OURS, digest
+from prepare.split import SPLITS
+from prepare.stream import start_stream
+
+TOTALS = ("tokens", "documents", "chars", "bytes", "unknown")  # that meta.json gives for each split
+UNFINISHED = ".unfinished"  # in a folder whose files are being replaced
+
+
+def part_folder(folder: Path, index: int, count: int) -> Path:
+    return folder / f"part_{index}" if count > 1 else folder
+
+
+def with_progress(plan: Plan) -> Iterator[list[Piece]]:
+    """Batches of pieces, with a bar on a terminal and a line now and then elsewhere."""
+    sizes = plan.reader.sizes
+    total = sum(sizes.values()) if len(sizes) == len(plan.reader.files) and not plan.max_chars else 0
+    quiet, told = not sys.stderr.isatty() or bool(plan.first_part), time.monotonic()
+    with tqdm(desc="preparing", total=total or None, unit="B", unit_scale=True, leave=False, disable=quiet) as bar:
+        for batch in batches(plan.pieces(), batch_chars(plan.row)):
+            yield batch
+            bar.update(batch[-1].progress - bar.n)
+            if quiet and time.monotonic() - told > 10:
+                told = time.monotonic()
+                note(f"read {batch[-1].progress / 1e6:,.0f} MB" + (f" of {total / 1e6:,.0f}" if total else ""))
+
+
+def write_part(folder: Path, cfg: Config, plan: Plan, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Write one source's bins, and return its entry in meta.json. Of a stream: the validation split and one shard."""
+    folder.mkdir(exist_ok=True)
+    plan.cut_within_cap(cfg, tokenizer)
+    splits, rooms = ["val"] if plan.first_part else SPLITS, plan.rooms(cfg.val_fraction)
+    encoders = {split: Encoder(cfg, tokenizer, plan.row, rooms[split]) for split in splits}
+    names = [f"{split}.{suffix}" for split in splits for suffix in ("bin", "mask")[: 2 if plan.row else 1]]
+    hashes = {name: hashlib.sha256() for name in names}
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
+
+        def write(batch: list[Piece]) -> None:
+            sides = [side for piece in batch for side in plan.split.sides(piece)]
+            for split, encoder in encoders.items():
+                block = encoder.encode([piece for side, piece in sides if side == split])
+                for name, array in (f"{split}.bin", block.tokens), (f"{split}.mask", block.mask):
+                    if len(array):
+                        files[name].write(array.data)
+                        hashes[name].update(array.data)
+
+        # One batch is encoded, outside the interpreter's lock, while the next is read.
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+        writing: Future[None] = pool.submit(lambda: None)
+        for batch in with_progress(plan):
+            writing.result()
+            if all(encoder.room <= 0 for encoder in encoders.values()):
+                break
+            writing = pool.submit(write, batch)
+        writing.result()
+
+    part: dict[str, Any] = {"source": plan.names, "weight": plan.weight, "row": plan.row}
+    part |= {split: dict(encoder.counts) for split, encoder in encoders.items()}
+    part |= {"left_out": dict(plan.reader.left_out), "hashes": {name: hashes[name].hexdigest() for name in names}}
+    if plan.first_part:
+        part |= start_stream(folder, cfg, plan, tokenizer, part)
+    for split in SPLITS:
+        if part[split].get("tokens", 0) < 2:
+            cure = "Raise --block_size: no answer starts within it" if plan.row else "Use more text, or a higher cap"
+            raise UserError(f"nothing of {', '.join(plan.names)} is left for the {split} split.\n{cure}.")
+    return part
+
+
+def write_parts(folder: Path, cfg: Config, plans: list[Plan], tokenizer: Tokenizer) -> dict[str, Any]:
+    """Write all but meta.json, and return most of that."""
+    tokenizer.save(folder)
+    parts = [write_part(part_folder(folder, i, len(plans)), cfg, plan, tokenizer) for i, plan in enumerate(plans)]
+    meta = {"format": FORMAT, "dtype": token_dtype(tokenizer.vocab_size), "vocab_size": tokenizer.vocab_size}
+    meta |= {f"{split}_{key}": sum(part[split].get(key, 0) for part in parts) for key in TOTALS for split in SPLITS}
+    fingerprint = digest([part["hashes"] for part in parts])
+    return meta | {"tokenizer": tokenizer.name, "fingerprint": fingerprint, "parts": parts}
+
+
+def install(draft: Path, folder: Path) -> None:
+    """Give a finished draft its name. Files that we did not write stay: the corpus itself may be among them."""
+    for path in [*draft.rglob("*"), draft]:
+        sync(path)
+    if not folder.exists():
+        draft.rename(folder)
+        sync(folder.parent)
+        return
+    (folder / UNFINISHED).touch()
+    sync(folder)
+    for path in [path for path in folder.iterdir() if OURS.fullmatch(path.name)]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for path in list(draft.iterdir()):
+        shutil.move(path, folder / path.name)
+    sync(folder)
+    (folder / UNFINISHED).unlink()
+
+
+def summarize(folder: Path, meta: dict[str, Any]) -> None:
+    note(f"prepared {folder} with {meta['tokenizer']} ({meta['vocab_size']:,} entries)")
+    for part in meta["parts"]:
+        if len(meta["parts"]) > 1:
+            note(f"  {', '.join(part['source'])}, with weight {part['weight']:g}")
+        for split in SPLITS:
+            counts = Counter(part[split])
+            if split == "train" and "stream" in part:
+                note(f"  train: a first shard of {counts['tokens']:,} tokens, of about {part['stream']['tokens']:,}")
+                continue
+            facts = [f"{counts[key]:,} {key}" for key in ("tokens", "documents", "chars", "unknown") if counts[key]]
+            note(f"  {split}: {', '.join(facts)}")
+        counts = Counter(part["train"]) + Counter(part["val"])
+        left_out = part["left_out"] | {"chats that the template refused": counts["chats_refused"]}
+        if any(left_out.values()):
+            note(f"  left out: {', '.join(f'{count:,} {reason}' for reason, count in left_out.items() if count)}")
+        if part["row"]:
+            whole, cut, dropped = counts["chats_whole"], counts["chats_cut"], counts["chats_dropped"]
+            padding = counts["padding"] / (counts["padding"] + counts["tokens"])
+            note(f"  chats: {whole:,} whole, {cut:,} cut, {dropped:,} dropped; {padding:.1%} padding")
+            if cut + dropped > whole / 4:
+                warn(f"many chats are longer than block_size={part['row'] - 1}, and lose their ends. Raise it.")
+        if counts["chats_as_text"]:
+            warn(
+                f"{counts['chats_as_text']:,} chats came after much plain text, and are trained on as plain text. "
+                "To train on their answers alone, make them a source of their own in a mixture."
+            )
