@@ -1,0 +1,161 @@
+"""Writing one of our models as a folder that transformers 4 and 5 both load."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from harness.errors import UserError, warn
+from harness.files import new_folder, write_json
+from harness.hf_format import ARCHITECTURES, INDEX, LLAMA3_ROPE, WEIGHTS, Shape, is_transposed, layout
+from harness.models import SavedModel
+from harness.tensors import Rows, write_safetensors
+from harness.tokenizer import Tokenizer
+
+SHARD_BYTES = 2**30  # a shard passes through memory whole
+MARK = "exported_by"  # the key of config.json by which an export is known
+HARMLESS = ("dropout", "softcap", "norm_gain", "rope_theta")  # gains become ones; learned positions use no theta
+SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def misfits(model_type: str, settings: dict[str, Any]) -> list[str]:
+    """The settings that this architecture cannot express. One that it has never heard of must be off."""
+    architecture = ARCHITECTURES[model_type]
+    fixed, free = architecture.fixed, {*architecture.keys, *HARMLESS}
+    if model_type == "gpt2":
+        fixed = fixed | {"n_kv_head": settings["n_head"], "head_dim": settings["n_embd"] / settings["n_head"]}
+        free.add("bias")  # zeros stand in for absent ones
+    if model_type == "llama" and settings["n_embd"] % settings["n_head"]:  # transformers 5 insists, whatever head_dim
+        free.remove("n_head")
+    if set(settings.get("rope_scaling") or LLAMA3_ROPE) != set(LLAMA3_ROPE):
+        free.discard("rope_scaling")
+    return [f"{k}={v}" for k, v in settings.items() if k not in free and (v != fixed[k] if k in fixed else v)]
+
+
+def nearest_type(settings: dict[str, Any]) -> str:
+    def distance(model_type: str) -> tuple[bool, int]:  # QK-norm is the default's: never name it as the obstacle
+        return settings["qk_norm"] != ARCHITECTURES[model_type].fixed["qk_norm"], len(misfits(model_type, settings))
+
+    return min(ARCHITECTURES, key=distance)
+
+
+def obstacles(settings: dict[str, Any]) -> list[str]:
+    """What keeps a model with these ModelConfig fields from being exported, as `key=value`. Empty if nothing does."""
+    return misfits(nearest_type(settings), settings)
+
+
+def export_model(saved: SavedModel, to: Path, dtype: torch.dtype | None = None) -> None:
+    """Write the folder `to`, in place of whatever is there. Without `dtype`, the weights keep their precision."""
+    if found := obstacles(saved.settings):
+        raise UserError(
+            f"the Hugging Face format cannot express {', '.join(found)}.\n"
+            "Train without that to export; nanomill's own commands take the model as it is."
+        )
+    if cap := saved.settings.get("softcap"):
+        warn(f"the format has no softcap: the export's logits are not capped at {cap:g}, so it will score differently")
+    model_type, tokenizer, weights = nearest_type(saved.settings), saved.tokenizer(), dict(saved.weights())
+    parts = split_weights(weights, model_type, saved.settings)
+    dtype = dtype or functools.reduce(torch.promote_types, (rows[:1].dtype for rows in weights.values()))
+    config = model_config(model_type, saved.settings, dtype) | marker_ids(tokenizer)
+    with new_folder(to) as draft:
+        write_weights(parts, draft, dtype)
+        tokenizer.save_for_transformers(draft)
+        write_json(draft / "config.json", config)
+        write_json(draft / "generation_config.json", generation_config(tokenizer, saved.settings["vocab_size"]))
+
+
+def model_config(model_type: str, settings: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """In the spelling of transformers 4, which version 5 reads too. Version 4 would ignore version 5's in silence."""
+    architecture = ARCHITECTURES[model_type]
+    config = {"architectures": [architecture.class_name], "model_type": model_type, MARK: "nanomill"}
+    config |= {theirs: settings[ours] for ours, theirs in architecture.keys.items()}
+    config |= {key: values[0] for key, values in architecture.only.items()}
+    extra: dict[str, Any] = {"torch_dtype": str(dtype).removeprefix("torch.")}
+    if settings.get("rope_scaling"):
+        extra["rope_scaling"] = {"rope_type": "llama3"} | settings["rope_scaling"]
+    if "window" in architecture.keys:
+        extra["sliding_window"] = settings["window"] or None
+    if "use_sliding_window" in architecture.defaults:
+        windowed = settings["window"] > 0
+        extra |= {"use_sliding_window": windowed, "max_window_layers": 0 if windowed else settings["n_layer"]}
+    if model_type == "llama":
+        extra["mlp_bias"] = settings["bias"]
+    if model_type == "gpt2":
+        extra["n_ctx"] = settings["block_size"]  # the name that llama.cpp's converter reads
+    return config | extra
+
+
+def marker_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+    """An imported model's own, or else the tokenizer's. A null is written out, or transformers would assume an id."""
+    names = tokenizer.template_tokens()
+    ids = {f"{key}_token_id": tokenizer.vocabulary.get(names.get(f"{key}_token", "")) for key in ("bos", "eos")}
+    return ids | tokenizer.model_ids
+
+
+def generation_config(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
+    pads = [tokenizer.pad_id, *tokenizer.stop_ids]
+    config = {
+        "bos_token_id": tokenizer.generation.get("bos_token_id", marker_ids(tokenizer)["bos_token_id"]),
+        "eos_token_id": tokenizer.stop_ids or None,
+        "pad_token_id": next((id for id in pads if id is not None), None),
+        "suppress_tokens": list(range(tokenizer.vocab_size, vocab_size)) or None,  # padding, which has no text
+    }
+    config |= {key: tokenizer.generation.get(key) for key in SAMPLING}
+    return {key: value for key, value in config.items() if value is not None}
+
+
+class Part(NamedTuple):
+    """One of their tensors: some rows of one of ours."""
+
+    name: str
+    shape: Shape
+    source: Rows
+    first: int
+
+    def read(self, dtype: torch.dtype) -> Tensor:
+        tensor = self.source[self.first : self.first + self.shape[0]].to(dtype)
+        if dtype == torch.float16 and tensor.isinf().any():
+            raise UserError(f"{self.name} has values too large for float16.\nExport with --dtype=bfloat16.")
+        return tensor.T if is_transposed(self.name) else tensor
+
+
+def split_weights(weights: dict[str, Rows], model_type: str, settings: dict[str, Any]) -> list[Part]:
+    tensors, parts = layout(model_type, settings), []
+    if extra := [name for name in weights if name not in tensors]:
+        raise UserError(f"a {model_type} has no place for {', '.join(extra[:3])}.\nOnly model.py can run this model.")
+    for name, shapes in tensors.items():
+        sizes = list(shapes.values())
+        shape, source, first = (sum(size[0] for size in sizes), *sizes[0][1:]), weights.get(name), 0
+        if source is None and name.endswith("norm.weight") and not settings["norm_gain"]:
+            source = torch.ones(shape)
+        if source is None and name.endswith("bias") and not settings["bias"] and model_type == "gpt2":
+            source = torch.zeros(shape)
+        if source is None or tuple(source.shape) != shape:
+            raise UserError(f"the saved model has no {name} of shape {shape}.\nRestore its folder, or name another.")
+        for their_name, size in shapes.items():
+            parts.append(Part(their_name, size, source, first))
+            first += size[0]
+    return parts
+
+
+def write_weights(parts: list[Part], folder: Path, dtype: torch.dtype) -> None:
+    """One file, or shards and their index."""
+    shards: list[list[Part]] = []
+    room = total = 0
+    for part in parts:
+        size = math.prod(part.shape) * dtype.itemsize
+        if size > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(part)
+        room, total = room - size, total + size
+    places = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else WEIGHTS
+        write_safetensors({part.name: part.read(dtype) for part in shard}, folder / file, {"format": "pt"})
+        places |= {part.name: file for part in shard}
+    if len(shards) > 1:
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})

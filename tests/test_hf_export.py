@@ -1,0 +1,179 @@
+import json
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+import transformers
+from hf_models import TEMPLATE, TEXT, VARIANTS, assert_same_logits, scramble, theirs, write_model
+from safetensors.torch import load_file
+
+from harness import hf_export
+from harness.errors import UserError
+from harness.files import read_json, write_json
+from harness.hf_export import export_model, obstacles
+from harness.models import find_model
+from harness.runs import FORMAT
+from harness.tensors import save_tensors
+from harness.vocabularies import make_tokenizer
+from model import PRESETS, ModelConfig, Transformer, load_model
+from tools.export import main
+
+SMALL = {"vocab_size": 320, "block_size": 512, "n_layer": 2, "n_embd": 32}
+
+
+def save(folder, model, tokenizer):
+    tokenizer.save(folder)
+    save_tensors(model.state_dict(), folder, "model")
+    write_json(folder / "config.json", {"format": FORMAT, "step": 0, "model": asdict(model.config)})
+    return folder
+
+
+def from_scratch(folder, arch="gpt", tokenizer="byte", **changes):
+    model = scramble(Transformer(ModelConfig(**PRESETS[arch] | SMALL | changes)))
+    return save(folder, model, make_tokenizer(tokenizer, [TEXT] * 5))
+
+
+def export(source, to, *flags):
+    main([f"--init_from={source}", f"--to={to}", *flags])
+    return to
+
+
+def tensors_in(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_import_then_export_gives_back_the_same_model(tmp_path, variant):
+    source = write_model(tmp_path / "source", variant, torch.bfloat16)
+    out = export(source, tmp_path / "out")
+    torch.testing.assert_close(tensors_in(out), tensors_in(source), atol=0, rtol=0)
+    assert find_model(str(out)).settings == find_model(str(source)).settings
+    assert_same_logits(source, out)
+    assert not {"rope_parameters", "dtype"} & read_json(out / "config.json").keys()  # version 4 would ignore them
+
+
+def test_a_large_model_is_written_in_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(hf_export, "SHARD_BYTES", 30_000)
+    source = write_model(tmp_path / "source", "qwen3", shard_size="20KB", vocab_size=151_936, tie_word_embeddings=True)
+    out = export(source, tmp_path / "out")
+    assert len(list(out.glob("*.safetensors"))) > 2
+    torch.testing.assert_close(tensors_in(out), tensors_in(source), atol=0, rtol=0)
+    assert_same_logits(source, out, length=20)
+
+
+@pytest.mark.parametrize("arch", PRESETS)
+def test_every_preset_exports_with_the_same_logits_or_names_its_mixer(tmp_path, arch):
+    ours = from_scratch(tmp_path / "ours", arch)
+    if PRESETS[arch].get("mixer", "attention") == "attention":
+        assert_same_logits(ours, export(ours, tmp_path / "out"))
+    else:
+        with pytest.raises(UserError, match="mixer="):
+            export(ours, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("arch", "changes", "model_type"),
+    [
+        ("gpt", {}, "qwen3"),
+        ("gpt", {"window": 5, "n_kv_head": 2, "tie_embeddings": True, "dropout": 0.1}, "qwen3"),
+        ("llama", {"window": 5}, "mistral"),
+        ("llama", {"n_head": 3, "head_dim": 8}, "mistral"),
+        ("llama", {"bias": True, "rope_theta": 50.0}, "llama"),
+        ("gpt2", {"bias": False}, "gpt2"),
+    ],
+)
+def test_settings_choose_the_architecture(tmp_path, arch, changes, model_type):
+    out = export(from_scratch(tmp_path / "ours", arch, **changes), tmp_path / "out")
+    assert read_json(out / "config.json")["model_type"] == model_type
+    assert_same_logits(tmp_path / "ours", out)
+
+
+@pytest.mark.parametrize(
+    ("arch", "key", "value"),
+    [
+        ("gpt", "token_shift", 2),
+        ("gpt", "bias", True),
+        ("gpt", "mixer", "a_new_mixer"),
+        ("llama", "mlp", "a_new_mlp"),
+        ("llama", "a_new_setting", 3),
+        ("llama", "rope_scaling", {"a_new_rule": 3}),
+        ("gpt2", "window", 8),
+        ("gpt2", "n_kv_head", 2),
+        ("gpt2", "head_dim", 16),
+    ],
+)
+def test_what_the_format_cannot_express_is_named(arch, key, value):
+    settings = asdict(ModelConfig(**PRESETS[arch] | SMALL))
+    assert obstacles(settings) == []
+    assert obstacles(settings | {key: value}) == [f"{key}={value}"]
+
+
+def test_a_refused_export_writes_nothing(tmp_path):
+    ours = from_scratch(tmp_path / "ours", token_shift=1)
+    with pytest.raises(UserError, match="token_shift=1"):
+        export(ours, tmp_path / "out")
+    saved = find_model(str(ours))
+    with pytest.raises(UserError, match="no place for .*shift"):  # as if a user's own module had no setting
+        export_model(replace(saved, settings=saved.settings | {"token_shift": 0}), tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [ours]
+
+
+def test_a_softcap_is_dropped_with_a_warning(tmp_path, capsys):
+    out = export(from_scratch(tmp_path / "capped", softcap=2.0), tmp_path / "out")
+    assert "warning: the format has no softcap" in capsys.readouterr().err
+    assert_same_logits(from_scratch(tmp_path / "plain"), out)
+
+
+@pytest.mark.parametrize("name", ["byte", "char", "bpe290"])
+def test_transformers_gives_the_same_ids_and_never_generates_padding(tmp_path, name):
+    ours = from_scratch(tmp_path / "ours", tokenizer=name, vocab_size=2000)
+    out, tokenizer = export(ours, tmp_path / "out"), find_model(str(ours)).tokenizer()
+    inputs = transformers.AutoTokenizer.from_pretrained(out)(TEXT, return_tensors="pt")
+    assert inputs.input_ids[0].tolist() == tokenizer.encode_prompt(TEXT)
+    model = theirs(out)
+    assert model.generation_config.eos_token_id == (tokenizer.stop_ids or None)
+    assert model.generate(**inputs, max_new_tokens=20).max() < tokenizer.vocab_size
+
+
+def test_an_imported_model_keeps_its_ids_template_and_sampling_through_one_of_our_folders(tmp_path):
+    ids = {"bos_token_id": 1, "eos_token_id": [2, 5], "pad_token_id": 7}
+    source = write_model(tmp_path / "source", "qwen3", **ids)
+    write_json(source / "generation_config.json", ids | {"do_sample": True, "temperature": 0.6})
+    saved = find_model(str(source))
+    out = export(save(tmp_path / "ours", load_model(saved), saved.tokenizer()), tmp_path / "out")
+    model = theirs(out)
+    assert {key: getattr(model.config, key) for key in ids} == ids
+    assert {2, 5} <= set(model.generation_config.eos_token_id)
+    assert (model.generation_config.bos_token_id, model.generation_config.temperature) == (1, 0.6)
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE
+
+
+def test_dtype_picks_the_precision_and_never_overflows(tmp_path):
+    ours = from_scratch(tmp_path / "ours")
+    exact, half = export(ours, tmp_path / "exact"), export(ours, tmp_path / "half", "--dtype=bfloat16")
+    torch.testing.assert_close(
+        tensors_in(half), {k: v.bfloat16() for k, v in tensors_in(exact).items()}, atol=0, rtol=0
+    )
+    assert read_json(half / "config.json")["torch_dtype"] == "bfloat16"
+    model = load_model(saved := find_model(str(ours)))
+    model.head.data[0, 0] = 1e5
+    with pytest.raises(UserError, match="lm_head.weight has values too large"):
+        export(save(tmp_path / "large", model, saved.tokenizer()), half, "--dtype=float16", "--overwrite")
+    assert tensors_in(half)["lm_head.weight"].dtype == torch.bfloat16
+
+
+def test_only_an_untouched_earlier_export_is_ever_replaced(tmp_path):
+    ours, out = from_scratch(tmp_path / "ours"), tmp_path / "out"
+    out.mkdir()
+    export(ours, out)
+    with pytest.raises(UserError, match="--overwrite"):
+        export(ours, out)
+    export(from_scratch(tmp_path / "other", "gpt2"), out, "--overwrite")
+    assert json.loads((out / "config.json").read_text())["model_type"] == "gpt2"
+    (out / "notes.md").write_text("mine")
+    published = write_model(tmp_path / "published", "llama")
+    before = sorted(tmp_path.rglob("*"))
+    for target in (out, ours, published, tmp_path, out / "notes.md"):
+        with pytest.raises(UserError, match="new folder"):
+            export(ours, target, "--overwrite")
+    assert sorted(tmp_path.rglob("*")) == before
