@@ -5,7 +5,7 @@ import io
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
@@ -76,6 +76,7 @@ class Contents(ExitStack):
         self.counted = Counted(stream)
         self.stored_as_parquet = self.counted.ahead.startswith(b"PAR1")
         self.parquet_position: int | None = None
+        self.columns: Sequence[str] = ()  # of a Parquet file, those left unread too
         chunks = unpacked(self.counted, file.name)
         head = next(chunks, b"")
         self.chunks = chain([head], chunks)
@@ -127,4 +128,8 @@ class Contents(ExitStack):
         def on_progress(share: float) -> None:
             self.parquet_position = round(share * size)
 
-        return formats.parquet_rows(stream, self.file.name, wanted, skip, on_progress)
+        def choose(columns: Sequence[str]) -> list[str]:
+            self.columns = columns
+            return wanted(columns)
+
+        return formats.parquet_rows(stream, self.file.name, choose, skip, on_progress)

@@ -25,6 +25,7 @@ CP1252 = "".join(bytes([byte]).decode("cp1252", "ignore") or "\ufffd" for byte i
 PUNCTUATION = "\xa0\xad«»‹›‘’“”„–—…•·´°€£"
 ALPHABETS = ["àâæçéèêëîïôœùûüÿ", "àáâãçéêíóôõú", "àèéìíòóù", "åäæéöø", "áæðéíóöøúýþ", "äöõüšž"]
 IMPOSTORS = set("ãðìõøûýþšž")  # what the letters of Czech, Turkish, Hungarian or Romanian become in cp1252
+SYMBOL_INSIDE = re.compile("[a-z][¡-©¬¯±-³¶¸¹¼-¿×÷ƒ‚†‡ˆ‰˜ŠŽŒŸ\ufffd]+[a-z]")  # and of Polish, MacRoman or DOS text
 
 Tell = Callable[[str], None]
 
@@ -40,23 +41,31 @@ def check_encoding(encoding: str | None) -> None:
         raise UserError(f"unknown encoding {encoding}.\nGive one of Python's, such as cp874, gbk or cp1251.") from None
 
 
+def choose_encoding(head: bytes, name: str, given: str | None, tell: Tell) -> str | None:
+    """The encoding that a file's first bytes or the user declare. None leaves it to guessing."""
+    if marked := next((wide for bom, wide in BOMS.items() if head.startswith(bom)), None):
+        return marked
+    given = None if given is None or head.startswith(codecs.BOM_UTF8) else codecs.lookup(given).name
+    if given and given.startswith(("utf-16", "utf-32")):
+        return given if given.endswith("e") else wide_encoding(head) or f"{given}-le"
+    if wide := wide_encoding(head):
+        tell(f"{name} has no byte order mark; read as {wide} (--encoding overrides)")
+        return wide
+    refuse_binary(head, name)
+    if given is None and re.search(rb"\x1b\$[@B()]", head):  # ISO-2022 is seven bits wide, so it passes as UTF-8
+        raise unknown_encoding(head, name)
+    if given and not given.startswith("utf-8"):  # one folder may hold both, and no legacy text passes this by chance
+        text, used = codecs.utf_8_decode(head, "ignore", False)
+        if count_non_ascii(text) >= 20 and len(text.encode()) == used:
+            tell(f"{name} is plainly UTF-8; read as that, not as {given}")
+            return None
+    return given
+
+
 def decode(chunks: Iterator[bytes], name: str, encoding: str | None, tell: Tell) -> Iterator[str]:
     """A file's text, without a BOM, NULs or carriage returns. `tell` hears of guesses and damage."""
     head = next(chunks, b"")
-    if marked := next((wide for bom, wide in BOMS.items() if head.startswith(bom)), None):
-        encoding = marked
-    elif head.startswith(codecs.BOM_UTF8):
-        encoding = None
-    elif encoding is None or codecs.lookup(encoding).name in ("utf-16", "utf-32"):
-        wide = wide_encoding(head)
-        if wide and encoding is None:
-            tell(f"{name} has no byte order mark; read as {wide} (--encoding overrides)")
-        encoding = wide or (encoding and f"{codecs.lookup(encoding).name}-le")
-    if not (encoding and codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))):
-        refuse_binary(head, name)
-    if encoding is None and re.search(rb"\x1b\$[@B()]", head):  # ISO-2022 is seven bits wide, so it passes as UTF-8
-        raise unknown_encoding(head, name)
-
+    encoding = choose_encoding(head, name, encoding, tell)
     decoder = Declared(name, encoding, tell) if encoding else Guessing(name, tell)
     newlines, started = io.IncrementalNewlineDecoder(None, translate=True), False
     for chunk in chain([head], chunks, [b""]):
@@ -104,7 +113,7 @@ def unknown_encoding(sample: bytes, name: str) -> UserError:
     hint = f"; it may be {best.encoding}" if best else ""
     return UserError(
         f"{name} is not UTF-8 or Western European text{hint}.\n"
-        "Name its encoding with --encoding (cp874 for Thai, gbk, big5, shift_jis, cp1250, cp1251...), or save it as UTF-8."
+        "Name it with --encoding (cp874 for Thai, gbk, big5, shift_jis, cp1250, cp1251...), or save the file as UTF-8."
     )
 
 
@@ -191,7 +200,7 @@ def is_utf8(data: bytes) -> bool:
 
 
 def as_cp1252(data: bytes) -> str:
-    return codecs.charmap_decode(data, "strict", CP1252)[0]  # type: ignore[arg-type]
+    return codecs.charmap_decode(data, "strict", CP1252)[0]
 
 
 def looks_western(words: list[str]) -> bool:
@@ -201,8 +210,8 @@ def looks_western(words: list[str]) -> bool:
     if runs > 0.3 * sum(map(count_non_ascii, words)):  # another script: hardly any ASCII letters in its words
         return False
     slack = 0.04 * len(words)
-    symbols_inside = sum(bool(re.search(r"[a-z][¡-©¬¯±-³¶¸¹º¼-¿×÷ƒ‚†‡ˆ‰˜ŠŽŒŸ\ufffd][a-z]", word)) for word in words)
+    symbols_inside = sum(bool(SYMBOL_INSIDE.search(word)) for word in words)
     letters = [{char for char in word.lower() if char.isalpha() and not char.isascii()} for word in words]
     foreign = min(sum(not used <= set(alphabet) for used in letters) for alphabet in ALPHABETS)
     impostors = sum(bool(used & IMPOSTORS) for used in letters)
-    return symbols_inside <= slack + (len(words) > 10) and min(foreign, impostors) <= slack + 3
+    return symbols_inside <= slack + (len(words) > 10) and min(foreign, impostors) <= slack + 2

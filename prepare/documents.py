@@ -1,6 +1,5 @@
 """Files in, documents out: texts and chats in a fixed order, with a count of everything that is left out."""
 
-import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -70,21 +69,20 @@ class Reader:
         from prepare.download import Downloader
 
         self.downloader = self.downloader or Downloader(self.cache_dir, self.patience)
-        stream = self.downloader.open(file)
-        raw = stream.raw  # type: ignore[attr-defined]
-        size = Path(stream.name).stat().st_size if isinstance(raw, io.FileIO) else raw.size
-        self.sizes.setdefault(file, size or 0)
+        stream, size = self.downloader.open(file)
+        if size is not None:
+            self.sizes[file] = size
         return stream
 
     def size_of(self, file: File) -> int:
         if file not in self.sizes:
             self.open(file).close()
-        return self.sizes[file]
+        return self.sizes.get(file, 0)
 
     def size(self) -> int | None:
         """The stored bytes of all the files, which `progress` ends near. It asks the servers; None if one won't say."""
-        sizes = [self.size_of(file) for file in self.files]
-        return sum(sizes) if all(size or file.size == 0 for size, file in zip(sizes, self.files, strict=True)) else None
+        total = sum(map(self.size_of, self.files))
+        return total if all(file in self.sizes for file in self.files) else None
 
     @contextmanager
     def contents(self, file: File) -> Iterator[Contents]:
@@ -155,7 +153,7 @@ class Reader:
                 except NoField:
                     lacking += 1
                     if not usable:
-                        fields |= dict.fromkeys(field_names(record))
+                        fields |= dict.fromkeys([*contents.columns, *field_names(record)])
                         if lacking == SEARCH:
                             raise self.no_field(contents.file, list(fields)) from None
                 except Broken as broken:
@@ -204,7 +202,7 @@ def read_text(
     return "".join(parts)[:limit]
 
 
-def open_corpus(source: str, encoding: str | None) -> Iterator[Contents]:
+def open_each(source: str, encoding: str | None) -> Iterator[Contents]:
     """Each file of a source in turn, apart from those that only lie in its folder."""
     reader = Reader(list_files(source), encoding=encoding)
     for file in reader.files:
@@ -220,12 +218,12 @@ def open_corpus(source: str, encoding: str | None) -> Iterator[Contents]:
 
 def has_records(source: str, *, encoding: str | None = None) -> bool:
     """Whether a source's first file is JSON, CSV or Parquet, rather than plain text."""
-    return next((contents.format != "text" for contents in open_corpus(source, encoding)), False)
+    return next((contents.format != "text" for contents in open_each(source, encoding)), False)
 
 
 def read_records(source: str, *, encoding: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record as it is, with its keys in lower case, and where it is from."""
-    for contents in open_corpus(source, encoding):
+    for contents in open_each(source, encoding):
         if contents.format == "text":
             raise UserError(
                 f"{contents.file.name} is plain text, not records.\nGive a JSONL, JSON, CSV or Parquet file."

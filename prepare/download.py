@@ -20,7 +20,7 @@ from prepare.sources import File
 
 SMALL = 8 * 2**20  # a file up to this size is fetched whole, and kept
 CACHE_ROOM = 256 * 2**20  # for one source, so that streaming many small files cannot fill the disk
-FIRST_CONTACT = 2.0  # seconds of retries for a host that has never answered
+FIRST_CONTACT = 3.0  # seconds of retries for a host that has never answered
 TIMEOUTS = (4.0, 30.0)  # to connect, and between bytes
 BY_HAND = "Or download it another way and pass --source=FILE."
 
@@ -96,10 +96,11 @@ class Downloader:
         self.room = CACHE_ROOM
         self.reached = False  # has a server been there at all?
 
-    def open(self, file: File) -> BinaryIO:
+    def open(self, file: File) -> tuple[BinaryIO, int | None]:
+        """A stream, and its size if the server tells it."""
         copy = self.cache_dir and self.cache_dir / copy_name(file)
         if copy and copy.is_file() and file.size in (None, copy.stat().st_size):
-            return copy.open("rb")
+            return copy.open("rb"), copy.stat().st_size
         remote = RemoteFile(file, self)
         stream = io.BufferedReader(remote, 2**16)
         stream.peek(1)  # the first answer tells the size
@@ -107,13 +108,13 @@ class Downloader:
             content = stream.read(SMALL + 1)
             stream.close()
             if len(content) > SMALL:  # the server had not said how long it is
-                return io.BufferedReader(RemoteFile(file, self), 2**16)
+                return io.BufferedReader(RemoteFile(file, self), 2**16), None
             copy.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(copy.with_name(".lock")):
                 write_file(copy, content)
             self.room -= len(content)
-            return copy.open("rb")
-        return stream
+            return copy.open("rb"), len(content)
+        return stream, remote.size
 
 
 def copy_name(file: File) -> str:
@@ -166,9 +167,6 @@ class RemoteFile(io.RawIOBase):
                 break
             except (Busy, requests.ConnectionError, requests.Timeout, urllib3.exceptions.HTTPError) as error:
                 self.hang_up()
-                dropped = bool(error.args) and isinstance(error.args[0], urllib3.exceptions.ProtocolError)
-                if dropped or isinstance(error, Busy):
-                    downloader.reached = True
                 patience = downloader.patience if downloader.reached else min(downloader.patience, FIRST_CONTACT)
                 backoff.wait(error, patience, downloader.reached)
             except requests.RequestException as error:
@@ -198,7 +196,8 @@ class RemoteFile(io.RawIOBase):
             headers |= build_hf_headers()
         timeouts = [min(limit, max(self.downloader.patience, 1.0)) for limit in TIMEOUTS]
         response = requests.get(str(self.file.url), headers=headers, stream=True, timeout=(timeouts[0], timeouts[1]))
-        self.response, self.jumped, self.downloader.reached = response, False, True
+        self.response, self.jumped = response, False
+        self.downloader.reached |= response.status_code < 500 or "Retry-After" in response.headers  # not a proxy's 502
         if response.status_code == 416 and self.size is None:  # nothing is left from here on
             self.size = self.position
             return response
@@ -241,6 +240,7 @@ def hub_tree(
     backoff, api = Backoff(source), HfApi(endpoint=hub_endpoint())
     while True:
         try:
+            requests.head(api.endpoint, timeout=TIMEOUTS)  # with no network, the library would try for half a minute
             entries = api.list_repo_tree(
                 repo, str(folder) if folder.name else None, recursive=recursive, revision=revision, repo_type=kind
             )

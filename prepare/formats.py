@@ -20,6 +20,7 @@ TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 HEAD = 2**16  # characters that a file's layout is judged by
 DECODER = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
 SPACE = re.compile(r"\s*")
+TURNS = re.compile(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"')  # an array that is one chat
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 
 Row = tuple[int, Any]  # a line or row number, and the value there or a Broken
@@ -117,8 +118,9 @@ def json_values(window: Window, name: str) -> Iterator[Row]:
         start = SPACE.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start
         char = text[at : at + 1]
-        if char == ("]" if in_array else "[") or (char == "," and after_value):
-            in_array, after_value, at = in_array == (char == ","), False, at + 1
+        opens = char == "[" and not in_array and not TURNS.match(text, at)
+        if opens or (char == "]" and in_array) or (char == "," and after_value):
+            in_array, after_value, at = opens or (in_array and char == ","), False, at + 1
             continue
         if not char and ended:
             if in_array:
@@ -169,7 +171,7 @@ def csv_layout(head: str, wanted: Wanted) -> tuple[dict[str, Any], int]:
     table = head.split("\n", line)[-1]
     options = {
         "delimiter": delimiter if len(header) > 1 else NO_DELIMITER,
-        "skipinitialspace": f"{delimiter} " in table.partition("\n")[0],
+        "skipinitialspace": bool(re.match(rf"[^\n]*\S{re.escape(delimiter)} ", table)),  # id, text
         "strict": True,
     }
     if options["delimiter"] in ("\t", NO_DELIMITER):  # often written with no quoting, so a quote mark is text

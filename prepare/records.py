@@ -59,9 +59,8 @@ def find_parts(keys: tuple[str, ...], text_field: str | None) -> dict[str, str]:
         return {"path": known[first]} if first in known else {}
     parts = {part: key for part, names in NAMES.items() if (key := next(filter(None, map(known.get, names)), None))}
     if "question" not in parts or "answer" not in parts:
-        return {part: key for part, key in parts.items() if part in ("text", "turns")} and {
-            part: key for part, key in parts.items() if part in ("text", "turns", "system")
-        }
+        kept = ("text", "turns", "system") if "turns" in parts else ("text",)
+        return {part: key for part, key in parts.items() if part in kept}
     detail = plain(parts.get("detail", ""))
     if parts.get("detail") == parts["question"] or (detail == "context" and plain(parts["question"]) != "instruction"):
         del parts["detail"]

@@ -12,7 +12,8 @@ START = re.compile(
     r"^\*\*\* ?START OF TH(?:E|IS) PROJECT GUTENBERG(?:[^*]{0,300}\*\*\*|.*)(?:[ \t]*\n)*", re.MULTILINE | re.IGNORECASE
 )
 END = re.compile(
-    r"\n(?:\*\*\* ?END OF TH(?:E|IS) PROJECT GUTENBERG|End of (?:the |this )?Project Gutenberg(?:['’]s| e-?book| e-?text))",
+    r"\n(?:\*\*\* ?END OF TH(?:E|IS) PROJECT GUTENBERG"
+    r"|End of (?:the |this )?Project Gutenberg(?:['’]s| e-?book| e-?text))",
     re.IGNORECASE,
 )
 # Tokenizers split here anyway: after a lone newline, or else before a lone space.
