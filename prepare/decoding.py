@@ -69,7 +69,8 @@ def decode(chunks: Iterator[bytes], name: str, encoding: str | None, tell: Tell)
     decoder = Declared(name, encoding, tell) if encoding else Guessing(name, tell)
     newlines, started = io.IncrementalNewlineDecoder(None, translate=True), False
     for chunk in chain([head], chunks, [b""]):
-        text = newlines.decode(decoder.decode(chunk).replace("\0", ""), final=not chunk)
+        text = decoder.decode(chunk)
+        text = newlines.decode(text.replace("\0", "") if b"\0" in chunk else text, final=not chunk)
         if text := text if started else text.lstrip("\ufeff"):
             started = True
             yield text
@@ -106,14 +107,15 @@ def refuse_binary(head: bytes, name: str) -> None:
         raise Unusable(f"{name} is not text but {kind}.\nUnpack or convert it to text, JSONL, JSON, CSV or Parquet.")
 
 
-def unknown_encoding(sample: bytes, name: str) -> UserError:
+def unknown_encoding(sample: bytes, name: str, guess: str | None = None) -> UserError:
     from charset_normalizer import from_bytes
 
-    best = from_bytes(sample[: sample.rfind(b"\n") + 1] or sample).best()
-    hint = f"; it may be {best.encoding}" if best else ""
+    if not guess and (best := from_bytes(sample[: sample.rfind(b"\n") + 1] or sample).best()):
+        guess = best.encoding
+    hint = f"; it may be {guess}" if guess else ""
     return UserError(
-        f"{name} is not UTF-8 or Western European text{hint}.\n"
-        "Name it with --encoding (cp874 for Thai, gbk, big5, shift_jis, cp1250, cp1251...), or save the file as UTF-8."
+        f"{name} is not UTF-8, Latin-1 or cp1252{hint}.\n"
+        "Name it with --encoding (cp874 for Thai, gbk, big5, shift_jis, cp1251, mac_roman...), or save it as UTF-8."
     )
 
 
@@ -178,6 +180,8 @@ class Guessing:
         utf8 = {line for line in lines if not line.isascii() and is_utf8(line)}
         if good * 4 < bad and not re.search(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80", b"".join(utf8)):
             utf8 = set()
+        if b"\xbd" in data and any(re.search(rb"\xbd(?:u[a-z]|il)", line) for line in lines if line not in utf8):
+            raise unknown_encoding(data, self.name, "iso8859_15")  # its "œ" is cp1252's "½", and little else differs
         if not self.western:
             words = set(as_cp1252(b"".join(line for line in lines if line not in utf8)).split())
             accented = [word for word in words if not word.isascii()]

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any, BinaryIO
 
 from harness.errors import UserError
+from prepare.decoding import Unusable
 from prepare.text import Window
 
 MAX_RECORD = 2**26  # characters
@@ -55,13 +56,11 @@ def lines(window: Window) -> Iterator[str | Broken]:
         yield "".join(parts)
 
 
-def too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        if not (level := [item for item in level if type(item) in (dict, list)]):
-            return False
-        level = [child for item in level for child in (item.values() if type(item) is dict else item)]
-    return True
+def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
+    for child in value.values() if type(value) is dict else value if type(value) is list else ():
+        if type(child) in (dict, list) and (room == 1 or too_deep(child, room - 1)):
+            return True
+    return False
 
 
 def json_fault(error: Exception) -> str:
@@ -112,7 +111,9 @@ def json_values(window: Window, name: str) -> Iterator[Row]:
     ended = in_array = after_value = False
 
     def refuse(number: int, cause: str) -> UserError:
-        return UserError(f"{name} line {number}: {cause}.\nMend the file. Only in JSON Lines can a record be skipped.")
+        # Settings with comments, such as tsconfig.json, lie in many a folder of source code.
+        kind = Unusable if not (in_array or after_value) and text.startswith("{\n", at) else UserError
+        return kind(f"{name} line {number}: {cause}.\nMend the file. Only in JSON Lines can a record be skipped.")
 
     while True:
         start = SPACE.match(text, at).end()  # type: ignore[union-attr]
@@ -205,7 +206,10 @@ def csv_rows(window: Window, name: str, wanted: Wanted) -> Iterator[Row]:
             cause = "a quoted cell is not closed where it should be"
             yield number, Broken(TOO_LONG if "limit" in str(error) else f"not valid CSV ({cause})")
             continue
-        if not any(map(str.strip, row)) or row == header:  # tables joined end to end repeat their header
+        if not any(map(str.strip, row)) or row in (
+            header,
+            ["```"],
+        ):  # joined tables repeat their header; pasted ones end in a fence
             continue
         if not header:
             header = row

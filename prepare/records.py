@@ -145,12 +145,11 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         if len(value) > MAX_RECORD:
             raise Broken(TOO_LONG)
-        if not value.isascii():
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                return SURROGATE.sub("\ufffd", value)
-        return value
+        try:  # encoding is the quickest way to find a NUL or a lone surrogate
+            clean = 0 not in value.encode()
+        except UnicodeEncodeError:
+            clean = False
+        return value if clean else SURROGATE.sub("\ufffd", value).replace("\0", "")
     if value is None or value != value:  # pandas writes a missing cell as NaN
         return ""
     if isinstance(value, bytes):

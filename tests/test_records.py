@@ -77,8 +77,8 @@ def test_an_unknown_role_is_a_broken_record(tmp_path):
         read(save(tmp_path / "a.jsonl", jsonl([{"messages": [Q, turn("tool", "42"), A]}])))
 
 
-def test_a_lone_surrogate_becomes_a_replacement_character(tmp_path):
-    records = [{"text": "a\ud83db 🤗"}, {"question": "Q", "answer": "\udc00"}]
+def test_a_lone_surrogate_is_replaced_and_a_nul_dropped(tmp_path):
+    records = [{"text": "a\ud83db 🤗\0"}, {"question": "Q", "answer": "\udc00"}]
     assert read(save(tmp_path / "a.jsonl", jsonl(records))) == ["a\ufffdb 🤗", [Q, turn("assistant", "\ufffd")]]
 
 

@@ -80,6 +80,7 @@ def test_files_of_no_usable_kind_are_listed_once_and_left_out(tmp_path, capsys):
         "dataset_info.json": '{"content": "web pages"}',
         "cover.png": bytes(range(256)),
         "paper.pdf": "%PDF-1.4 obj",
+        "tsconfig.json": '{\n  // a comment\n  "strict": true\n}',
         "scores.csv": "id,score\n1,2\n",
     }
     for name, content in unusable.items():
@@ -87,7 +88,7 @@ def test_files_of_no_usable_kind_are_listed_once_and_left_out(tmp_path, capsys):
     source = reader(tmp_path)
     for _ in range(2):
         assert [document.text for document in source.documents()] == ["notes", "record"]
-        assert source.left_out == {"files of no usable kind": 5}
+        assert source.left_out == {"files of no usable kind": 6}
     notes = capsys.readouterr().err
     assert all(notes.count(name) == 1 for name in unusable)
 

@@ -71,6 +71,7 @@ def test_cp1252_is_guessed_with_one_note_however_late_it_shows(tmp_path, capsys,
         ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy, řekl děda při večeři.\n"),
         ("cp1254", "Pijamalı hasta yağız şoföre çabucak güvendi, dışarı çıktı ve başını eğdi.\n"),
         ("mac-roman", "Les élèves préfèrent le théâtre à la récréation.\n"),
+        ("iso8859-15", "Le cœur a ses raisons, déjà.\n"),
         ("cp850", "Les élèves préfèrent le théâtre à la récréation.\n"),
     ],
 )
