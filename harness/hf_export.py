@@ -152,7 +152,7 @@ def write_weights(parts: list[Part], folder: Path, dtype: torch.dtype) -> None:
             room = SHARD_BYTES
         shards[-1].append(part)
         room, total = room - size, total + size
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else WEIGHTS
         write_safetensors({part.name: part.read(dtype) for part in shard}, folder / file, {"format": "pt"})

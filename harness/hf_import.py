@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from harness.tensors import Rows, StoredTensor
 
 ONLY = {"quantization_config": (None,), "partial_rotary_factor": (1.0, None), "is_causal": (True,)}  # in any model
-OFF = {"bias": False, "window": 0}  # where an architecture has no say
+OFF: dict[str, Any] = {"bias": False, "window": 0}  # where an architecture has no say
 BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")  # constants that old releases saved
 
 
@@ -137,8 +137,9 @@ def read_settings(name: str, config: dict[str, Any]) -> dict[str, Any]:
     if model_type == "llama" and config["attention_bias"] != config["mlp_bias"]:
         raise unsupported(name, "attention_bias", config["attention_bias"], "that only with mlp_bias the same")
 
-    settings = OFF | architecture.fixed | {ours: config.get(theirs) for ours, theirs in architecture.keys.items()}
+    settings = OFF | architecture.fixed
     for ours, theirs in architecture.keys.items():
+        settings[ours] = config.get(theirs)
         follows = settings[ours] is None and ours in ("n_kv_head", "head_dim", "n_hidden")
         if ours not in (*OFF, "tie_embeddings", "rope_scaling") and not follows and not is_positive(settings[ours]):
             raise unsupported(name, theirs, settings[ours], "a positive number there")

@@ -66,6 +66,18 @@ def test_a_long_text_is_scored_once_in_consecutive_windows(evaluate, oracle, blo
     assert scores["loss"] == pytest.approx(nats / (len(ids) - 1), rel=1e-5)
 
 
+def test_flags_choose_the_excerpt(evaluate):
+    assert evaluate(TEXT, "--eval_text_start=The cat", "--eval_text_chars=11") == evaluate("The cat sat")
+    assert evaluate(TEXT, "--max_chars=13") == evaluate("Longtemps, je")
+
+
+def test_softcap_scores_the_capped_logits(evaluate, oracle):
+    model, tokenizer = oracle
+    ids = torch.tensor(tokenizer(TEXT).input_ids)
+    loss = torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0].tanh(), ids[1:])
+    assert evaluate(TEXT, "--softcap=1")["loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
 def test_a_continuation_counts_only_if_all_of_it_is_greedy(evaluate, oracle, monkeypatch):
     _, tokenizer = oracle
     cycle = tokenizer(" sat on the").input_ids  # a model that, after any other token, starts on these and repeats them

@@ -30,9 +30,9 @@ from harness.settings import Config
 from harness.tokenizer import Tokenizer
 from model import load_model
 from prepare.documents import has_records, read_records, read_text
+from prepare.excerpts import read_excerpt
 
 Encode = Callable[[str, str], Answer]
-KEYS = ["out_dir", "init_from", "source", "text_field", "encoding", "max_chars", "block_size", "softcap", "batch_size"]
 
 
 def text_in(row: dict[str, Any], key: str) -> str:
@@ -54,14 +54,19 @@ def read_question(row: dict[str, Any], encode: Encode) -> tuple[list[Answer], in
     return [encode(text_in(row, "query"), choice) for choice in choices], int(str(gold))
 
 
+def read_passage(cfg: Config, source: str) -> str:
+    if cfg.eval_text_start or cfg.eval_text_chars:  # exactly what a run with these settings scores
+        return read_excerpt(source, cfg)
+    cache = Path(cfg.data_dir).expanduser() / "downloads"
+    return read_text(source, encoding=cfg.encoding, cache_dir=cache, text_field=cfg.text_field, limit=cfg.max_chars)
+
+
 def read_test(cfg: Config, source: str, tokenizer: Tokenizer, block_size: int) -> Callable[..., dict[str, Any]]:
     """What scores a model on this source. The first row's fields say which test it is."""
     tabular = not cfg.text_field and has_records(source, encoding=cfg.encoding)
     _, first = next(read_records(source, encoding=cfg.encoding), ("", {})) if tabular else ("", {})
     if not first.keys() & {"continuation", "choices"}:
-        cache = Path(cfg.data_dir, "downloads")
-        text = read_text(source, encoding=cfg.encoding, cache_dir=cache, text_field=cfg.text_field, limit=cfg.max_chars)
-        return partial(score_text, tokenizer=tokenizer, text=text, block_size=block_size)
+        return partial(score_text, tokenizer=tokenizer, text=read_passage(cfg, source), block_size=block_size)
     encode, items = partial(encode_answer, tokenizer, block_size=block_size), list[Any]()
     for where, row in read_records(source, encoding=cfg.encoding):
         try:
@@ -100,7 +105,9 @@ def evaluate(cfg: Config) -> dict[str, Any]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    print(json.dumps(evaluate(parse_args(argv, __doc__, [*KEYS, "device", "dtype"]))))
+    reading = ["source", "text_field", "encoding", "max_chars", "eval_text_start", "eval_text_chars"]
+    running = ["out_dir", "init_from", "block_size", "softcap", "batch_size", "device", "dtype"]
+    print(json.dumps(evaluate(parse_args(argv, __doc__, reading + running))))
 
 
 if __name__ == "__main__":
