@@ -34,7 +34,7 @@ class Bin:
     path: Path
     dtype: str
     tokens: int
-    packed: bool = False  # if so, a .mask file beside it has a byte a token: 1 where predicting it carries loss
+    packed: bool = False  # if so, a .mask file beside it has a byte a token, whose bit 0 says it carries loss
     header: int = 0  # bytes before the first token
 
     def rows(self, block_size: int, partial: bool = False) -> int:
@@ -54,7 +54,7 @@ class Bin:
             start = index * (block_size + 1)
             tokens = self.read(start, block_size + 1)
             mask = np.fromfile(self.path.with_suffix(".mask"), np.uint8, block_size + 1, offset=start)
-            return tokens[:-1], np.where(mask[1:], tokens[1:], IGNORE)
+            return tokens[:-1], np.where(mask[1:] & 1, tokens[1:], IGNORE)
         tokens = self.read(index * block_size + shift, block_size + 1)
         missing = block_size + 1 - len(tokens)
         if missing and shift:

@@ -20,7 +20,14 @@ from harness.tensors import load_tensors
 
 PRESETS: dict[str, dict[str, Any]] = {
     "gpt": {"qk_norm": True, "norm_gain": False},
-    "gpt2": {"positions": "learned", "norm": "layer", "norm_eps": 1e-5, "mlp": "gelu", "bias": True, "tie_embeddings": True},
+    "gpt2": {
+        "positions": "learned",
+        "norm": "layer",
+        "norm_eps": 1e-5,
+        "mlp": "gelu",
+        "bias": True,
+        "tie_embeddings": True,
+    },
     "llama": {},
     "qwen3": {"qk_norm": True},
 }
@@ -77,14 +84,18 @@ def indivisible(key: str, value: int, whole_key: str, whole: int) -> UserError:
     return UserError(f"{key}={value} does not divide {whole_key}={whole}.\nTry --{key}={nearest}.")
 
 
-def model_config(cfg: Config, vocab_size: int, base: SavedModel | None = None) -> ModelConfig:
+def padded_vocabulary(size: int) -> int:
+    """GPUs multiply faster at round sizes. A small head costs too little for that to matter."""
+    return size if size < 8192 else 64 * math.ceil(size / 64)
+
+
+def model_config(cfg: Config, base: SavedModel | None = None) -> ModelConfig:
     """The model that these settings ask for: a preset's, or `base`'s if the run starts from one."""
     given = {f.name: value for f in fields(ModelConfig) if (value := getattr(cfg, f.name, None)) is not None}
     if base is None:
         if cfg.arch not in PRESETS:
             raise UserError(f"unknown arch {cfg.arch}.\n{suggest(cfg.arch, PRESETS)} Choose from {', '.join(PRESETS)}.")
-        padded = vocab_size if vocab_size < 8192 else 64 * math.ceil(vocab_size / 64)  # GPUs like round sizes
-        return ModelConfig(**PRESETS[cfg.arch] | given | {"vocab_size": padded})
+        return ModelConfig(**PRESETS[cfg.arch] | given, vocab_size=0)  # the tokenizer will say
     config = ModelConfig(**base.settings)
     context = max(config.block_size, given.pop("block_size"))
     if context > config.block_size and config.positions == "learned":
@@ -234,7 +245,11 @@ class GeluMLP(nn.Module):
         self.out = nn.Linear(config.n_hidden, config.n_embd, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out(F.gelu(self.up(x), approximate="tanh"))
+        x = self.up(x)
+        if self.training:
+            return self.out(F.gelu(x, approximate="tanh"))
+        # The same function, rounded as GPT-2's own code rounds it: that is worth 1e-3 in logits as large as its.
+        return self.out(0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
 
 
 MIXERS: dict[str, type[nn.Module]] = {"attention": Attention}
@@ -329,7 +344,11 @@ class Transformer(nn.Module):
 
     def loss(self, x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
         kind = x.device.type
-        x = self.norm(x).flatten(0, 1).to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype)
+        x = (
+            self.norm(x)
+            .flatten(0, 1)
+            .to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype)
+        )
         rows = max(256, (2**27 if x.is_cuda else 2**20) // len(head))  # enough to keep the device busy
         return HeadLoss.apply(x, head, targets.flatten(), self.softcap, rows, torch.is_grad_enabled())
 
@@ -368,7 +387,9 @@ def empty_model(config: ModelConfig) -> Transformer:
         return Transformer(config)
 
 
-def load_model(saved: SavedModel, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Transformer:
+def load_model(
+    saved: SavedModel, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+) -> Transformer:
     """A saved model, ready to be sampled or scored."""
     model = empty_model(ModelConfig(**saved.settings)).to(dtype).to_empty(device=device)
     load_tensors(model.state_dict(), saved.weights())

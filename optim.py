@@ -46,7 +46,9 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def tensors(self) -> dict[str, Tensor]:
         """The whole state, by name."""
-        named = (pair for group in self.param_groups for pair in zip(group["param_names"], group["params"], strict=True))
+        named = (
+            pair for group in self.param_groups for pair in zip(group["param_names"], group["params"], strict=True)
+        )
         return {f"{name}.{key}": tensor for name, p in named for key, tensor in self.state[p].items()}
 
     @torch.no_grad()
@@ -109,7 +111,9 @@ def build_optimizer(model: nn.Module, cfg: Config) -> MuonAdamW:
             members["embedding" if name != "head" and model.head is not None else "head"].append((name, p))
         else:
             members["hidden" if p.ndim == 2 else "vector"].append((name, p))
-    return MuonAdamW([groups[kind] | {"params": named, "peak_lr": groups[kind]["lr"]} for kind, named in members.items()])
+    return MuonAdamW(
+        [groups[kind] | {"params": named, "peak_lr": groups[kind]["lr"]} for kind, named in members.items()]
+    )
 
 
 def schedule(cfg: Config, step: int, steps: int) -> float:

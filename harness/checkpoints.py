@@ -1,29 +1,22 @@
-"""Saving a run and taking it up again.
+"""Writing model folders and checkpoints, from one process or many.
 
 A checkpoint is a model folder, plus the optimizer's tensors, state.json and the hashes of them all.
 """
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from harness import runs
-from harness.cli import FIELDS
-from harness.errors import RunError, UserError, warn
-from harness.files import draft_of, publish, read_json, remove, sha256, write_json
+from harness.files import draft_of, publish, sha256, write_json
 from harness.models import SavedModel
 from harness.processes import World
-from harness.settings import Config
 from harness.tensors import save_tensors
 from harness.tokenizer import Tokenizer
-
-START_AGAIN = "Choose another --out_dir, or pass --overwrite to start again there."
 
 
 @dataclass
@@ -36,8 +29,9 @@ class Progress:
     skips: int = 0  # non-finite steps in a row
     reviewed: bool = False  # whether the evaluation, samples and export due at this step are done
     scores: dict[str, float | None] = field(default_factory=dict)  # of the latest evaluation
+    scored_step: int | None = None
     best_val_loss: float | None = None
-    first_perplexities: dict[str, float] = field(default_factory=dict)  # of eval_texts
+    first_perplexities: dict[str, float | None] = field(default_factory=dict)  # of eval_texts
     train_s: float = 0.0
     elapsed_s: float = 0.0
     wandb_id: str | None = None
@@ -47,104 +41,13 @@ class Progress:
 class Checkpoint(SavedModel):
     state: dict[str, Any]
 
-    def saved_settings(self) -> Config:
-        return Config(**{key: value for key, value in self.state["settings"].items() if key in FIELDS})
-
-
-@contextmanager
-def lock_run(folder: Path, world: World) -> Iterator[None]:
-    """Hold a run's folder. The system frees the lock of a process that dies, however it dies."""
-    lock, made = FileLock(folder / ".lock"), not folder.exists()
-
-    def acquire() -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise UserError(f"another run is using {folder}.\nWait for it, stop it, or choose another --out_dir.") from None
-        runs.tidy(folder)
-
-    world.on_main(acquire)
-    try:
-        yield
-    finally:
-        if lock.is_locked and made and {path.name for path in folder.iterdir()} <= {".lock"}:  # a mistake leaves no trace
-            shutil.rmtree(folder, ignore_errors=True)
-        lock.release()
-
-
-def find_checkpoint(folder: Path, cfg: Config) -> Checkpoint | None:
-    """The newest whole checkpoint, or None for a run that may start from the beginning."""
-    saved = [] if cfg.overwrite else runs.checkpoints(folder)
-    if path := runs.newest_checkpoint(saved):
-        settings = read_json(path / "config.json", runs.FORMAT)["model"]
-        return Checkpoint(path, settings, read_json(path / "state.json", runs.FORMAT))
-    if saved:
-        raise RunError(f"every checkpoint in {folder} is damaged.\nRestore one from a backup. {START_AGAIN}")
-    if cfg.init_from == "resume":
-        cure = "Drop --overwrite." if cfg.overwrite else "Check --out_dir, or leave out --init_from=resume to start."
-        raise UserError(f"there is no checkpoint to resume in {folder}.\n{cure}")
-    if not cfg.overwrite and ((folder / "final").exists() or (folder / "config.json").exists()):
-        raise UserError(f"{folder} holds a finished model but no checkpoint to go on from.\n{START_AGAIN}")
-    return None
-
-
-def resumed_settings(cfg: Config, checkpoint: Checkpoint) -> Config:
-    """A checkpoint beats `init_from`. With --init_from=resume, settings left at their defaults are the run's own."""
-    saved, defaults = checkpoint.saved_settings(), Config()
-    inherited = {"init_from": saved.init_from}
-    if cfg.init_from == "resume":
-        for key, setting in FIELDS.items():
-            if setting.metadata["section"] != "Machine" and getattr(cfg, key) == getattr(defaults, key):
-                inherited[key] = getattr(saved, key)
-        for key in ("overwrite", "total_tokens" if cfg.max_iters is not None else "eval_only"):
-            inherited.pop(key, None)
-    return replace(cfg, **inherited)  # type: ignore[arg-type]
-
-
-def changes(old: Mapping[str, Any], new: Mapping[str, Any], *sections: str) -> dict[str, str]:
-    """Each key whose value differs, as "key old → new". With `sections`, only the settings in those."""
-    keys = [key for key in new if not sections or FIELDS[key].metadata["section"] in sections]
-    return {key: f"{key} {old[key]} → {new[key]}" for key in keys if key in old and old[key] != new[key]}
-
-
-def refuse(checkpoint: Checkpoint, what: str) -> UserError:
-    return UserError(f"cannot resume {checkpoint.folder} with {what}.\nRestore the setting. {START_AGAIN}")
-
-
-def check_same_model(checkpoint: Checkpoint, cfg: Config, config: dict[str, Any], block_size: int) -> None:
-    """Refuse what the saved tensors and data position cannot serve."""
-    old = checkpoint.state["settings"] | checkpoint.settings | {"block_size": checkpoint.state["block_size"]}
-    asked = changes(checkpoint.state["settings"], asdict(cfg), "Model").keys() | {"optimizer"}
-    new = {key: getattr(cfg, key) for key in FIELDS if key in asked and getattr(cfg, key) is not None}
-    new = new | config | new | {"block_size": block_size}  # what the user changed comes first, and wins
-    free = ("dropout", "softcap", "vocab_size")
-    if differences := [text for key, text in changes(old, new).items() if key not in free]:
-        raise refuse(checkpoint, ", ".join(differences))
-
-
-def check_same_data(checkpoint: Checkpoint, cfg: Config, tokenizer: Tokenizer, fingerprint: str) -> None:
-    """Refuse other tokens, wherever they are kept, and warn of the changes that are allowed."""
-    old, new = checkpoint.state["settings"], asdict(cfg)
-    if tokenizer.fingerprint != checkpoint.state["tokenizer"] or fingerprint != checkpoint.state["corpus"]:
-        differences = ", ".join(changes(old, new, "Data").values())
-        raise refuse(checkpoint, f"another corpus or tokenizer ({differences or 'the text in source has changed'})")
-    allowed = changes(old, new, "Length", "Batch", "Optimizer", "Model", "Run")
-    if noted := [text for key, text in allowed.items() if FIELDS[key].metadata["names_run"] or "batch" in key or "accum" in key]:
-        warn(f"resuming with changed settings (None is the default): {', '.join(noted)}")
-
-
-def set_aside_newer(checkpoint: Checkpoint) -> None:
-    """Checkpoints after the one being resumed are damaged. Renamed, they no longer push good ones out."""
-    for folder in runs.checkpoints(checkpoint.folder.parent.parent):
-        if runs.step_of(folder) > runs.step_of(checkpoint.folder):
-            damaged = folder.with_suffix(".damaged")
-            shutil.rmtree(damaged, ignore_errors=True)
-            folder.rename(damaged)
-
 
 def write_folder(
-    folder: Path, world: World, tensors: Mapping[str, Mapping[str, Tensor]], describe: Callable[[Path], None], hashed: bool
+    folder: Path,
+    world: World,
+    tensors: Mapping[str, Mapping[str, Tensor]],
+    describe: Callable[[Path], None],
+    hashed: bool,
 ) -> None:
     """Every process writes its tensors into one draft, rank 0 `describe`s them, and the draft takes the name."""
     draft = draft_of(folder)
@@ -186,10 +89,6 @@ def save_model(
         if state:
             write_json(draft / "state.json", {"format": runs.FORMAT, **state})
 
-    write_folder(folder, world, {"model": model.state_dict(), "optimizer": optimizer or {}}, describe, hashed=bool(state))
-
-
-def rotate(folder: Path, keep_last: int) -> None:
-    for old in runs.checkpoints(folder)[:-keep_last] if keep_last else []:
-        with suppress(OSError):  # say, a reader holds it open on Windows: the next save tries again
-            remove(old)
+    write_folder(
+        folder, world, {"model": model.state_dict(), "optimizer": optimizer or {}}, describe, hashed=bool(state)
+    )

@@ -133,6 +133,11 @@ def build_config(layers: Iterable[dict[str, Any]]) -> Config:
     return Config(**merge(layers))
 
 
+def check_config(cfg: Config) -> Config:
+    """A checked copy of a Config that was made in code."""
+    return Config(**{key: checked(key, getattr(cfg, key), "") for key in FIELDS})
+
+
 def known_key(key: str, where: str) -> str:
     if key not in FIELDS:
         cure = suggest(key, FIELDS) or "--help lists the settings."

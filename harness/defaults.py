@@ -26,7 +26,7 @@ def with_rates(cfg: Config, width: int) -> Config:
     if cfg.pretrained:
         rate, warmup, embedding, head, vector = 3e-5, 0.1, 1, 1, 1
     elif unit_scale(cfg):  # embeddings start fifty times larger than GPT-2's, and must move that much faster
-        rate, warmup, embedding, head, vector = 3e-3 * math.sqrt(128 / max(128, width)), 0.0, 100, 5, 25
+        rate, warmup, embedding, head, vector = 3e-3 * math.sqrt(128 / max(128, width)), 0.0, 50, 5, 15
     else:
         rate, warmup, embedding, head, vector = 3e-3 * 128 / max(128, width), 0.05, 1, 1, 1
     rate = rate if cfg.learning_rate is None else cfg.learning_rate

@@ -1,10 +1,12 @@
 """Choosing a device and a precision, and knowing what the device can do."""
 
 import os
+import random
 import sys
 import time
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -66,6 +68,12 @@ def configure(device: torch.device, deterministic: bool) -> None:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(deterministic or device.type == "cpu")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def to_device(array: Any, device: torch.device) -> torch.Tensor:

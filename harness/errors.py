@@ -27,9 +27,14 @@ def raise_stopped(signum: int, frame: object) -> None:
     raise Stopped(signum)
 
 
+def is_main() -> bool:
+    """Whether this process is the one that speaks: the only one, or torchrun's rank 0."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def note(message: str) -> None:
     """Print a line of progress: once among many processes, and clear of any progress bar."""
-    if os.environ.get("RANK", "0") == "0":
+    if is_main():
         try:
             tqdm.write(message, file=sys.stderr)
         except OSError:  # a closed terminal or a full disk under the log must not end a run

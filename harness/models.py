@@ -69,12 +69,16 @@ def chosen_model(cfg: Config) -> SavedModel:
         return find_model(cfg.init_from)
     if cfg.out_dir:
         if not Path(cfg.out_dir).expanduser().is_dir():
-            raise UserError(f"there is no run folder {cfg.out_dir}.\nCheck --out_dir, or leave it out for the newest run.")
+            raise UserError(
+                f"there is no run folder {cfg.out_dir}.\nCheck --out_dir, or leave it out for the newest run."
+            )
         return find_model(cfg.out_dir)
     saves = [path for pattern in ("final", "best", "checkpoints") for path in Path("out").glob(f"*/{pattern}")]
     saves = [path for path in saves if any(path.glob("[!.]*"))]
     if not saves:
-        raise UserError("there is no trained run under out/.\nTrain one first, or pass --out_dir=RUN or --init_from=MODEL.")
+        raise UserError(
+            "there is no trained run under out/.\nTrain one first, or pass --out_dir=RUN or --init_from=MODEL."
+        )
     run = max(saves, key=lambda path: path.stat().st_mtime_ns).parent
     note(f"using the newest run, {run}")
     return find_model(str(run))

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from harness.errors import warn
+from harness.errors import note, warn
 from harness.processes import World
 
 WORTH_COMPILING = 5e13  # FLOPs: a laptop's CPU takes ten minutes over these, and half a minute to compile
@@ -29,21 +29,23 @@ def shard(model: Any, world: World, dtype: torch.dtype) -> None:
         fully_shard(module, mesh=mesh, mp_policy=policy)
 
 
-def replicate(model: nn.Module) -> nn.Module:
-    """DDP. Every rank has loaded the same weights already."""
-    return DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True)
-
-
 def exchanging(model: nn.Module, exchange: bool) -> AbstractContextManager[Any]:
     """Whether DDP exchanges gradients in this pass. FSDP2 always does: holding them back would unshard them."""
     return model.no_sync() if isinstance(model, DistributedDataParallel) and not exchange else nullcontext()
 
 
 def should_compile(wanted: bool | None, device: torch.device, flops: float) -> bool:
-    if wanted is not False and device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
-        warn("this GPU is too old for torch.compile; running uncompiled")
+    """Unless told, compile where it pays. Where it cannot work, say so once and do without."""
+    if not (device.type == "cuda" or (device.type == "cpu" and flops > WORTH_COMPILING) if wanted is None else wanted):
         return False
-    return device.type == "cuda" or (device.type == "cpu" and flops > WORTH_COMPILING) if wanted is None else wanted
+    note("compiling (--compile=False skips this)")
+    try:  # a missing C++ compiler, a missing Triton or too old a GPU shows only at the first call
+        torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
+    except Exception as error:
+        cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+        warn(f"torch.compile does not work here ({cause}); running uncompiled")
+        return False
+    return True
 
 
 def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,32 +55,32 @@ def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
 def speed_up(model: Any, activation_checkpointing: bool, compiled: bool) -> None:
     """Compile block by block: equal blocks share one graph, so depth adds no compile time, and FSDP2 stays outside."""
     if compiled:
-        torch._dynamo.config.optimize_ddp = False  # it splits graphs to overlap the exchange, and blocks do that already
+        torch._dynamo.config.optimize_ddp = (
+            False  # it splits graphs to overlap the exchange, and blocks do that already
+        )
     for module, name in [*((block, "forward") for block in model.blocks), (model, "loss")]:
-        vars(module).pop(name, None)  # back to the class's own method
         if activation_checkpointing and module is not model:
             setattr(module, name, recomputed(getattr(module, name)))
         if compiled:
             setattr(module, name, torch.compile(getattr(module, name), dynamic=False))
 
 
-def warm_up(model: Any, one_pass: Callable[[], object], activation_checkpointing: bool) -> bool:
-    """Make one forward and backward pass and discard it. Return False if compiling failed and was undone.
+def replicate(model: nn.Module) -> nn.Module:
+    """DDP. Every rank has loaded the same weights already."""
+    return DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True)
+
+
+def warm_up(model: nn.Module, shape: tuple[int, int], device: torch.device, autocast: Any) -> None:
+    """Make one forward and backward pass, and discard it.
 
     Compiling happens here, outside the timed steps. And DDP reorders its buckets after its first pass, which
-    changes the order of its sums: with that pass spent here, a resumed run adds as an unbroken one does.
+    changes the order of its sums: with that pass spent, a resumed run adds as an unbroken one does.
     """
-    try:
-        one_pass()
-    except torch._dynamo.exc.BackendCompilerFailed as error:
-        cause = str(error.inner_exception).strip().splitlines()[0]
-        warn(f"torch.compile failed ({cause}); running uncompiled")
-        speed_up(model, activation_checkpointing, compiled=False)
-        one_pass()
-        return False
-    finally:
-        model.zero_grad()
-    return True
+    inputs, targets = (torch.zeros(shape, dtype=torch.long, device=device) for _ in range(2))
+    with autocast:
+        loss = model(inputs, targets)
+    loss.backward()
+    model.zero_grad()
 
 
 @contextmanager

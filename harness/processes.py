@@ -82,6 +82,7 @@ class Stop:
 
     def __init__(self, world: World) -> None:
         self.world, self.signum = world, 0
+        self.halted = False  # whether `check` has raised, which it does on every process or on none
         self.previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Stop":
@@ -108,6 +109,7 @@ class Stop:
             except (UserError, RunError, OSError) as failure:
                 error = failure
             signum, failed, anyone_waiting = self.world.max(self.signum, error is not None, waiting)
+            self.signum, self.halted = self.signum or signum, bool(signum or failed)
             if signum:
                 raise Stopped(signum)
             if failed:

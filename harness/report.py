@@ -115,13 +115,17 @@ class Report:
             self.event("step", loss=loss, lr=lr, grad_norm=grad_norm, **speeds)
             if self.bar is None:
                 left = tqdm.format_interval((self.steps - now[0]) * seconds / steps)
-                note(f"step {now[0]}/{self.steps}: {status}, {f'MFU {mfu:.0%}, ' if mfu else ''}{memory:.1f} GB, {left} left")
+                note(
+                    f"step {now[0]}/{self.steps}: {status}, {f'MFU {mfu:.0%}, ' if mfu else ''}{memory:.1f} GB, {left} left"
+                )
 
     def elapsed_s(self) -> float:
         """Over all of the run's starts."""
         return self.earlier_s + time.monotonic() - self.began
 
     def plot(self) -> None:
+        if self.world.rank:
+            return
         with self.never_fatal("drawing loss.png"), warnings.catch_warnings(action="ignore"):  # of missing glyphs
             plot_runs({self.folder.name: metrics.read_rows(self.path)}, self.folder / "loss.png")
         self.plotted = time.monotonic()

@@ -4,13 +4,15 @@ import json
 import re
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from harness.errors import warn
-from harness.files import recover, remove, sha256
+from harness.files import draft_of, recover, remove, sha256
 
 FORMAT = 1  # of model folders and checkpoints
 MANIFEST = "sha256.json"  # a checkpoint's files and their hashes
+EXPORTING = ".exporting"  # the model folder that an export in mid-run is made from
 
 
 def step_name(step: int) -> str:
@@ -50,8 +52,16 @@ def newest_checkpoint(folders: Iterable[Path]) -> Path | None:
 
 def tidy(run: Path) -> None:
     """Finish or undo what a kill cut short."""
-    for parent, names in [("", "best"), ("", "final"), ("checkpoints", "step_*"), ("export", "step_*"), ("export", "final")]:
+    for parent, names in [
+        ("", "best"),
+        ("", "final"),
+        ("checkpoints", "step_*"),
+        ("export", "step_*"),
+        ("export", "final"),
+    ]:
         recover(run / parent, names)
+    for folder in (run / EXPORTING, draft_of(run / EXPORTING)):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def clear(run: Path) -> None:
@@ -65,3 +75,9 @@ def clear(run: Path) -> None:
         shutil.rmtree(folder)
     for folder in checkpoints(run):
         remove(folder)
+
+
+def rotate(folder: Path, keep_last: int) -> None:
+    for old in checkpoints(folder)[:-keep_last] if keep_last else []:
+        with suppress(OSError):  # say, a reader holds it open on Windows: the next save tries again
+            remove(old)

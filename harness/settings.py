@@ -39,17 +39,22 @@ class Config:
     init_from: str = run("scratch", "scratch, resume, a hub id, or a model, checkpoint or run folder", names_run=True)
     seed: int = run(1337, "seeds the weights, the order of the data, dropout and sampling", least=0, names_run=True)
     overwrite: bool = run(False, "start again in a used out_dir; for prepare, replace a named dataset")
-    save_interval: int | None = run(None, "steps between checkpoints (0: only at the end); unset, at evaluations", least=0)
+    save_interval: int | None = run(
+        None, "steps between checkpoints (0: only at the end); unset, at evaluations", least=0
+    )
     always_save_checkpoint: bool = run(True, "with no save_interval: save at every evaluation, not only the best")
     keep_last: int = run(3, "checkpoints to keep (0: all)", least=0)
     max_skips: int = run(20, "non-finite steps in a row that end the run", least=1)
     export_interval: int = run(0, "steps between Hugging Face exports, with one at the end (0: none)", least=0)
 
-    source: Source | None = data(None, f"file, folder, glob, URL or hf:// path; a list; a dict to weights; unset, {STDLIB}")
+    source: Source | None = data(
+        None, f"file, folder, glob, URL or hf:// path; a list; a dict to weights; unset, {STDLIB}"
+    )
     text_field: str | None = data(None, "the field or column that holds a record's text; unset, found by name")
     encoding: str | None = data(None, "the files' encoding; unset, detected")
     tokenizer: str | None = data(
-        None, "char, byte, word, bpeN, unigramN, wordpieceN, a tiktoken name, a hub id or a tokenizer.json; unset, bpe2048"
+        None,
+        "char, byte, word, bpeN, unigramN, wordpieceN, a tiktoken name, a hub id or a tokenizer.json; unset, bpe2048",
     )
     data_dir: str = data("data", "where token bins are kept", names_run=False)
     dataset: str | None = data(None, "the bins' folder in data_dir; unset, named after the recipe")
@@ -60,7 +65,9 @@ class Config:
     train_on: Literal["assistant", "all"] = data("assistant", "the part of a chat that carries loss")
     stream: bool = data(False, "train while preparing, a shard at a time")
     shard_tokens: int = data(2**22, "tokens in a streamed shard, the span within which it is shuffled", least=2)
-    outage_timeout: float = data(600.0, "seconds of retrying a stalled stream before giving up", least=0, names_run=False)
+    outage_timeout: float = data(
+        600.0, "seconds of retrying a stalled stream before giving up", least=0, names_run=False
+    )
     show: int = data(0, "for prepare: print the first N documents of each split (-1: all)", least=-1, names_run=False)
 
     arch: str = model("gpt", "a preset of the settings below, from PRESETS in model.py: gpt, gpt2, llama, qwen3")
@@ -86,8 +93,12 @@ class Config:
     batch_size: int = batch(16, "sequences in a micro-batch", least=1)
     gradient_accumulation_steps: int | None = batch(None, "micro-batches a step, over all processes; unset, 1", least=1)
 
-    optimizer: Literal["muon", "adamw"] = rates("muon", "Muon for hidden matrices and AdamW for the rest, or AdamW for all")
-    learning_rate: float | None = rates(None, "AdamW's peak rate, which the rates below follow; unset, by model", least=0)
+    optimizer: Literal["muon", "adamw"] = rates(
+        "muon", "Muon for hidden matrices and AdamW for the rest, or AdamW for all"
+    )
+    learning_rate: float | None = rates(
+        None, "AdamW's peak rate, which the rates below follow; unset, by model", least=0
+    )
     muon_lr: float | None = rates(None, "Muon's peak rate; unset, 10 learning_rate", least=0)
     embedding_lr: float | None = rates(None, "the rate of untied embeddings; unset, follows learning_rate", least=0)
     head_lr: float | None = rates(None, "the rate of the head; unset, follows learning_rate", least=0)
@@ -104,7 +115,9 @@ class Config:
     )
     decay_lr: bool = rates(True, "false holds the peak rate throughout, with no warm-up")
     warmup_iters: int | None = rates(None, "warm-up steps; unset, from warmup_fraction", least=0)
-    warmup_fraction: float | None = rates(None, "the share of the run spent warming up; unset, by model", least=0, most=1)
+    warmup_fraction: float | None = rates(
+        None, "the share of the run spent warming up; unset, by model", least=0, most=1
+    )
     decay_fraction: float = rates(0.6, "the share of a trapezoid spent decaying", least=0, most=1)
     lr_decay_iters: int | None = rates(None, "the step at which decay ends; unset, the last", least=1)
     min_lr: float | None = rates(None, "where learning_rate ends; unset, from min_lr_fraction", least=0)

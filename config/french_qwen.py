@@ -1,0 +1,46 @@
+# Continue pretraining Qwen3-1.7B on French with Muon, and export it for Hugging Face. For one GPU of 40 GB or more.
+# --source=FOLDER takes your own Parquet transcripts (a `text` column) or text files. To try it on a laptop, add
+# --init_from=HuggingFaceTB/SmolLM2-135M-Instruct --source=FOLDER --block_size=512 --gradient_accumulation_steps=4 --max_iters=14
+
+init_from = "Qwen/Qwen3-1.7B"
+source = "hf://datasets/HuggingFaceFW/fineweb-2/data/fra_Latn/train/*.parquet"
+stream = True
+
+total_tokens = 3_000_000_000
+max_epochs = 1  # a smaller corpus is read once, and the schedule shrinks to fit
+block_size = 8192
+batch_size = 1
+gradient_accumulation_steps = 64
+activation_checkpointing = True
+
+learning_rate = 2e-4  # AdamW's, for embeddings and gains; Muon's is ten times this, 0.002
+weight_decay = 0.01
+muon_weight_decay = 0.0
+muon_momentum = 0.95
+muon_steps = 5
+grad_clip = 1.0
+schedule = "trapezoid"
+warmup_fraction = 0.1  # then 30% at the peak
+decay_fraction = 0.6
+
+# Recipes of this kind often cap the logits at 30. Qwen3's format has no cap, so the export would not be the model
+# that was trained, and it scores worse (docs/french.md). With --softcap=30, perplexity is printed both ways.
+softcap = 0.0
+
+sample_interval = 100
+max_new_tokens = 50
+temperature = 0.7
+prompts = [
+    "Voici une phrase écrite sans la lettre « e » :",
+    "Argot : « J'ai grave la dalle, on se casse bouffer un truc ? »\nEn français soutenu :",
+    "Transcription mal entendue : « Le mère de la ville a pris la pas rôle devant le con seille. »\nTexte corrigé :",
+    "Question : Léa a trois frères, et chacun d'eux a deux sœurs. Combien de sœurs Léa a-t-elle ?\nRéponse :",
+]
+
+eval_interval = 500
+export_interval = 500
+save_interval = 100
+log_interval = 1
+eval_texts = ["https://www.gutenberg.org/cache/epub/2650/pg2650.txt"]  # Proust, Du côté de chez Swann
+eval_text_start = "Longtemps, je me suis couché de bonne heure."
+eval_text_chars = 50_000

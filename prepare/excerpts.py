@@ -1,0 +1,33 @@
+"""The texts whose perplexity a run reports."""
+
+import re
+from pathlib import Path
+
+from harness.errors import RunError, UserError
+from harness.settings import Config
+from prepare.documents import read_text
+
+
+def read_excerpts(cfg: Config) -> dict[str, str]:
+    """Each of `eval_texts` by name, from `eval_text_start` on and cut to `eval_text_chars`."""
+    names = [source.rstrip("/").rsplit("/", 1)[-1] for source in cfg.eval_texts]
+    names = names if len(set(names)) == len(names) else cfg.eval_texts
+    return {name: read_excerpt(source, cfg) for name, source in zip(names, cfg.eval_texts, strict=True)}
+
+
+def read_excerpt(source: str, cfg: Config) -> str:
+    try:
+        text = read_text(source, cache_dir=Path(cfg.data_dir).expanduser() / "downloads")
+    except (UserError, RunError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"cannot get the text to score: {cause}\nPass a local copy with --eval_texts=FILE, or do without: --eval_texts=[]."
+        ) from None
+    # Editions break their lines in different places.
+    start = re.search(r"\s+".join(map(re.escape, cfg.eval_text_start.split())), text)
+    if not start:
+        raise UserError(
+            f"{source} does not contain {cfg.eval_text_start!r}.\n"
+            'Name the right file in --eval_texts, or score this one from its beginning: --eval_text_start="".'
+        )
+    return text[start.start() :][: cfg.eval_text_chars or None]

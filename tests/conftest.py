@@ -1,0 +1,23 @@
+import os
+
+# Two busy torch processes that each want every core slow each other down badly. Subprocesses inherit this.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+from helpers import TINY, write_corpus
+
+from harness.settings import Config
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """An empty current folder with a small corpus in it."""
+    monkeypatch.chdir(tmp_path)
+    write_corpus(tmp_path / "corpus.txt")
+    return tmp_path
+
+
+@pytest.fixture
+def tiny(workspace):
+    """Makes the settings of a run that takes a moment."""
+    return lambda **changes: Config(**TINY | changes)

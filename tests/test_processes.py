@@ -1,0 +1,208 @@
+"""Real processes, real signals, and two gloo ranks on loopback."""
+
+import os
+import random
+import resource
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_same_run, events, finish, flags, kill, losses, saved_steps, start, tensors, wait_until
+
+from harness import runs
+from harness.errors import UserError
+from train import train
+
+pytestmark = pytest.mark.usefixtures("workspace")
+# Odd sizes, so that shards are uneven; a tied head and gains, so that every kind of weight is there.
+SHARED = {"arch": "qwen3", "n_hidden": 45, "gradient_accumulation_steps": 4, "batch_size": 2, "eval_iters": 3}
+WATCHED = {
+    "prompts": "the ",
+    "sample_interval": 10,
+    "max_new_tokens": 20,
+    "eval_texts": "corpus.txt",
+    "eval_text_chars": 50,
+}
+
+
+def steps_reached(step, run="run"):
+    return lambda: len(losses(run)) >= step
+
+
+def with_fault(code):
+    """A train.py that runs `code` first."""
+    Path("faulty.py").write_text(
+        f"import os, signal, torch, data, model, train\nrank = int(os.environ['RANK'])\n{code}\ntrain.run_command(train.main)"
+    )
+    return str(Path("faulty.py").resolve())
+
+
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_the_same_command_goes_on(tiny, signum):
+    changes = {"dropout": 0.1, "max_iters": 150, "eval_interval": 50}
+    process = start(*flags(**changes))
+    wait_until(steps_reached(3), process)
+    while process.poll() is None:  # again and again, as schedulers and impatient people do
+        process.send_signal(signum)
+        time.sleep(0.01)
+    assert "Traceback" not in finish(process, status=128 + signum)
+    assert saved_steps("run")[-1] == len(losses("run")) < 150
+    train(tiny(**changes))
+    train(tiny(out_dir="whole", **changes))
+    assert_same_run("run", "whole")
+
+
+def test_a_long_step_is_dropped_and_a_live_run_alone_holds_its_folder(tiny):
+    process = start(*flags(gradient_accumulation_steps=20_000, batch_size=1))
+    wait_until(lambda: Path("run/best").exists(), process)
+    with pytest.raises(UserError, match="another run is using"):
+        train(tiny())
+    process.terminate()
+    finish(process, status=143)
+    assert not losses("run")
+    assert train(tiny())["steps"] == 20
+
+
+def test_a_real_write_failure_is_named_and_the_checkpoint_before_survives(tiny):
+    train(tiny(max_iters=10))
+    process = start(*flags(), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)))
+    output = finish(process, status=1)
+    assert "disk is full" in output and "Traceback" not in output
+    assert saved_steps("run") == [10] and runs.is_whole(Path("run/checkpoints/step_000010"))
+
+
+def test_without_a_compiler_one_warning_and_an_uncompiled_run(workspace):
+    env = {"CXX": str(workspace / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(workspace / "cache")}
+    output = finish(start(*flags(compile=True, max_iters=3), env=env))
+    assert output.count("running uncompiled") == 1 and "Traceback" not in output and len(losses("run")) == 3
+
+
+@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
+def test_two_ranks_follow_one_process(tiny, fsdp):
+    changes = SHARED | WATCHED | {"dropout": 0.1, "activation_checkpointing": fsdp, "export_interval": 15}
+    finish(start(*flags(fsdp=fsdp, **changes), ranks=2))
+    train(tiny(out_dir="one", **changes))
+    assert len(losses("run")) == 20 and losses("run") == pytest.approx(losses("one"), abs=1e-3)
+    for event, key in [("eval", "val_loss"), ("eval", "val_bpb"), ("text", "perplexity"), ("sample", "text")]:
+        assert [row[key] for row in events("run", event)] == pytest.approx(
+            [row[key] for row in events("one", event)], rel=1e-3
+        )
+    last = "checkpoints/step_000020"
+    torch.testing.assert_close(tensors(f"run/{last}"), tensors(f"one/{last}"), atol=2e-3, rtol=1e-2)
+    assert len(list(Path("run", last).glob("model-*"))) == 1 + fsdp and Path("run/export/step_000015").is_dir()
+
+
+def test_two_sharded_ranks_then_one_then_two_see_the_same_batches(tiny):
+    changes = SHARED | {"schedule": "constant", "tie_embeddings": True, "stream": True, "shard_tokens": 300}
+    finish(start(*flags(fsdp=True, max_iters=6, **changes), ranks=2))
+    train(tiny(max_iters=12, **changes))
+    finish(start(*flags(fsdp=True, max_iters=20, **changes), ranks=2))
+    train(tiny(out_dir="one", **changes))
+    assert losses("run") == pytest.approx(losses("one"), abs=1e-3)
+    last = "checkpoints/step_000020"
+    torch.testing.assert_close(tensors(f"run/{last}"), tensors(f"one/{last}"), atol=2e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
+def test_what_one_rank_alone_meets_all_ranks_act_on(fsdp):
+    script = with_fault("""
+loss, fixed, passes, batches = model.Transformer.loss, data.FixedRows.batch, [], []
+def spoilt_loss(self, *args):
+    passes.extend([1] * self.training)
+    return loss(self, *args) * (torch.nan if rank == 1 and self.training and len(passes) == 6 else 1)
+def signalled_batch(self, indexes):
+    batches.append(1)
+    if rank == 1 and len(batches) == 5:  # the first batch of the evaluation at step 10
+        signal.raise_signal(signal.SIGTERM)
+    return fixed(self, indexes)
+model.Transformer.loss, data.FixedRows.batch = spoilt_loss, signalled_batch
+""")
+    output = finish(start(*flags(fsdp=fsdp, **SHARED), ranks=2, script=script), status=1)  # torchrun's own status
+    assert "stopped by SIGTERM" in output and [row["step"] for row in events("run", "skip")] == [2]
+    assert saved_steps("run") == [10] and [row["step"] for row in events("run", "eval")] == [0]
+
+
+def test_ddp_exchanges_gradients_once_a_step():
+    script = with_fault("""
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+replicate = train.parallel.replicate
+def counting(module):
+    ddp = replicate(module)
+    def hook(state, bucket):
+        if rank == 0 and bucket.is_last():
+            print("exchange", flush=True)
+        return allreduce_hook(state, bucket)
+    ddp.register_comm_hook(None, hook)
+    return ddp
+train.parallel.replicate = counting
+""")
+    output = finish(start(*flags(max_iters=5, gradient_accumulation_steps=6), ranks=2, script=script))
+    assert output.count("exchange") == 1 + 5  # the discarded pass, then the steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "changes"), [(3, {}), (1, {"compile": True}), (2, {"compile": True, "fsdp": True})], ids=str
+)
+def test_a_signal_to_the_launcher_resumes_bit_for_bit(ranks, changes):
+    changes = (
+        SHARED
+        | changes
+        | {"gradient_accumulation_steps": 6, "dropout": 0.1, "max_iters": 60, "activation_checkpointing": True}
+    )
+    finish(start(*flags(out_dir="whole", **changes), ranks=ranks))
+    process = start(*flags(**changes), ranks=ranks)
+    wait_until(steps_reached(3), process)
+    process.terminate()
+    finish(process, status=143 if ranks == 1 else 1)
+    assert saved_steps("run")[-1] == len(losses("run")) < 60
+    finish(start(*flags(**changes), ranks=ranks))
+    assert_same_run("run", "whole")
+    assert events("run", "start")[-1]["settings"]["compile"] == changes.get("compile", False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "fsdp", "share"), [(1, False, 0.7), (2, False, 0.15), (2, True, 0.15)], ids=["one", "ddp", "fsdp"]
+)
+def test_soak_of_kills_at_random_moments_ends_on_the_same_bits(ranks, fsdp, share):
+    """NANOMILL_KILLS=100 gives the full soak. Each run is killed until it finishes, then compared."""
+    chance, wanted, kills, caught = (
+        random.Random(ranks + fsdp),
+        round(share * int(os.environ.get("NANOMILL_KILLS", 14))),
+        0,
+        [],
+    )
+    changes = SHARED | {
+        "fsdp": fsdp,
+        "dropout": 0.1,
+        "tokenizer": "bpe300",
+        "save_interval": 1,
+        "eval_interval": 4,
+        "max_iters": 16,
+    }
+    finish(start(*flags(out_dir="whole", **changes), ranks=ranks))
+    while kills < wanted:
+        run, data = Path(f"run{kills}"), Path(f"data{kills}")
+        while not (run / "result.json").exists():
+            starts, prepared = len(events(run, "start")), any(data.glob("[!.]*/meta.json"))
+            process = start(*flags(out_dir=run, data_dir=data, **changes), ranks=ranks)
+            if kills >= wanted:
+                finish(process)
+                break
+            # A kill while torch is still being imported proves nothing, so the clock starts when work does.
+            if prepared or chance.random() < 0.3:
+                wait_until(lambda: len(events(run, "start")) > starts, process)  # noqa: B023
+                time.sleep(chance.uniform(0, events("whole", "save")[-1]["train_s"] + 0.3))
+            else:
+                seen = set(data.glob(".*.draft/*"))
+                wait_until(lambda: set(data.glob(".*.draft/*")) - seen or any(data.glob("[!.]*/meta.json")), process)  # noqa: B023
+                time.sleep(chance.uniform(0, 0.01))
+            kill(process)
+            kills += process.returncode == -signal.SIGKILL
+            saving = any(run.rglob(".*.draft"))
+            caught.append("preparing" if not any(data.glob("[!.]*/meta.json")) else "saving" if saving else "training")
+        assert_same_run(run, "whole")
+    print(f"{kills} kills:", {moment: caught.count(moment) for moment in set(caught)})

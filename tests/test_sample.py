@@ -1,0 +1,99 @@
+import io
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import random_model
+
+import sample
+from harness.errors import UserError
+from harness.settings import Config
+from harness.vocabularies import make_tokenizer
+from train import train
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
+def generated(model, prompt, vocab_size=50, **settings):
+    return [token for [token] in sample.generate(model, prompt, Config(**settings), seeded(), vocab_size)]
+
+
+def run_sample(monkeypatch, capsys, *args):
+    capsys.readouterr()
+    monkeypatch.setattr(sys, "argv", ["sample.py", "--device=cpu", *args])
+    sample.main()
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("arch", ["gpt", "gpt2"])
+def test_greedy_decoding_goes_on_past_the_context_over_the_latest_tokens(arch):
+    model, tokens, context = random_model(arch, block_size=8), list(range(20)), list(range(12, 20))
+    for _ in range(30):
+        tokens.append(model(torch.tensor([context]))[0, -1].argmax().item())
+        context = [*context, tokens[-1]] if len(context) < 8 else tokens[-6:]
+    assert generated(model, tokens[:20], temperature=0, max_new_tokens=30) == tokens[20:]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0.15, 0.5, 0.05, 0.3]),
+        ({"temperature": 0.5}, [0.0225, 0.25, 0.0025, 0.09]),
+        ({"temperature": 1e-45}, [0, 1, 0, 0]),
+        ({"top_k": 2}, [0, 0.5, 0, 0.3]),
+        ({"top_p": 0.9}, [0.15, 0.5, 0, 0.3]),
+        ({"top_p": 0.01}, [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_with_the_right_probabilities(settings, expected):
+    logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log().expand(20_000, 4)
+    shares = sample.draw(logits, Config(**{"temperature": 1} | settings), seeded()).bincount(minlength=4) / 20_000
+    assert shares.tolist() == pytest.approx([p / sum(expected) for p in expected], abs=0.015)
+    assert [share == 0 for share in shares] == [p == 0 for p in expected]
+
+
+def test_padding_ids_are_never_sampled():
+    assert set(generated(random_model(), [1], vocab_size=5, temperature=100, max_new_tokens=100)) == set(range(5))
+
+
+def test_samples_stream_whole_characters_and_each_stops_at_its_end_marker(monkeypatch):
+    tokenizer = make_tokenizer("byte", [])
+    rows = [tokenizer.encode(text) + [tokenizer.eos_id] + tokenizer.encode("x" * 30) for text in ("é ไทย 🤗", "à")]
+    monkeypatch.setattr(sample, "generate", lambda *args: map(list, zip(*rows, strict=False)))
+    gains = list(sample.continue_text(None, tokenizer, [tokenizer.bos_id], Config(), seeded(), count=2))
+    assert [[piece for piece in pieces if piece] for pieces in zip(*gains, strict=True)] == [list("é ไทย 🤗"), ["à"]]
+
+
+def test_the_command_finds_the_newest_run_and_reads_its_prompt(tiny, monkeypatch, capsys):
+    with pytest.raises(UserError, match="no trained run"):
+        run_sample(monkeypatch, capsys)
+    train(tiny(out_dir="out/z_older", max_iters=1))
+    train(tiny(out_dir="out/newer", max_iters=80, eval_interval=0))
+    greedy = ["--temperature=0", "--max_new_tokens=4"]
+    assert run_sample(monkeypatch, capsys, "--start=the mi", *greedy) == "the miller\n"
+    Path("prompt.txt").write_text("the café.\r\nthe mi", encoding="utf-16", newline="")
+    assert run_sample(monkeypatch, capsys, "--start=FILE:prompt.txt", *greedy) == "the café.\nthe miller\n"
+    three = run_sample(monkeypatch, capsys, "--num_samples=3", "--max_new_tokens=60")
+    assert len(set(three.split("\n---------------\n"))) == 3
+    assert three == run_sample(
+        monkeypatch, capsys, "--num_samples=3", "--max_new_tokens=60", "--init_from=out/newer/final"
+    )
+    with pytest.raises(UserError, match="Ω"):
+        run_sample(monkeypatch, capsys, "--start=the Ω")
+
+
+def test_a_chat_model_answers_each_turn_and_stops(tiny, monkeypatch, capsys):
+    turns = [
+        {"role": role, "content": text}
+        for role, text in [("user", "hi"), ("assistant", "ไง"), ("user", "and"), ("assistant", "bye")]
+    ]
+    chats = [{"messages": [{"role": "user", "content": "hi" + "!" * (i % 7)}, *turns[1:]]} for i in range(70)]
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    train(tiny(source="chats.jsonl", block_size=96, max_iters=60, eval_interval=0))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hi!\n\nand\n"))
+    assert run_sample(monkeypatch, capsys, "--out_dir=run", "--chat", "--temperature=0") == "ไง\nbye\n"
+    assert run_sample(monkeypatch, capsys, "--out_dir=run", "--chat", "--temperature=0", "--start=hi!!") == "ไง\n"

@@ -1,0 +1,132 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from harness import cli
+from harness.defaults import micro_batches, planned_steps
+from harness.errors import UserError
+from harness.settings import Config
+from model import empty_model, model_config
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+def config_file(text, name="mine.py"):
+    Path(name).write_text(text, encoding="utf-8")
+    return name
+
+
+@pytest.mark.parametrize(
+    ("args", "key", "value"),
+    [
+        (["--learning_rate=1"], "learning_rate", 1.0),
+        (["--learning-rate", "3e-4"], "learning_rate", 3e-4),
+        (["--start=123"], "start", "123"),
+        (["--start=a=b"], "start", "a=b"),
+        (["--start", "None"], "start", "None"),
+        (["--compile=false"], "compile", False),
+        (["--compile", "False"], "compile", False),
+        (["--total_tokens=3e9"], "total_tokens", 3_000_000_000),
+        (["--quick"], "quick", True),
+        (["--quick", "config/gpt2.py"], "n_layer", 12),
+        (["--show", "-1"], "show", -1),
+        (["--schemes=char,bpe512"], "schemes", ["char", "bpe512"]),
+        (["--schemes=['a,b', 'c']"], "schemes", ["a,b", "c"]),
+        (["--prompts=Well, then"], "prompts", ["Well, then"]),
+        (["--prompts=[sic] he said"], "prompts", ["[sic] he said"]),
+        (["--eval_texts="], "eval_texts", []),
+        (["--source=a.txt,b.txt"], "source", ["a.txt", "b.txt"]),
+        (["--source=http://127.0.0.1/a,b.txt"], "source", "http://127.0.0.1/a,b.txt"),
+        (["--source={'a': 3, 'b': 1}"], "source", {"a": 3.0, "b": 1.0}),
+    ],
+)
+def test_flags_are_parsed_by_their_keys_type(args, key, value):
+    parsed = getattr(cli.parse_args(args), key)
+    assert parsed == value and type(parsed) is type(value)
+
+
+@pytest.mark.parametrize(
+    ("arg", "message"),
+    [
+        ("--learnin_rate=1", "Did you mean learning_rate"),
+        ("--n_layer=two", "a whole number"),
+        ("--n_layer=2.5", "a whole number"),
+        ("--batch_size=0", "at least 1"),
+        ("--learning_rate=nan", "a number"),
+        ("--dropout=1", "below 1"),
+        ("--compile=maybe", "true or false"),
+        ("--optimizer=sgd", "one of muon, adamw"),
+        ("--max_iters", "needs a value"),
+        ("max_iters=3", "--max_iters=3"),
+        ("config/finweb.py", "Did you mean config/fineweb.py"),
+    ],
+)
+def test_a_mistaken_flag_is_refused_with_its_cure(arg, message):
+    with pytest.raises(UserError, match=message):
+        cli.parse_args([arg])
+
+
+def test_flags_beat_files_and_later_files_beat_earlier_ones():
+    first = config_file("import math\nfrom os import sep\n_half = 4\nn_layer = n_head = n_embd = 2 * _half", "a.py")
+    cfg = cli.parse_args(["--n_embd=32", first, config_file("\ufeffn_head = 2\r\nn_embd = 16\r\n")])
+    assert (cfg.n_layer, cfg.n_head, cfg.n_embd) == (8, 2, 32)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("n_layers = 2", "n_layers in mine.py.\nDid you mean n_layer"),
+        ("\nx = (", "line 2"),
+        ("\n\nseed = 1 / 0", "line 3"),
+    ],
+)
+def test_a_mistake_in_a_file_is_located(text, message):
+    with pytest.raises(UserError, match=message):
+        cli.parse_args([config_file(text)])
+
+
+def test_a_flag_gets_what_it_says_whatever_the_file_derived():
+    cfg = cli.parse_args(["config/fineweb.py", "--max_iters=10", "--n_embd=64", "--n_head=2"])
+    assert planned_steps(cfg, 512, 1024, 10**9) == 10
+    assert (model_config(cfg).n_kv_head, model_config(cfg).n_hidden) == (2, 192)
+
+
+def test_a_trial_gets_a_folder_of_its_own():
+    def folder(*args):
+        return Path(cli.parse_run_args(["config/gpt2.py", "config/fineweb.py", *args]).out_dir)
+
+    assert folder() == Path("out/fineweb")
+    assert folder("--batch_size=1", "--compile=False", "--n_layer=12", "--init_from=resume", "--overwrite") == folder()
+    trials = ["--max_iters=10", "--seed=1", "--n_layer=2", "--learning_rate=1", "--source=a/x.txt", "--source=b/x.txt"]
+    assert len({folder(), *map(folder, trials)}) == 1 + len(trials)
+    assert (
+        folder("--seed=1", "--n_layer=2") == folder("--n_layer=2", "--seed=1") == Path("out/fineweb-n_layer=2-seed=1")
+    )
+    assert folder("--source=" + "../x" * 200).parent == Path("out")
+
+
+def test_help_gives_every_key(capsys):
+    with pytest.raises(SystemExit) as exit:
+        cli.parse_args(["--help"])
+    assert exit.value.code == 0
+    assert re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE) == list(vars(Config()))
+
+
+def test_rows_in_a_step_do_not_depend_on_the_number_of_processes():
+    assert micro_batches(Config(batch_size=16), 4) == (4, 4)
+    assert micro_batches(Config(batch_size=16, gradient_accumulation_steps=8), 4) == (16, 8)
+    with pytest.raises(UserError, match="Try --gradient_accumulation_steps=9"):
+        micro_batches(Config(gradient_accumulation_steps=8), 3)
+
+
+@pytest.mark.parametrize("path", sorted(cli.BUNDLED.glob("*.py")), ids=lambda path: path.stem)
+def test_bundled_configs_leave_the_machine_and_the_folders_alone(path):
+    assert not cli.read_config(f"config/{path.name}").keys() & {"dataset", "out_dir", "device", "dtype"}
+
+
+@pytest.mark.parametrize(("name", "vocab_size", "millions"), [("fineweb", 50304, 114), ("gpt2", 50304, 124)])
+def test_bundled_models_have_their_stated_sizes(name, vocab_size, millions):
+    config = model_config(cli.parse_args([name]))
+    config.vocab_size = vocab_size
+    assert round(empty_model(config).count_parameters() / 1e6) == millions

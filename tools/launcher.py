@@ -1,0 +1,34 @@
+"""The installed `nanomill` command. It runs the same files that a checkout does."""
+
+import runpy
+import sys
+from pathlib import Path
+
+COMMANDS = {
+    "train": ("train", "prepare the data if needed, then train or resume"),
+    "sample": ("sample", "generate text, or chat"),
+    "prepare": ("prepare", "write token bins only"),
+    "evaluate": ("tools.evaluate", "score a model on a text or a task"),
+    "export": ("tools.export", "write a Hugging Face model folder"),
+    "plot": ("tools.plot", "overlay runs' curves"),
+}
+
+
+def main() -> None:
+    name = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if name not in COMMANDS:
+        usage = "usage: nanomill COMMAND [--help]\n" + "".join(
+            f"\n  {key:<10}{text}" for key, (_, text) in COMMANDS.items()
+        )
+        if name in ("-h", "--help"):
+            print(usage)
+            return
+        print(f"error: unknown command {name}.\n{usage}", file=sys.stderr)
+        sys.exit(2)
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that `import model` finds ours
+    del sys.argv[1]
+    runpy.run_module(COMMANDS[name][0], run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":  # torchrun -m nanomill.tools.launcher train ...
+    main()

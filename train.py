@@ -1,0 +1,187 @@
+"""Train a language model, or resume its run.
+
+python train.py                                              two minutes on Python's own source, no download
+python train.py config/shakespeare_char.py --max_iters=500   config files, then flags
+torchrun --nproc_per_node=8 train.py config/fineweb.py       on many GPUs
+"""
+
+import harness  # noqa: F401 (sets thread defaults, so it comes before torch)
+
+# isort: split
+import json
+import math
+import time
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from data import IGNORE, Corpus, FixedRows, mix
+from harness import parallel
+from harness.cli import parse_run_args
+from harness.defaults import unit_scale
+from harness.devices import seed_everything, to_device
+from harness.errors import is_main, run_command
+from harness.metrics import strict
+from harness.run import Run, open_run
+from harness.scoring import score_text
+from harness.settings import Config
+from harness.tensors import load_tensors
+from model import ModelConfig, Transformer, empty_model, model_config, padded_vocabulary
+from optim import MuonAdamW, build_optimizer, clip_gradients, schedule, set_learning_rates
+from prepare import check_source, open_corpus
+from prepare.excerpts import read_excerpts
+from sample import continue_text
+
+
+def train(cfg: Config) -> dict[str, Any]:
+    """Train to the end, from the start or from the newest checkpoint, and return what result.json holds."""
+    with open_run(cfg) as run:  # the device, the processes, the folder's lock and any checkpoint
+        config = model_config(run.cfg, run.base)
+        cfg = run.settle(asdict(config))
+        check_source(cfg)
+        texts = run.world.on_main(partial(read_excerpts, cfg))
+        with closing(run.load_corpus(open_corpus)) as corpus:
+            if result := run.earlier_result():
+                return result
+            for text in [*cfg.prompts, *texts.values()]:
+                corpus.tokenizer.check(text)  # a character that it lacks is refused now, not hours from now
+            if not run.base:
+                config.vocab_size = padded_vocabulary(corpus.tokenizer.vocab_size)
+            model = build_model(run, config)
+            if cfg.eval_only:
+                with parallel.inference(model), run.autocast():
+                    return evaluate(run, model, corpus)
+            optimizer = build_optimizer(model, cfg)
+            with run.training(model, optimizer):  # restores their state; saves if a signal stops the loop
+                loop(run, model, optimizer, corpus, texts)
+                return run.finish()
+
+
+def build_model(run: Run, config: ModelConfig) -> Transformer:
+    """Sharded before it has storage, and filled a tensor at a time, so that no process needs room for all of it."""
+    model, saved = empty_model(config), run.checkpoint or run.base
+    if run.sharded:
+        parallel.shard(model, run.world, run.dtype)
+    model.to_empty(device=run.world.device)
+    load_tensors(
+        model.state_dict(), saved.weights() if saved else model.initial_weights(run.cfg.seed, unit_scale(run.cfg))
+    )
+    return model
+
+
+def loop(run: Run, model: Transformer, optimizer: MuonAdamW, corpus: Corpus, texts: dict[str, str]) -> None:
+    cfg, world, progress, scaler = run.cfg, run.world, run.progress, run.scaler
+    if not progress.reviewed:  # step 0, or a review that a signal cut short
+        review(run, model, corpus, texts)
+    while progress.step < run.last_step:
+        run.stop.check(ready=partial(corpus.ready, progress.position, run.rows_per_step))  # a stream may lag
+        began = time.perf_counter()
+        share = schedule(cfg, run.planned_steps - (run.last_step - progress.step), run.planned_steps)
+        set_learning_rates(optimizer, share)
+
+        # Accumulate. Dividing by the whole step's count of targets gives one big batch's gradient, however it is cut.
+        starts = range(progress.position, progress.position + run.rows_per_step, run.batch_size)[
+            world.rank :: world.size
+        ]
+        batches = [corpus.batch(start, run.batch_size) for start in starts]
+        count = int(world.sum(torch.tensor(sum((targets != IGNORE).sum() for _, targets in batches))))
+        total = torch.zeros((), device=world.device)
+        for start, (inputs, targets) in zip(starts, batches, strict=True):
+            run.stop.check()  # a launcher will not wait for a long step: drop it, and do it again after resuming
+            seed_everything(mix(cfg.seed, start))  # so there is no random state to save, or for sampling to disturb
+            with parallel.exchanging(run.replica, start == starts[-1]):
+                with run.autocast():
+                    loss = run.replica(to_device(inputs, world.device), to_device(targets, world.device)) / count
+                scaler.scale(loss * world.size).backward()  # the processes' gradients are averaged
+            total += loss.detach()
+
+        # Clip, check, step. Loss and norm are global, so every process skips together.
+        scaler.unscale_(optimizer)
+        grad_norm = clip_gradients(optimizer, cfg.grad_clip)
+        loss, grad_norm = torch.stack([world.sum(total), grad_norm]).tolist()  # the step's only wait for the GPU
+        if finite := math.isfinite(loss + grad_norm):
+            optimizer.step()
+        scaler.update()
+        optimizer.zero_grad()
+        progress.train_s += time.perf_counter() - began
+        if not finite:
+            run.skip_step(loss, grad_norm)
+            continue
+
+        run.log_step(loss, grad_norm, share)
+        review(run, model, corpus, texts)
+        if run.checkpoint_due():
+            run.save()
+
+
+def review(run: Run, model: Transformer, corpus: Corpus, texts: dict[str, str]) -> None:
+    """Evaluate, sample and export, each if it is due."""
+    cfg = run.cfg
+    if run.due(cfg.eval_interval):
+        with parallel.inference(model), run.autocast():
+            scores = evaluate(run, model, corpus)
+            for name, text in texts.items():
+                run.log_text(name, **perplexities(run, model, corpus, text))
+        run.log_scores(scores)  # and keep the model in best/, if it is
+    if cfg.prompts and run.due(cfg.sample_interval):
+        with parallel.inference(model), run.autocast():
+            for prompt in cfg.prompts:
+                run.log_sample(prompt, sample_text(run, model, corpus, prompt))
+    if cfg.export_interval and run.progress.step and run.progress.step % cfg.export_interval == 0:
+        run.export_step()
+    run.progress.reviewed = True
+
+
+def evaluate(run: Run, model: Transformer, corpus: Corpus) -> dict[str, float]:
+    """Loss on fixed rows of each split, and the validation split's in bits per byte."""
+    val, train = corpus.fixed_rows("val"), corpus.fixed_rows("train")
+    size, world, token_bytes = run.batch_size, run.world, corpus.tokenizer.token_bytes()
+
+    def score(rows: FixedRows, batches: int) -> list[float]:
+        indexes = range(min(rows.count, batches * run.cfg.batch_size or rows.count))
+        sums = torch.zeros(3, dtype=torch.float64)  # nats, targets, bytes
+        for start in range(0, len(indexes), size * world.size):
+            run.stop.check()
+            inputs, targets = rows.batch(indexes[start + size * world.rank :][:size])
+            nats = model(to_device(inputs, world.device), to_device(targets, world.device)).item()
+            counted = targets[targets != IGNORE]
+            sums += sums.new_tensor([nats, len(counted), token_bytes[counted].sum()])
+        world.sum(sums)
+        return (sums[0] / sums[1:]).tolist()
+
+    val_loss, nats_per_byte = score(val, run.cfg.eval_iters)
+    train_loss, _ = score(train, run.cfg.eval_iters or 20)
+    return {"train_loss": train_loss, "val_loss": val_loss, "val_bpb": nats_per_byte / math.log(2)}
+
+
+def perplexities(run: Run, model: Transformer, corpus: Corpus, text: str) -> dict[str, float]:
+    """An export has no softcap, so a capped model is scored both ways."""
+    scores = {}
+    for key, model.softcap in [("exported_perplexity", 0.0)] * bool(model.softcap) + [("perplexity", model.softcap)]:
+        scored = score_text(
+            model, corpus.tokenizer, text, corpus.block_size, run.world.device, run.batch_size, run.stop.check
+        )
+        scores[key] = scored["perplexity"]
+    return scores
+
+
+def sample_text(run: Run, model: Transformer, corpus: Corpus, prompt: str) -> str:
+    generator, text = torch.Generator(run.world.device).manual_seed(run.cfg.seed), ""
+    for gain in continue_text(model, corpus.tokenizer, corpus.tokenizer.encode_prompt(prompt), run.cfg, generator):
+        run.stop.check()
+        text += gain[0]
+    return text
+
+
+def main() -> None:
+    cfg = parse_run_args(about=__doc__)
+    result = train(cfg)
+    if is_main():
+        print(json.dumps(strict(result)))
+
+
+if __name__ == "__main__":
+    run_command(main)
