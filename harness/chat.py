@@ -58,7 +58,7 @@ class ChatFormat:
         self.variables = tokenizer.template_tokens()
         self.thinks = re.search(r"reasoning_content|\.thinking|['\"]thinking['\"]", self.source) is not None
         self.control = re.compile(f"(?={any_of(tokenizer.controls)})(.)", re.DOTALL)
-        self.stop = re.compile(rf"\s*{any_of([tokenizer.backend.id_to_token(id) for id in tokenizer.stop_ids])}")
+        self.stop = re.compile(rf"\s*{any_of([tokenizer.spelling(id) for id in tokenizer.stop_ids])}")
         question = [{"role": "user", "content": "?"}]
         self.header = self.apply(question, prompt=True).removeprefix(self.apply(question))  # what opens an answer
 

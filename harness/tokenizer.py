@@ -193,6 +193,10 @@ class Tokenizer:
     def piece(self, id: int) -> bytes:
         return self.pieces[id] if 0 <= id < self.vocab_size else b""
 
+    def spelling(self, id: int) -> str:
+        """How the vocabulary writes an id. For a marker, that is its name."""
+        return self.backend.id_to_token(id) or ""
+
     def token_bytes(self) -> np.ndarray:
         return np.array([len(piece) for piece in self.pieces], np.int64)
 
@@ -211,7 +215,7 @@ class Tokenizer:
     def template_tokens(self) -> dict[str, str]:
         """The markers' spellings, by the names that chat templates and transformers know them by."""
         ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id, "unk_token": self.unk_id}
-        return {key: self.backend.id_to_token(id) for key, id in ids.items() if id is not None} | self.named_tokens
+        return {key: self.spelling(id) for key, id in ids.items() if id is not None} | self.named_tokens
 
     def save_for_transformers(self, folder: Path) -> None:
         """Write the files that transformers 4 and 5 both load, with the same ids."""

@@ -3,7 +3,9 @@
 import json
 import math
 import re
+import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ TRAINED = ("char", "word", "bpe", "unigram", "wordpiece")
 SIZES = range(len(MARKERS) + 256, 2**20 + 1)  # of a subword vocabulary, which holds every byte
 MOST_WORDS = 2**15
 TIKTOKEN = ("gpt2", "r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base")
+TIKTOKEN_TIMEOUT = 30  # seconds
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 WORDS = r"[\p{L}\p{M}\p{N}]+|\s+|[^\s\p{L}\p{M}\p{N}]"
 # How published vocabularies spell their markers, likeliest first.
@@ -120,7 +123,8 @@ def train_subwords(kind: str, size: int, texts: Iterable[str]) -> tokenizers.Tok
         rf" ?(?:\p{{L}}\p{{M}}{{0,4}}){{1,{n}}}| ?\p{{N}}{{1,3}}|{SEAM}| ?[^\s\p{{L}}\p{{N}}]{{1,{n}}}"
         rf"|\s{{1,{n}}}(?!\S)|\s"
     )
-    options = {"vocab_size": size, "special_tokens": MARKERS, "initial_alphabet": list(BYTE_OF), "show_progress": False}
+    options: dict[str, Any] = {"vocab_size": size, "special_tokens": MARKERS, "initial_alphabet": list(BYTE_OF)}
+    options["show_progress"] = False
     unigram = kind == "unigram"
     backend = byte_level(tokenizers.Tokenizer(models.Unigram() if unigram else models.BPE()), pattern)
     trainer = trainers.UnigramTrainer(unk_token="<unk>", **options) if unigram else trainers.BpeTrainer(**options)
@@ -148,14 +152,20 @@ def from_tiktoken(name: str) -> Tokenizer:
             problem = error
     import tiktoken
 
-    try:
-        encoding = tiktoken.get_encoding(name)
-    except (OSError, ValueError) as error:
+    def download() -> None:
+        with suppress(OSError, ValueError):
+            found.append(tiktoken.get_encoding(name))
+
+    found: list[Any] = []
+    thread = threading.Thread(target=download, daemon=True)  # tiktoken sets no timeout of its own
+    thread.start()
+    thread.join(TIKTOKEN_TIMEOUT)
+    if not found:
         raise problem or UserError(
-            f"tiktoken cannot download {name} ({type(error).__name__}).\n"
+            f"tiktoken cannot download {name}.\n"
             "Check the network, point TIKTOKEN_CACHE_DIR at a copy, or use a hub id or a tokenizer.json."
-        ) from None
-    return from_encoding(name, encoding)
+        )
+    return from_encoding(name, found[0])
 
 
 def from_encoding(name: str, encoding: Any) -> Tokenizer:

@@ -41,7 +41,7 @@ def documents(bin: Bin, tokenizer: Tokenizer) -> Iterator[tuple[list[int], list[
 def spell(ids: Sequence[int], tokenizer: Tokenizer) -> str:
     """Like decode, but a marker inside a document is shown."""
     decoder = tokenizer.decoder()
-    texts = [decoder.step(id) if tokenizer.piece(id) else tokenizer.backend.id_to_token(id) or "" for id in ids]
+    texts = [decoder.step(id) if tokenizer.piece(id) else tokenizer.spelling(id) for id in ids]
     return "".join(texts) + decoder.flush()
 
 

@@ -36,7 +36,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
 def check_recipe(folder: Path, cfg: Config, tokenizer: str | None) -> None:
     """Refuse a named dataset that was made otherwise than the settings say. Without a source, they say little."""
     meta = read_meta(folder)
-    made, asked = meta["recipe"], {"tokenizer": tokenizer}
+    made, asked = meta["recipe"], dict[str, Any](tokenizer=tokenizer)
     if cfg.source is not None:
         try:
             asked = make_recipe(cfg, tokenizer or "")

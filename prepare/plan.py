@@ -21,6 +21,7 @@ from prepare.split import Split, Survey
 CHARS_PER_TOKEN = 64  # more than any tokenizer averages: max_tokens bounds the reading too
 SAMPLE = range(2**22, 2**26)  # characters that train a tokenizer: within these bounds, 2,000 for each entry
 SCANNED = 2**30  # characters from which that sample is drawn
+UNKNOWN = 1000  # a stream whose server gives no size is taken to be this many times what has been read
 FIRST_PART = range(2**16, 2**24)  # characters of a stream that are looked at: within these bounds, about a shard
 
 
@@ -70,11 +71,11 @@ class Plan:
         size, pieces = within(FIRST_PART, 4 * cfg.shard_tokens), self.pieces()
         parts = batches(pieces, size)
         first, second = next(parts, []), next(parts, [])
-        if after := second and next(pieces, None):
-            stored = self.reader.size()
-            self.first_part = first
-            self.length = after.place.chars * max(1, stored / max(1, after.progress) if stored else 1000)
-            self.length = min(self.length, self.max_chars or math.inf)
+        if second and (after := next(pieces, None)):
+            sizes = self.reader.sizes.values()  # asking a server about each of a thousand URLs would delay the start
+            stored = sum(sizes) * len(self.reader.files) / max(1, len(sizes))
+            length = after.place.chars * (max(1, stored / max(1, after.progress)) if stored else UNKNOWN)
+            self.first_part, self.length = first, min(length, self.max_chars or math.inf)
 
     def cut_within_cap(self, cfg: Config, tokenizer: Tokenizer) -> None:
         """Where max_tokens ends a lone text early, hold out what follows the training part, not the text's far end."""

@@ -55,8 +55,9 @@ def identity(name: str, cfg: Config) -> str:
 
 def make_recipe(cfg: Config, tokenizer: str) -> dict[str, Any]:
     parts = weighted_sources(cfg)
-    recipe = {"source": [[identity(name, cfg) for name in names] for names, _ in parts], "tokenizer": tokenizer}
-    recipe |= {key: getattr(cfg, key) for key in KEYS} | {"stream": cfg.stream and cfg.shard_tokens}
+    recipe = {key: getattr(cfg, key) for key in KEYS} | {"tokenizer": tokenizer}
+    recipe["source"] = [[identity(name, cfg) for name in names] for names, _ in parts]
+    recipe |= {"stream": cfg.stream, "shard_tokens": cfg.shard_tokens if cfg.stream else None}
     if len(parts) > 1 and (cfg.max_tokens or cfg.max_chars):  # only caps are shared out by weight before training
         return recipe | {"weights": [weight for _, weight in parts]}
     return recipe

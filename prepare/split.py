@@ -64,7 +64,7 @@ class Survey:
         if not self.whole:  # the two ends of the order keep either side from being empty
             return Split({keys[0]: (0, 2**62), keys[-1]: (0, 0)}, fraction)
         total = sum(self.chars.values())
-        target, held, size = fraction * total, {}, 0
+        target, size, held = fraction * total, 0, dict[str, tuple[int, int]]()
         for key in keys:
             if size + self.chars[key] <= target and len(held) < len(keys) - 1:
                 held[key], size = (0, self.sizes[key]), size + self.chars[key]

@@ -177,9 +177,9 @@ class Stream:
         return self.bin(index)
 
     def request(self, shards: Sequence[int]) -> bool:
-        if self.produce and (shards != self.asked or time.time() - self.leased > LEASE / 10):
-            self.claim(shards)
-        self.asked = shards
+        before, self.asked = self.asked, shards
+        if self.produce and (shards != before or time.time() - self.leased > LEASE / 10):
+            self.claim(shards, before)
         error = self.error  # read first: the thread may finish a shard, and then fail on the next
         missing = [index for index in shards if not self.shards.path(index).exists()]
         end = self.end or self.shards.end()
@@ -189,12 +189,12 @@ class Stream:
             raise error
         return not missing
 
-    def claim(self, shards: Sequence[int]) -> None:
+    def claim(self, shards: Sequence[int], before: Sequence[int]) -> None:
         """Say which shards this run needs, and delete those that no run does. Other ranks may be a step behind."""
         ahead = [shards[-1] + 1 + i for i in range(AHEAD)]
         wanted = [*shards, *(index % (self.end["index"] + 1) if self.end else index for index in ahead)]
         with self.shards.lock():
-            self.lease.write_text(json.dumps([*self.asked, *wanted]))
+            self.lease.write_text(json.dumps([*before, *wanted]))
             needed, self.leased = {0}, time.time()
             for lease in self.shards.folder.glob("*.lease"):
                 with suppress(FileNotFoundError, ValueError):  # its run has just closed, or was killed in writing it
@@ -212,15 +212,19 @@ class Stream:
 
     def open_reader(self) -> Reader:
         stream = self.part["stream"]
-        if stream["files"]:
-            return make_reader([File(**file) for file in stream["files"]], self.cfg)
-        files = files_of(self.part["source"], self.cfg)
+        files = [File(**file) for file in stream["files"] or []] or files_of(self.part["source"], self.cfg)
         if [file.size for file in files] != stream["sizes"]:
             raise RunError(
                 f"{', '.join(self.part['source'])} has changed since its stream began.\n"
                 "Restore it, or start a new run on a new dataset."
             )
-        return make_reader(files, self.cfg)
+        reader = make_reader(files, self.cfg)
+        if any(file.url for file in files):
+            from prepare.download import Downloader
+
+            reader.downloader = Downloader(reader.cache_dir, reader.patience)
+            reader.downloader.reached = True  # it gave the first part, so silence now is an outage and not a typo
+        return reader
 
     def work(self) -> None:
         """Make the first wanted shard that is missing, and again, going on from the last one where that is nearest."""
@@ -239,7 +243,14 @@ class Stream:
                 reader = reader or self.open_reader()
                 if at != start:
                     making, at = self.shards.make(reader, start, mark), start
-                block, following = next(making)
+                try:
+                    block, following = next(making)
+                except RunError:
+                    if index in self.asked:
+                        raise
+                    at = -1  # nobody needs it yet, and the outage may be over by then
+                    self.wake.wait()
+                    continue
                 if not self.closed:
                     self.shards.save(at, block, following, keep=at in self.wanted)
                 if not following and reader.left_out:
