@@ -4,6 +4,7 @@ Shapes: B sequences, T positions, C width, H heads of size D, V vocabulary.
 """
 
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -30,6 +31,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "llama": {},
     "qwen3": {"qk_norm": True},
+    "jirack": {"window": 512, "tie_embeddings": True},
+    "phimind": {
+        "mixer": "holographic",
+        "mlp": "phi4",
+        "window": 128,
+        "soliton_n_modes": 64,
+        "rg_period": 4,
+        "qk_norm": True,
+        "tie_embeddings": True,
+    },
 }
 
 
@@ -60,15 +71,19 @@ class ModelConfig:
     window: int = 0
     softcap: float = 0.0
     token_shift: int = 0
+    soliton_n_modes: int = 0
+    rg_period: int = 0
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
+        choose("mixer", self.mixer, MIXERS)
+        choose("mlp", self.mlp, MLPS)
         if not self.head_dim and self.n_embd % self.n_head:
             raise indivisible("n_head", self.n_head, "n_embd", self.n_embd)
         self.n_kv_head = self.n_kv_head or self.n_head
         self.head_dim = self.head_dim or self.n_embd // self.n_head
         # A gated MLP has three matrices, so 8/3 of the width costs what GELU's 4 does.
-        gated = 32 * math.ceil(self.n_embd / 12)
+        gated = 64 * math.ceil(self.n_embd / 24)
         self.n_hidden = self.n_hidden or (4 * self.n_embd if self.mlp == "gelu" else gated)
         if self.n_head % self.n_kv_head:
             raise indivisible("n_kv_head", self.n_kv_head, "n_head", self.n_head)
@@ -79,23 +94,25 @@ class ModelConfig:
             )
 
 
+def choose(key: str, name: str, table: dict[str, Any]) -> Any:
+    if name not in table:
+        raise UserError(f"unknown {key} {name}.\n" + f"{suggest(name, table)} Choose from {', '.join(table)}.".strip())
+    return table[name]
+
+
 def indivisible(key: str, value: int, whole_key: str, whole: int) -> UserError:
     nearest = min((n for n in range(1, whole + 1) if whole % n == 0), key=lambda n: abs(n - value))
     return UserError(f"{key}={value} does not divide {whole_key}={whole}.\nTry --{key}={nearest}.")
 
 
-def padded_vocabulary(size: int) -> int:
-    """GPUs multiply faster at round sizes. A small head costs too little for that to matter."""
-    return size if size < 8192 else 64 * math.ceil(size / 64)
-
-
 def model_config(cfg: Config, base: SavedModel | None = None) -> ModelConfig:
     """The model that these settings ask for: a preset's, or `base`'s if the run starts from one."""
     given = {f.name: value for f in fields(ModelConfig) if (value := getattr(cfg, f.name, None)) is not None}
+    if cfg.hrr_local_window is not None:
+        given["window"] = cfg.hrr_local_window
+    given.pop("vocab_size", None)  # only a hint: the tokenizer will say
     if base is None:
-        if cfg.arch not in PRESETS:
-            raise UserError(f"unknown arch {cfg.arch}.\n{suggest(cfg.arch, PRESETS)} Choose from {', '.join(PRESETS)}.")
-        return ModelConfig(**PRESETS[cfg.arch] | given, vocab_size=0)  # the tokenizer will say
+        return ModelConfig(**{"block_size": 128, "vocab_size": 0} | choose("arch", cfg.arch, PRESETS) | given)
     config = ModelConfig(**base.settings)
     context = max(config.block_size, given.pop("block_size"))
     if context > config.block_size and config.positions == "learned":
@@ -127,7 +144,7 @@ def with_history(x: Tensor, n: int, cache: Cache | None, key: Any) -> Tensor:
     """(..., T, C) to (..., n + T, C): x after the n positions before it, which are zero before position 0."""
     x = torch.cat([cache.state[key], x], dim=-2) if cache and key in cache.state else F.pad(x, (0, 0, n, 0))
     if cache:
-        cache.state[key] = x[..., -n:, :].clone()
+        cache.state[key] = x[..., x.size(-2) - n :, :].clone()
     return x
 
 
@@ -137,6 +154,9 @@ class Norm(nn.Module):
         self.centre, self.eps = config.norm == "layer", config.norm_eps
         self.weight = nn.Parameter(torch.empty(size)) if config.norm_gain else None
         self.bias = nn.Parameter(torch.empty(size)) if self.centre and config.bias else None
+
+    def starts(self) -> dict[str, Any]:
+        return {"weight": 1.0}
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = (None if p is None else p.float() for p in (self.weight, self.bias))
@@ -203,8 +223,11 @@ class Attention(nn.Module):
         self.out = nn.Linear(config.n_head * self.head_dim, config.n_embd, config.bias)
 
     def forward(self, x: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
+        return self.out(self.attend(*self.project(x), rope, cache).flatten(2))
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=2)  # (B, T, H, D)
-        return self.out(self.attend(self.q_norm(q), self.k_norm(k), v, rope, cache).flatten(2))
+        return self.q_norm(q), self.k_norm(k), v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
         if rope is not None:
@@ -227,6 +250,104 @@ class Attention(nn.Module):
         return y.transpose(1, 2)
 
 
+def fading_sum(writes: Tensor, rate: Tensor, before: Tensor | None) -> Tensor:
+    """S[t] = exp(-rate) S[t-1] + writes[t] for all t at once. writes is (B, H, T, D), and `before`, S[-1], has T = 1."""
+    T = writes.size(2)
+    size = min(64, T)
+    chunks = math.ceil(T / size)
+
+    def fades(count: int, stride: int) -> Tensor:  # (H, count, count): what is left at i of a write at j
+        i = torch.arange(count, device=rate.device) * stride
+        return (-rate[:, None, None] * (i[:, None] - i).clamp(min=0)).exp().tril()
+
+    fade = fades(size + 1, 1)[:, None]
+    within = fade[..., 1:, 1:] @ F.pad(writes, (0, 0, 0, chunks * size - T)).unflatten(2, (chunks, size))
+    before = torch.zeros_like(writes[:, :, :1]) if before is None else before
+    entering = fades(chunks, size) @ torch.cat([before, within[:, :, :-1, -1]], dim=2)  # S before each chunk
+    return torch.addcmul(within, fade[..., 1:, :1], entering[:, :, :, None]).flatten(2, 3)[:, :, :T]
+
+
+class HolographicAttention(Attention):
+    """Φ-Mind's mixer: local attention, plus a fading memory of constant size for what lies beyond the window.
+
+    A head's vector is D/2 complex numbers, as in Plate's holographic reduced representations, where binding is a
+    product. Each value is bound to the *previous* query, so that meeting a token again recalls what followed it.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.spans = math.log((config.window or config.block_size) / 2), math.log(config.block_size)
+        self.gates = nn.Parameter(torch.empty(2 * config.n_head, config.n_embd))  # to write, and to read
+        self.log_span = nn.Parameter(torch.empty(config.n_head))  # of the positions over which a write fades
+        self.read_gain = nn.Parameter(torch.empty(config.n_head, config.head_dim))
+
+    def starts(self) -> dict[str, Any]:
+        return {"log_span": torch.linspace(*self.spans, len(self.log_span)), "read_gain": 0.1}
+
+    def forward(self, x: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
+        q, k, v = self.project(x)
+        values = v.repeat_interleave(q.size(2) // v.size(2), dim=2)
+        write, read = F.linear(x, self.gates).float().sigmoid()[..., None].chunk(2, dim=2)  # (B, T, H, 1)
+        with torch.autocast(x.device.type, enabled=False):  # sums over thousands of positions need fp32
+            recalled = self.recall(q.float().transpose(1, 2), (write * values).transpose(1, 2), cache).transpose(1, 2)
+        recalled = read * self.read_gain * F.rms_norm(recalled, recalled.shape[-1:], eps=1e-6)
+        return self.out((self.attend(q, k, v, rope, cache) + recalled).flatten(2))
+
+    def recall(self, q: Tensor, v: Tensor, cache: Cache | None) -> Tensor:
+        """(B, H, T, D) in and out, real parts first. In real arithmetic, since the compiler has no other."""
+        q = q.unflatten(-1, (2, -1))
+        phases = (q * (q.square().sum(dim=-2, keepdim=True) + 0.01).rsqrt()).flatten(-2)
+        (a, b), (c, d) = with_history(phases, 1, cache, (self, "q"))[:, :, :-1].chunk(2, -1), v.chunk(2, -1)
+        bound = torch.cat([a * c - b * d, a * d + b * c], dim=-1)
+        memory = fading_sum(bound, (-self.log_span.float()).exp(), cache.state.get(self) if cache else None)
+        if cache:
+            cache.state[self] = memory[:, :, -1:].clone()
+        (a, b), (c, d) = phases.chunk(2, -1), memory.chunk(2, -1)
+        return torch.cat([a * c + b * d, a * d - b * c], dim=-1)  # times the conjugate, which unbinds
+
+
+class SolitonFilter(nn.Module):
+    """Φ-Mind's sense of position: each mode looks back through a sech² pulse of learned lag and width."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.window, modes = config.window or config.block_size, config.soliton_n_modes
+        self.norm = Norm(config, config.n_embd)
+        self.down, self.out = nn.Linear(config.n_embd, modes, False), nn.Linear(modes, config.n_embd, False)
+        self.log_lag, self.log_width = (nn.Parameter(torch.empty(modes)) for _ in range(2))
+
+    def starts(self) -> dict[str, Any]:
+        log_lag = torch.linspace(0, math.log(self.window / 2), len(self.log_lag))
+        return {"log_lag": log_lag, "log_width": log_lag - math.log(2)}
+
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+        z = with_history(self.down(self.norm(x)), self.window - 1, cache, self)
+        lags = torch.arange(self.window - 1, -1, -1, device=x.device)
+        y = 2 * (lags - self.log_lag.float().exp()[:, None]) / self.log_width.float().exp()[:, None]
+        kernels = (F.logsigmoid(y) + F.logsigmoid(-y)).softmax(dim=1)  # (M, W): sech², summing to 1
+        return self.out(F.conv1d(z.mT, kernels[:, None], groups=len(kernels)).mT)
+
+
+class CoarseGraining(nn.Module):
+    """Φ-Mind's renormalisation-group mixing: the means of the last 2, 4, 8 and 16 positions, weighed by channel."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.norm = Norm(config, config.n_embd)
+        self.shares = nn.Parameter(torch.empty(4, config.n_embd))
+        self.out = nn.Linear(config.n_embd, config.n_embd, False)
+
+    def starts(self) -> dict[str, Any]:
+        return {"shares": 0.25}
+
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+        means, mixed = with_history(self.norm(x), 15, cache, self), torch.zeros_like(x)
+        for level, share in enumerate(self.shares):
+            means = (means[:, 2**level :] + means[:, : -(2**level)]) / 2
+            mixed = torch.addcmul(mixed, share, means[:, -x.size(1) :])
+        return self.out(mixed)
+
+
 class SwiGLU(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -236,6 +357,20 @@ class SwiGLU(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gate, value = self.up(x).chunk(2, dim=-1)
         return self.out(F.silu(gate) * value)
+
+
+class Phi4MLP(SwiGLU):
+    """Φ-Mind's: the gate is the flow of the double well dφ/ds = φ - φ³, run for a learned time s a channel."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.flow_time = nn.Parameter(torch.empty(config.n_hidden))
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = self.up(x).chunk(2, dim=-1)
+        y = gate * self.flow_time.float().exp()
+        phi = y * (1 + y * y).rsqrt()
+        return self.out(value * gate * (1 + phi) / 2)
 
 
 class GeluMLP(nn.Module):
@@ -252,13 +387,14 @@ class GeluMLP(nn.Module):
         return self.out(0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
 
 
-MIXERS: dict[str, type[nn.Module]] = {"attention": Attention}
-MLPS: dict[str, type[nn.Module]] = {"swiglu": SwiGLU, "gelu": GeluMLP}
+MIXERS: dict[str, type[nn.Module]] = {"attention": Attention, "holographic": HolographicAttention}
+MLPS: dict[str, type[nn.Module]] = {"swiglu": SwiGLU, "gelu": GeluMLP, "phi4": Phi4MLP}
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, number: int) -> None:
         super().__init__()
+        self.coarse = CoarseGraining(config) if config.rg_period and number % config.rg_period == 0 else None
         self.mixer_norm, self.mixer_shift = Norm(config, config.n_embd), TokenShift(config)
         self.mixer = MIXERS[config.mixer](config)
         self.mlp_norm, self.mlp_shift = Norm(config, config.n_embd), TokenShift(config)
@@ -266,6 +402,8 @@ class Block(nn.Module):
         self.drop = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
+        if self.coarse:
+            x = x + self.drop(self.coarse(x, cache))
         x = x + self.drop(self.mixer(self.mixer_shift(self.mixer_norm(x), cache), rope, cache))
         return x + self.drop(self.mlp(self.mlp_shift(self.mlp_norm(x), cache)))
 
@@ -316,8 +454,9 @@ class Transformer(nn.Module):
         V, C = config.vocab_size, config.n_embd
         self.embed = nn.Parameter(torch.empty(V, C))
         self.place = nn.Parameter(torch.empty(config.block_size, C)) if config.positions == "learned" else None
+        self.soliton = SolitonFilter(config) if config.soliton_n_modes else None
         self.shift, self.drop = TokenShift(config), nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+        self.blocks = nn.ModuleList(Block(config, 1 + i) for i in range(config.n_layer))
         self.norm = Norm(config, C)
         self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(V, C))
 
@@ -330,6 +469,8 @@ class Transformer(nn.Module):
         x = F.embedding(ids, self.embed).float()  # the residual stream stays in fp32
         if self.place is not None:
             x = x + F.embedding(positions, self.place)
+        if self.soliton:
+            x = x + self.soliton(x, cache)
         rope = rotation(self.config, positions) if self.config.positions == "rope" else None
         x = self.drop(self.shift(x, cache))
         for block in self.blocks:
@@ -360,8 +501,10 @@ class Transformer(nn.Module):
         """
         generator = torch.Generator().manual_seed(seed)
         for name, parameter in self.named_parameters():
-            if parameter.ndim == 1:
-                yield name, torch.full(parameter.shape, float(name.endswith("norm.weight")))
+            owner, _, key = name.rpartition(".")
+            starts = getattr(self.get_submodule(owner), "starts", dict)()  # a module may choose its own
+            if key in starts or parameter.ndim == 1:
+                yield name, torch.zeros(parameter.shape) + starts.get(key, 0)
                 continue
             if not unit_scale or (name in ("embed", "place") and self.head is None):
                 std = 0.02 / math.sqrt(2 * len(self.blocks)) if name.endswith("out.weight") else 0.02
@@ -370,6 +513,11 @@ class Transformer(nn.Module):
             else:
                 std = 1.0 if name in ("embed", "place") else parameter.size(1) ** -0.5
             yield name, torch.randn(parameter.shape, generator=generator).mul_(std)
+
+    def reach(self) -> int:
+        """How many positions one cache can read. Windows with rotary positions slide on for ever."""
+        c = self.config
+        return sys.maxsize if 0 < c.window < c.block_size and c.positions == "rope" else c.block_size
 
     def count_parameters(self) -> int:
         return sum(p.numel() for p in self.parameters())
@@ -381,8 +529,12 @@ class Transformer(nn.Module):
         return 6 * matrices + 12 * c.n_layer * c.n_head * c.head_dim * min(T, c.window or T)
 
 
-def empty_model(config: ModelConfig) -> Transformer:
-    """A model without storage: shard it, give it a device with `to_empty`, then fill it with `load_tensors`."""
+def empty_model(config: ModelConfig, tokens: int = 0) -> Transformer:
+    """A model without storage: shard it, give it a device with `to_empty`, then fill it with `load_tensors`.
+
+    A new one gets room for this many `tokens`: a round number if they are many, since GPUs multiply those faster.
+    """
+    config = replace(config, vocab_size=config.vocab_size or (tokens if tokens < 8192 else 64 * math.ceil(tokens / 64)))
     with torch.device("meta"):
         return Transformer(config)
 

@@ -103,6 +103,7 @@ def build_optimizer(model: nn.Module, cfg: Config) -> MuonAdamW:
         "hidden": muon | {"lr": cfg.muon_lr} if cfg.optimizer == "muon" else adam | {"lr": cfg.learning_rate},
         "embedding": adam | {"lr": cfg.embedding_lr},
         "head": adam | {"lr": cfg.head_lr},
+        "table": adam | {"lr": cfg.head_lr, "weight_decay": 0.0},  # gates and gains that happen to have two axes
         "vector": adam | {"lr": cfg.vector_lr, "weight_decay": 0.0},
     }
     members = defaultdict(list)
@@ -110,7 +111,7 @@ def build_optimizer(model: nn.Module, cfg: Config) -> MuonAdamW:
         if name in ("embed", "place", "head"):  # a tied embedding is also the head, and needs the head's care
             members["embedding" if name != "head" and model.head is not None else "head"].append((name, p))
         else:
-            members["hidden" if p.ndim == 2 else "vector"].append((name, p))
+            members["vector" if p.ndim == 1 else "hidden" if name.endswith(".weight") else "table"].append((name, p))
     return MuonAdamW(
         [groups[kind] | {"params": named, "peak_lr": groups[kind]["lr"]} for kind, named in members.items()]
     )

@@ -42,7 +42,7 @@ def generate(
     model: Transformer, prompt: list[int], cfg: Config, generator: torch.Generator, vocab_size: int, count: int = 1
 ) -> Iterator[list[int]]:
     """Yield the next token of each of `count` samples, max_new_tokens times. Ids from `vocab_size` on are padding."""
-    context = model.config.block_size
+    context = model.reach()
     tokens = unread = torch.tensor([prompt[-context:]] * count, device=generator.device)
     cache = Cache(min(context, len(prompt) + cfg.max_new_tokens))
     for _ in range(cfg.max_new_tokens):

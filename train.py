@@ -25,11 +25,12 @@ from harness.defaults import unit_scale
 from harness.devices import seed_everything, to_device
 from harness.errors import is_main, run_command
 from harness.metrics import strict
+from harness.plan import guess_vocabulary
 from harness.run import Run, open_run
 from harness.scoring import score_text
 from harness.settings import Config
 from harness.tensors import load_tensors
-from model import ModelConfig, Transformer, empty_model, model_config, padded_vocabulary
+from model import Transformer, empty_model, model_config
 from optim import MuonAdamW, build_optimizer, clip_gradients, schedule, set_learning_rates
 from prepare import check_source, open_corpus
 from prepare.excerpts import read_excerpts
@@ -41,6 +42,8 @@ def train(cfg: Config) -> dict[str, Any]:
     with open_run(cfg) as run:  # the device, the processes, the folder's lock and any checkpoint
         config = model_config(run.cfg, run.base)
         cfg = run.settle(asdict(config))
+        if cfg.dry_run:
+            return run.plan(empty_model(config, config.vocab_size or guess_vocabulary(cfg)))
         check_source(cfg)
         texts = run.world.on_main(partial(read_excerpts, cfg))
         with closing(run.load_corpus(open_corpus)) as corpus:
@@ -48,9 +51,9 @@ def train(cfg: Config) -> dict[str, Any]:
                 return result
             for text in [*cfg.prompts, *texts.values()]:
                 corpus.tokenizer.check(text)  # a character that it lacks is refused now, not hours from now
-            if not run.base:
-                config.vocab_size = padded_vocabulary(corpus.tokenizer.vocab_size)
-            model = build_model(run, config)
+            model = empty_model(config, corpus.tokenizer.vocab_size)
+            run.plan(model)
+            fill_model(run, model)
             if cfg.eval_only:
                 with parallel.inference(model), run.autocast():
                     return evaluate(run, model, corpus)
@@ -60,16 +63,14 @@ def train(cfg: Config) -> dict[str, Any]:
                 return run.finish()
 
 
-def build_model(run: Run, config: ModelConfig) -> Transformer:
-    """Sharded before it has storage, and filled a tensor at a time, so that no process needs room for all of it."""
-    model, saved = empty_model(config), run.checkpoint or run.base
+def fill_model(run: Run, model: Transformer) -> None:
+    """Shard it before it has storage, and fill it a tensor at a time, so that no process needs room for all of it."""
     if run.sharded:
         parallel.shard(model, run.world, run.dtype)
     model.to_empty(device=run.world.device)
-    load_tensors(
-        model.state_dict(), saved.weights() if saved else model.initial_weights(run.cfg.seed, unit_scale(run.cfg))
-    )
-    return model
+    saved = run.checkpoint or run.base
+    weights = saved.weights() if saved else model.initial_weights(run.cfg.seed, unit_scale(run.cfg))
+    load_tensors(model.state_dict(), weights)
 
 
 def loop(run: Run, model: Transformer, optimizer: MuonAdamW, corpus: Corpus, texts: dict[str, str]) -> None:
@@ -159,12 +160,11 @@ def evaluate(run: Run, model: Transformer, corpus: Corpus) -> dict[str, float]:
 
 def perplexities(run: Run, model: Transformer, corpus: Corpus, text: str) -> dict[str, float]:
     """An export has no softcap, so a capped model is scored both ways."""
-    scores = {}
-    for key, model.softcap in [("exported_perplexity", 0.0)] * bool(model.softcap) + [("perplexity", model.softcap)]:
-        scored = score_text(
-            model, corpus.tokenizer, text, corpus.block_size, run.world.device, run.batch_size, run.stop.check
-        )
-        scores[key] = scored["perplexity"]
+    caps = {"exported_perplexity": 0.0} if model.softcap else {}
+    scores, sizes = {}, (corpus.block_size, run.world.device, run.batch_size)
+    for key, cap in (caps | {"perplexity": model.softcap}).items():
+        model.softcap = cap
+        scores[key] = score_text(model, corpus.tokenizer, text, *sizes, run.stop.check)["perplexity"]
     return scores
 
 

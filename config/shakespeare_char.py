@@ -8,6 +8,7 @@ val_fraction = 0.1
 n_layer = 4
 n_head = 4
 n_embd = 128
+n_hidden = 320  # 0.77M parameters, to nanoGPT's 0.80M
 block_size = 64
 rope_theta = 100  # so short a context would leave most of the default's slow waves idle
 token_shift = 2  # the largest single gain on characters; it has no Hugging Face form

@@ -34,6 +34,7 @@ DISPLACES = {
     "warmup_fraction": ["warmup_iters"],
     "min_lr_fraction": ["min_lr"],
     "lr_decay_iters": ["schedule"],
+    "window": ["hrr_local_window"],
     "n_embd": ["n_hidden", "head_dim"],
 }
 

@@ -64,9 +64,11 @@ def micro_batches(cfg: Config, processes: int) -> tuple[int, int]:
     return cfg.batch_size, count
 
 
-def planned_steps(cfg: Config, rows_per_step: int, block_size: int, epoch_rows: int) -> int:
+def planned_steps(cfg: Config, rows_per_step: int, block_size: int, epoch_rows: int | None) -> int:
     if cfg.total_tokens:
         steps = math.ceil(cfg.total_tokens / (rows_per_step * block_size))
     else:
         steps = DEFAULT_STEPS if cfg.max_iters is None else cfg.max_iters
-    return min(steps, max(1, int(cfg.max_epochs * epoch_rows / rows_per_step))) if cfg.max_epochs else steps
+    return (
+        min(steps, max(1, int(cfg.max_epochs * epoch_rows / rows_per_step))) if cfg.max_epochs and epoch_rows else steps
+    )

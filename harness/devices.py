@@ -27,7 +27,7 @@ def pick_device(name: str | None) -> torch.device:
     kind, _, number = (name or present[0]).partition(":")
     if kind not in counts or (number and not number.isdigit()):
         raise UserError(f"unknown device {name}.\nUse cpu, cuda, cuda:N or mps.")
-    index = int(number or (os.environ.get("LOCAL_RANK", 0) if kind == "cuda" else 0))
+    index = int(number or (os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else 0))
     if index >= counts[kind]:
         cure = "Start no more processes than there are GPUs" if many and counts[kind] else f"Pass --device={present[0]}"
         raise UserError(
@@ -40,6 +40,18 @@ def pick_device(name: str | None) -> torch.device:
     return torch.device(kind, index)
 
 
+def planned_device(name: str | None) -> torch.device:
+    """The same for a plan, where a machine with no GPU may stand in for one that has."""
+    return torch.device("cuda") if name == "cuda" and not torch.cuda.device_count() else pick_device(name)
+
+
+def memory_bytes(device: torch.device) -> float | None:
+    """What each process has to itself: a GPU's memory, or its share of the machine's. None if it is not here."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory if torch.cuda.device_count() else None
+    return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 def has_fast_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
@@ -48,7 +60,7 @@ def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:
     """The precision of matrix products. Weights that are being trained stay in fp32."""
     if device.type != "cuda":
         return getattr(torch, name or "float32")
-    if name in ("float32", "float16") or has_fast_bf16(device):
+    if name in ("float32", "float16") or not torch.cuda.device_count() or has_fast_bf16(device):
         return getattr(torch, name or "bfloat16")
     tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
     warn(f"this GPU has no bf16; using {'fp16 with loss scaling' if tensor_cores else 'fp32'}")

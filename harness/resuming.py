@@ -89,7 +89,7 @@ def check_same_model(checkpoint: Checkpoint, cfg: Config, model: dict[str, Any])
     """Refuse what the saved tensors and data position cannot serve."""
     old = checkpoint.settings | checkpoint.state["settings"]
     differences = changes(old, model | asdict(cfg))
-    fixed = [*(["optimizer"] if cfg.pretrained else ["optimizer", "arch"]), *model]
+    fixed = [*(["optimizer"] if cfg.pretrained else ["optimizer", "arch", "hrr_local_window"]), *model]
     if named := [
         differences[key] for key in fixed if key in differences and key not in ("dropout", "softcap", "vocab_size")
     ]:

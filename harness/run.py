@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from harness import checkpoints, defaults, devices, parallel, resuming, runs
+from harness import checkpoints, defaults, devices, parallel, plan, resuming, runs
 from harness.checkpoints import Checkpoint, Progress
 from harness.cli import FIELDS, check_config
 from harness.errors import RunError, UserError, note, warn
@@ -29,6 +29,12 @@ from harness.tensors import load_tensors, local_rows, stored_tensors
 def open_run(cfg: Config) -> Iterator["Run"]:
     cfg = check_config(cfg)
     folder = Path(cfg.out_dir or "out/default").expanduser()
+    if cfg.dry_run:  # it may be planning for another machine, so the device and the processes need not be here
+        size = cfg.processes or int(os.environ.get("WORLD_SIZE", "1"))
+        yield Run(cfg, folder, World(devices.planned_device(cfg.device), size=size), None)
+        return
+    if cfg.expandable_segments:  # read when CUDA starts
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     with join_world(devices.pick_device(cfg.device), cfg.backend) as world, resuming.lock_run(folder, world):
         yield Run(cfg, folder, world, world.on_main(lambda: resuming.find_checkpoint(folder, cfg)))
 
@@ -46,10 +52,12 @@ class Run:
         self.rows_per_step = self.batch_size * micro_batches
         self.sharded = cfg.fsdp and world.size > 1
         self.dtype = devices.pick_dtype(cfg.dtype, world.device)
-        self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16 and not cfg.dry_run)
         self.progress = Progress(**checkpoint.state["progress"]) if checkpoint else Progress()
         self.saved = (self.progress.step, self.progress.reviewed) if checkpoint else None
         self.improved = False
+        self.epoch_rows: int | None = None  # these two wait for the corpus
+        self.planned_steps = defaults.planned_steps(cfg, self.rows_per_step, self.block_size, None)
         self.report, self.stop = Report(folder, world, self.progress), Stop(world)
 
     def autocast(self) -> Any:
@@ -57,14 +65,15 @@ class Run:
 
     def settle(self, model: dict[str, Any]) -> Config:
         """Fill in the settings that follow from the model's, and make the checks that need no data."""
-        shape = {key: value for key, value in model.items() if key in FIELDS and key != "block_size"}
+        shape = {
+            key: value for key, value in model.items() if key in FIELDS and key not in ("block_size", "vocab_size")
+        }
         self.cfg = defaults.with_rates(replace(self.cfg, **shape), model["n_embd"])
         if self.checkpoint:
             resuming.check_same_model(self.checkpoint, self.cfg, model)
         self.obstacles = obstacles(model)
         if self.cfg.export_interval and self.obstacles:
             raise UserError(f"this model cannot be exported: {'; '.join(self.obstacles)}.\nPass --export_interval=0.")
-        devices.configure(self.world.device, self.cfg.deterministic)
         return self.cfg
 
     def load_corpus(self, open_corpus: Callable[..., Any]) -> Any:
@@ -112,14 +121,17 @@ class Run:
     def training(self, model: Any, optimizer: Any) -> Iterator[None]:
         cfg, world, progress = self.cfg, self.world, self.progress
         self.model, self.optimizer = model, optimizer
+        devices.configure(world.device, cfg.deterministic)
         if self.checkpoint:
             load_tensors(optimizer.tensors(), stored_tensors(self.checkpoint.folder, "optimizer"))
             if self.checkpoint.state["scaler"]:
                 self.scaler.load_state_dict(self.checkpoint.state["scaler"])
             resuming.warn_of_changes(self.checkpoint, cfg)
-        self.announce()
-        flops = model.flops_per_token(self.block_size)
-        compiled = parallel.should_compile(cfg.compile, world.device, flops * self.planned_tokens())
+        flops, tokens = (
+            model.flops_per_token(self.block_size),
+            self.planned_steps * self.rows_per_step * self.block_size,
+        )
+        compiled = parallel.should_compile(cfg.compile, world.device, flops * tokens)
         parallel.speed_up(model, cfg.activation_checkpointing, compiled)
         self.replica = (
             parallel.replicate(model) if world.size > 1 and not self.sharded else model
@@ -146,24 +158,23 @@ class Run:
                 self.report.plot()
                 raise
 
-    def planned_tokens(self) -> int:
-        return self.planned_steps * self.rows_per_step * self.block_size
-
-    def announce(self) -> None:
-        cfg, epochs = self.cfg, self.planned_steps * self.rows_per_step / self.epoch_rows
-        where = f"{self.world.size} × " * (self.world.size > 1) + devices.device_name(self.world.device)
-        note(f"{self.folder}: {self.model.count_parameters():,} parameters, {cfg.optimizer}, on {where}")
-        note(
-            f"{self.last_step:,} steps of {self.rows_per_step * self.block_size:,} tokens: {epochs:.2f} passes over the data"
+    def plan(self, model: Any) -> dict[str, Any]:
+        """Say what the run will need, before any weight takes up room."""
+        cfg, device = self.cfg, self.world.device
+        planner = plan.Planner(model, device.type, self.dtype, self.block_size)
+        needs = planner.plan(
+            cfg, self.world.size, self.planned_steps, self.epoch_rows and self.epoch_rows * self.block_size
         )
-        if epochs > 4:
-            warn(
-                f"the run goes over its data {epochs:,.1f} times and may learn it by heart; --max_epochs=4 would end it sooner"
-            )
+        plan.announce(planner, needs, cfg, devices.memory_bytes(device), self.folder)
         if self.obstacles:
-            note(f"not exportable to Hugging Face: {'; '.join(self.obstacles)}")
+            note(f"  not exportable to Hugging Face: {'; '.join(self.obstacles)}")
         else:
-            note("exportable to Hugging Face" + ", but without its softcap" * bool(cfg.softcap))
+            note("  exportable to Hugging Face" + ", but without its softcap" * bool(cfg.softcap))
+        if self.epoch_rows and (passes := self.planned_steps * self.rows_per_step / self.epoch_rows) > 4:
+            warn(
+                f"{passes:,.1f} passes over the data, which it may learn by heart. --max_epochs=4 would end it sooner."
+            )
+        return needs
 
     def take_over_folder(self) -> None:
         """The first change to a used folder, made only once everything has loaded."""

@@ -29,6 +29,7 @@ batch = section("Batch")
 rates = section("Optimizer", names_run=True)
 watch = section("Evaluating and logging")
 machine = section("Machine")
+planning = section("Planning")
 sampling = section("Sampling")
 tools = section("Tools")
 
@@ -70,7 +71,9 @@ class Config:
     )
     show: int = data(0, "for prepare: print the first N documents of each split (-1: all)", least=-1, names_run=False)
 
-    arch: str = model("gpt", "a preset of the settings below, from PRESETS in model.py: gpt, gpt2, llama, qwen3")
+    arch: str = model(
+        "gpt", "a preset of the settings below, from PRESETS in model.py: gpt, gpt2, llama, qwen3, jirack, phimind"
+    )
     block_size: int | None = model(None, "context length in tokens; unset, 128, or up to 1024 with init_from", least=1)
     n_layer: int | None = model(None, "blocks; unset, 4", least=1)
     n_head: int | None = model(None, "attention heads; unset, 4", least=1)
@@ -79,11 +82,16 @@ class Config:
     head_dim: int | None = model(None, "the size of a head; unset, n_embd / n_head", least=1)
     n_hidden: int | None = model(None, "the MLP's width; unset, 4 n_embd for GELU and about 8/3 for SwiGLU", least=1)
     bias: bool | None = model(None, "biases in linear layers and LayerNorm; unset, only for gpt2")
-    tie_embeddings: bool | None = model(None, "the head shares the embedding's weights; unset, only for gpt2")
+    tie_embeddings: bool | None = model(None, "the head shares the embedding's weights; unset, the preset's")
     rope_theta: float | None = model(None, "the base of rotary positions; unset, 10,000", above=0)
-    window: int | None = model(None, "each position attends to this many (0: all); unset, 0", least=0)
+    window: int | None = model(None, "each position attends to this many (0: all); unset, the preset's", least=0)
     softcap: float | None = model(None, "squash logits to within this size (0: off); unset, 0", least=0)
     token_shift: int | None = model(None, "mix in this many earlier positions (not exportable); unset, 0", least=0)
+    mixer: str | None = model(None, "what mixes positions, from MIXERS in model.py; unset, the preset's")
+    mlp: str | None = model(None, "what mixes channels, from MLPS in model.py; unset, the preset's")
+    hrr_local_window: int | None = model(None, "Φ-Mind's name for window", least=1)
+    soliton_n_modes: int | None = model(None, "modes of the soliton filter (0: none); unset, 64 for phimind", least=0)
+    rg_period: int | None = model(None, "layers to each coarse-graining (0: none); unset, 4 for phimind", least=0)
     dropout: float = model(0.0, "dropout rate", least=0, below=1)
 
     max_iters: int | None = length(None, "optimizer steps; unset, from total_tokens, or 600", least=0)
@@ -142,7 +150,12 @@ class Config:
     activation_checkpointing: bool = machine(False, "recompute each block in the backward pass, to save memory")
     fsdp: bool = machine(False, "shard weights, gradients and optimizer state over the processes")
     backend: str | None = machine(None, "the torch.distributed backend; unset, nccl on CUDA and gloo elsewhere")
+    expandable_segments: bool = machine(False, "let CUDA's allocator grow its blocks, against fragmentation")
     deterministic: bool = machine(False, "repeatable kernels on a GPU (a CPU run always is)")
+
+    dry_run: bool = planning(False, "print the plan as JSON and exit, without reading data or building weights")
+    processes: int | None = planning(None, "for dry_run: plan for this many; unset, those that are running", least=1)
+    vocab_size: int | None = planning(None, "for dry_run: the tokenizer's size, where its name does not tell", least=1)
 
     start: str = sampling("", "the prompt, or FILE:path; empty starts a new document")
     num_samples: int = sampling(1, "samples to draw", least=1)

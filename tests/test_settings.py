@@ -125,8 +125,18 @@ def test_bundled_configs_leave_the_machine_and_the_folders_alone(path):
     assert not cli.read_config(f"config/{path.name}").keys() & {"dataset", "out_dir", "device", "dtype"}
 
 
-@pytest.mark.parametrize(("name", "vocab_size", "millions"), [("fineweb", 50304, 114), ("gpt2", 50304, 124)])
+@pytest.mark.parametrize(
+    ("name", "vocab_size", "millions"),
+    [
+        ("fineweb", 50304, 114),
+        ("gpt2", 50304, 124),
+        ("phimind_tiny", 65536, 23),
+        ("phimind_small", 65536, 73),
+        ("phimind_base", 65536, 275),
+        ("jirack_1b", 50257, 1177),
+        ("jirack_7b", 32000, 6607),
+    ],
+)
 def test_bundled_models_have_their_stated_sizes(name, vocab_size, millions):
     config = model_config(cli.parse_args([name]))
-    config.vocab_size = vocab_size
-    assert round(empty_model(config).count_parameters() / 1e6) == millions
+    assert round(empty_model(config, vocab_size).count_parameters() / 1e6) == millions

@@ -10,6 +10,7 @@ COMMANDS = {
     "prepare": ("prepare", "write token bins only"),
     "evaluate": ("tools.evaluate", "score a model on a text or a task"),
     "export": ("tools.export", "write a Hugging Face model folder"),
+    "sweep": ("tools.sweep", "train a grid of corpora and tokenizers"),
     "plot": ("tools.plot", "overlay runs' curves"),
 }
 
