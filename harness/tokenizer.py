@@ -105,7 +105,8 @@ class Tokenizer:
             import tiktoken
 
             ranks = {piece: id for id in self.vocabulary.values() if (piece := self.piece(id))}
-            return tiktoken.Encoding(self.name, pat_str=self.tiktoken_pattern, mergeable_ranks=ranks, special_tokens={})
+            markers = {token: self.vocabulary[token] for token in self.controls}  # with none, it is twice as slow
+            return tiktoken.Encoding("", pat_str=self.tiktoken_pattern, mergeable_ranks=ranks, special_tokens=markers)
         spec, controls = json.loads(self.spec), set(self.controls)
         for token in spec["added_tokens"]:
             token["special"] = token["content"] in controls

@@ -9,14 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from data import token_dtype
-from harness.chat import chat_format
+from harness.chat import Rendered, chat_format
 from harness.errors import UserError
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
 from prepare.pieces import Piece
 
 LOSS, START, PADDING = 1, 2, 4  # the bits of a .mask byte: carries loss, starts a document, fills up a row
-Encoded = tuple[np.ndarray, np.ndarray | None]  # a piece's ids, and for a chat which of them carry loss
+
+
+class Encoded(NamedTuple):
+    piece: Piece
+    ids: np.ndarray
+    loss: np.ndarray | bool = True  # for a chat, which ids carry it
 
 
 class Block(NamedTuple):
@@ -40,31 +45,36 @@ class Encoder:
         self.closing = np.array([] if eos is None else [eos], np.uint32)
 
     def encode(self, pieces: Sequence[Piece]) -> Block:
+        return self.assemble(self.tokenize(pieces))
+
+    def tokenize(self, pieces: Sequence[Piece]) -> list[Encoded]:
+        """The slow half. It changes nothing, so several threads may be at it."""
         if self.room <= 0:
-            pieces = []
+            return []
         texts = iter(self.tokenizer.encode_arrays([self.text_of(piece) for piece in pieces if not piece.messages]))
-        chats = iter(self.encode_chats([piece for piece in pieces if piece.messages]))
-        sequences: list[Encoded] = []
-        for piece in pieces:
-            ids, loss = next(chats) if piece.messages else (self.wrap(piece, next(texts)), None)
-            if len(ids) + len(self.closing) * (not piece.last) > self.room:
-                if piece.messages and self.counts["documents"]:
-                    self.room = 0
-                    break
-                if not piece.messages:
-                    piece = replace(piece, text=piece.text[: self.fit(piece, self.room)], last=True)
-                    ids = self.wrap(piece, self.tokenizer.encode_arrays([self.text_of(piece)])[0])
-                    ids = ids if piece.text else ids[:0] if piece.first else self.closing
-                self.room = 0
-            if len(ids):
-                sequences.append((ids, loss))
-                self.room -= len(ids)
-                self.counts["documents"] += piece.first
-                self.counts["chars"] += len(piece.text)
-                self.counts["bytes"] += len(piece.text.encode(errors="surrogatepass"))
+        talks = [self.render(piece) for piece in pieces if piece.messages]
+        chats = iter(chat_format(self.tokenizer).encode(talks) if talks else [])
+        return [
+            Encoded(piece, *next(chats)) if piece.messages else Encoded(piece, self.wrap(piece, next(texts)))
+            for piece in pieces
+        ]
+
+    def assemble(self, encoded: Sequence[Encoded]) -> Block:
+        """The other half, which takes the batches in order: as much as there is room for, counted and joined."""
+        sequences = []
+        for item in encoded:
             if self.room <= 0:
                 break
-        block = self.pack(sequences) if self.row else Block(join([ids for ids, _ in sequences]), np.empty(0, np.uint8))
+            item = self.admit_chat(item) if item.piece.messages else self.admit_text(item)
+            if len(item.ids):
+                sequences.append(item)
+                self.room -= len(item.ids)
+                self.counts["documents"] += item.piece.first
+                self.counts["chars"] += len(item.piece.text)
+                self.counts["bytes"] += len(item.piece.text.encode(errors="surrogatepass"))
+        block = (
+            self.pack(sequences) if self.row else Block(join([item.ids for item in sequences]), np.empty(0, np.uint8))
+        )
         padding = int(np.count_nonzero(block.mask & PADDING))
         self.counts["tokens"] += len(block.tokens) - padding
         self.counts["padding"] += padding
@@ -79,38 +89,44 @@ class Encoder:
     def wrap(self, piece: Piece, ids: np.ndarray) -> np.ndarray:
         return np.concatenate([self.opening[: int(piece.first)], ids, self.closing[: int(piece.last)]])
 
-    def fit(self, piece: Piece, room: float) -> int:
-        """How many of the piece's characters fit in this many tokens, with the markers around them."""
-        room -= len(self.opening) * piece.first + len(self.closing)
-        sizes = range(1, len(piece.text) + 1)
-        return bisect_left(sizes, True, key=lambda size: len(self.tokenizer.encode(piece.text[:size])) > room)
+    def render(self, piece: Piece) -> Rendered:
+        format = chat_format(self.tokenizer)
+        try:
+            return format.render(piece.messages or [])
+        except UserError as error:
+            if self.cfg.on_bad_record == "error":
+                raise UserError(f"{piece.where}: {error} Or pass --on_bad_record=skip.") from None
+            return "", []
 
-    def encode_chats(self, pieces: Sequence[Piece]) -> list[Encoded]:
-        """Each chat, cut to fit a row. One that is left out has no ids."""
-        if not pieces:
-            return []
-        format, rendered = chat_format(self.tokenizer), []
-        for piece in pieces:
-            try:
-                rendered.append(format.render(piece.messages or []))
-            except UserError as error:
-                if self.cfg.on_bad_record == "error":
-                    raise UserError(f"{piece.where}: {error} Or pass --on_bad_record=skip.") from None
-                rendered.append(("", []))
-        sequences: list[Encoded] = []
-        for ids, answers in format.encode(rendered):
-            loss, row = answers | (self.cfg.train_on == "all"), self.row or len(ids)
-            usable = loss[1:row].any()
-            outcome = "refused" if not len(ids) else "dropped" if not usable else "cut" if len(ids) > row else "whole"
-            self.counts[f"chats_{outcome if self.row else 'as_text'}"] += 1
-            sequences.append((ids[: row * usable], loss[: row * usable]))
-        return sequences
+    def admit_text(self, item: Encoded) -> Encoded:
+        """The piece, or as many of its characters as fit before the closing marker."""
+        piece = item.piece
+        if len(item.ids) + len(self.closing) * (not piece.last) <= self.room:
+            return item
+        room, self.room = self.room - len(self.opening) * piece.first - len(self.closing), 0
+        text, sizes = self.text_of(piece), range(1, len(piece.text) + 1)
+        size = bisect_left(sizes, True, key=lambda size: len(self.tokenizer.encode(text[:size])) > room)
+        piece, ids = replace(piece, text=text[:size], last=True), self.tokenizer.encode_arrays([text[:size]])[0]
+        return Encoded(piece, self.wrap(piece, ids) if size or not piece.first else ids)
+
+    def admit_chat(self, item: Encoded) -> Encoded:
+        """The chat, cut to fit a row. One that is left out has no ids."""
+        piece, ids, loss = item.piece, item.ids, np.logical_or(item.loss, self.cfg.train_on == "all")
+        size = min(len(ids), self.row or len(ids))
+        if size > self.room and self.counts["documents"]:
+            size = self.room = 0
+        elif not loss[1:size].any():
+            self.counts["chats_dropped" if size else "chats_refused"] += 1
+            size = 0
+        else:
+            self.counts["chats_as_text" if not self.row else "chats_cut" if size < len(ids) else "chats_whole"] += 1
+        return Encoded(piece, ids[:size], loss[:size])
 
     def pack(self, sequences: Sequence[Encoded]) -> Block:
         """Rows of whole chats. Plain text among them is cut to fit, and all of it carries loss."""
         items = []
-        for ids, loss in sequences:
-            flags = np.ones(len(ids), np.uint8) if loss is None else loss.astype(np.uint8)
+        for _, ids, loss in sequences:
+            flags = np.full(len(ids), loss, np.uint8)
             flags[:: self.row] = START  # and no loss: what precedes it in the row is another document
             items += [(ids[i : i + self.row], flags[i : i + self.row]) for i in range(0, len(ids) - 1, self.row)]
         rows = best_fit([len(ids) for ids, _ in items], self.row)

@@ -4,7 +4,7 @@ import hashlib
 import shutil
 import sys
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ from harness.errors import UserError, note, warn
 from harness.files import sync
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
-from prepare.packing import Encoder, batch_chars
+from prepare.packing import Block, Encoded, Encoder, batch_chars
 from prepare.pieces import Piece, batches
 from prepare.plan import Plan
 from prepare.recipe import OURS, digest
@@ -47,6 +47,26 @@ def with_progress(plan: Plan) -> Iterator[list[Piece]]:
                 note(f"read {batch[-1].progress / 1e6:,.0f} MB" + (f" of {total / 1e6:,.0f}" if total else ""))
 
 
+def encode_all(plan: Plan, encoders: dict[str, Encoder]) -> Iterator[tuple[str, Block]]:
+    """Each split's blocks in order. Two batches are tokenized at once, so that no core waits for reading or writing."""
+    jobs: deque[tuple[str, Future[list[Encoded]]]] = deque()
+
+    def finish(down_to: int) -> Iterator[tuple[str, Block]]:
+        while len(jobs) > down_to:
+            split, job = jobs.popleft()
+            yield split, encoders[split].assemble(job.result())
+
+    with ThreadPoolExecutor(2) as pool:
+        for batch in with_progress(plan):
+            sides = [side for piece in batch for side in plan.split.sides(piece)]
+            for split, encoder in encoders.items():
+                jobs.append((split, pool.submit(encoder.tokenize, [piece for side, piece in sides if side == split])))
+            yield from finish(down_to=2 * len(encoders))
+            if all(encoder.room <= 0 for encoder in encoders.values()):
+                break
+        yield from finish(down_to=0)
+
+
 def write_part(folder: Path, cfg: Config, plan: Plan, tokenizer: Tokenizer) -> dict[str, Any]:
     """Write one source's bins, and return its entry in meta.json. Of a stream: the validation split and one shard."""
     folder.mkdir(exist_ok=True)
@@ -57,25 +77,11 @@ def write_part(folder: Path, cfg: Config, plan: Plan, tokenizer: Tokenizer) -> d
     hashes = {name: hashlib.sha256() for name in names}
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
-
-        def write(batch: list[Piece]) -> None:
-            sides = [side for piece in batch for side in plan.split.sides(piece)]
-            for split, encoder in encoders.items():
-                block = encoder.encode([piece for side, piece in sides if side == split])
-                for name, array in (f"{split}.bin", block.tokens), (f"{split}.mask", block.mask):
-                    if len(array):
-                        files[name].write(array.data)
-                        hashes[name].update(array.data)
-
-        # One batch is encoded, outside the interpreter's lock, while the next is read.
-        pool = stack.enter_context(ThreadPoolExecutor(1))
-        writing: Future[None] = pool.submit(lambda: None)
-        for batch in with_progress(plan):
-            writing.result()
-            if all(encoder.room <= 0 for encoder in encoders.values()):
-                break
-            writing = pool.submit(write, batch)
-        writing.result()
+        for split, (tokens, mask) in encode_all(plan, encoders):
+            for name, array in (f"{split}.bin", tokens), (f"{split}.mask", mask):
+                if len(array):
+                    files[name].write(array.data)
+                    hashes[name].update(array.data)
 
     part: dict[str, Any] = {"source": plan.names, "weight": plan.weight, "row": plan.row}
     part |= {split: dict(encoder.counts) for split, encoder in encoders.items()}
@@ -92,6 +98,7 @@ def write_part(folder: Path, cfg: Config, plan: Plan, tokenizer: Tokenizer) -> d
 def write_parts(folder: Path, cfg: Config, plans: list[Plan], tokenizer: Tokenizer) -> dict[str, Any]:
     """Write all but meta.json, and return most of that."""
     tokenizer.save(folder)
+    tokenizer.encode("")  # builds its engine, once, before the threads need it
     parts = [write_part(part_folder(folder, i, len(plans)), cfg, plan, tokenizer) for i, plan in enumerate(plans)]
     meta = {"format": FORMAT, "dtype": token_dtype(tokenizer.vocab_size), "vocab_size": tokenizer.vocab_size}
     meta |= {f"{split}_{key}": sum(part[split].get(key, 0) for part in parts) for key in TOTALS for split in SPLITS}
