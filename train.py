@@ -60,7 +60,9 @@ def train(cfg: Config) -> dict[str, Any]:
             optimizer = build_optimizer(model, cfg)
             with run.training(model, optimizer):  # restores their state; saves if a signal stops the loop
                 loop(run, model, optimizer, corpus, texts)
-                return run.finish()
+                result = run.finish()
+            run.stop.check()  # a signal that came too late to stop this run still stops its caller
+            return result
 
 
 def fill_model(run: Run, model: Transformer) -> None:

@@ -85,10 +85,11 @@ def test_two_ranks_follow_one_process(tiny, fsdp):
     finish(start(*flags(fsdp=fsdp, **changes), ranks=2))
     train(tiny(out_dir="one", **changes))
     assert len(losses("run")) == 20 and losses("run") == pytest.approx(losses("one"), abs=1e-3)
-    for event, key in [("eval", "val_loss"), ("eval", "val_bpb"), ("text", "perplexity"), ("sample", "text")]:
+    for event, key in [("eval", "val_loss"), ("eval", "val_bpb"), ("text", "perplexity")]:
         assert [row[key] for row in events("run", event)] == pytest.approx(
             [row[key] for row in events("one", event)], rel=1e-3
         )
+    assert [row["text"] for row in events("run", "sample")] == [row["text"] for row in events("one", "sample")]
     last = "checkpoints/step_000020"
     torch.testing.assert_close(tensors(f"run/{last}"), tensors(f"one/{last}"), atol=2e-3, rtol=1e-2)
     assert len(list(Path("run", last).glob("model-*"))) == 1 + fsdp and Path("run/export/step_000015").is_dir()
