@@ -96,7 +96,7 @@ def marker_ids(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def generation_config(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
-    pads = [tokenizer.pad_id, *tokenizer.stop_ids]
+    pads = [tokenizer.generation.get("pad_token_id"), tokenizer.pad_id, *tokenizer.stop_ids]
     config = {
         "bos_token_id": tokenizer.generation.get("bos_token_id", marker_ids(tokenizer)["bos_token_id"]),
         "eos_token_id": tokenizer.stop_ids or None,

@@ -144,7 +144,8 @@ def test_an_imported_model_keeps_its_ids_template_and_sampling_through_one_of_ou
     model = theirs(out)
     assert {key: getattr(model.config, key) for key in ids} == ids
     assert {2, 5} <= set(model.generation_config.eos_token_id)
-    assert (model.generation_config.bos_token_id, model.generation_config.temperature) == (1, 0.6)
+    generation = model.generation_config
+    assert (generation.bos_token_id, generation.pad_token_id, generation.temperature) == (1, 7, 0.6)
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE
 
 
