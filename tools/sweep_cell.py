@@ -1,0 +1,138 @@
+"""One cell of the sweep: a run, the record of what it was trained with, and its scores."""
+
+import math
+from contextlib import closing, redirect_stderr
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from data import IGNORE
+from harness import runs
+from harness.cli import FIELDS
+from harness.devices import autocast, pick_device, pick_dtype, to_device
+from harness.errors import UserError
+from harness.files import read_json, write_json
+from harness.models import find_model
+from harness.resuming import changes
+from harness.settings import Config
+from harness.vocabularies import kind_of, make_tokenizer
+from model import load_model
+from prepare import open_corpus
+from prepare.dataset import find_dataset
+from prepare.plan import make_plans
+from prepare.recipe import identity
+from sample import generate, read_start
+from train import train
+
+FORMAT = 1  # of RECORD
+RECORD = "cell.json"
+# What cells must share to be compared: the settings that name a run, and those that pick its batches and its best step.
+SHARED = [key for key, field in FIELDS.items() if field.metadata["names_run"] and key not in ("source", "tokenizer")]
+SHARED += ["batch_size", "gradient_accumulation_steps", "eval_interval", "eval_iters"]
+SAMPLING = ["start", "max_new_tokens", "temperature", "top_k", "top_p"]
+
+
+def values(cfg: Config, keys: list[str]) -> dict[str, Any]:
+    return {key: getattr(cfg, key) for key in keys}
+
+
+def held_out(cfg: Config) -> list[str]:
+    """The validation split as text, which is the same whatever the tokenizer."""
+    [plan] = make_plans(cfg)
+    if plan.row:
+        raise UserError(
+            f"{cfg.source} holds chats, which each tokenizer would cut at another place.\n"
+            "Use plain text, or pick one field with --text_field."
+        )
+    return [piece.text for piece in plan.side("val")]
+
+
+@dataclass
+class Cell:
+    corpus: str
+    scheme: str
+    cfg: Config  # of its run
+
+    def __str__(self) -> str:
+        return f"{self.corpus} × {self.scheme}"
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.cfg.out_dir))
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that decides its scores. Files go by their contents, so they may move but not change."""
+        name = str(self.cfg.tokenizer)
+        tokenizer = make_tokenizer(name).fingerprint if kind_of(name) == "file" else name
+        return values(self.cfg, SHARED) | {"text": identity(str(self.cfg.source), self.cfg), "tokenizer": tokenizer}
+
+    def record(self) -> dict[str, Any]:
+        return read_json(self.folder / RECORD, FORMAT) if (self.folder / RECORD).exists() else {}
+
+    def conflict(self) -> str:
+        """How the work already in its folder differs from what is asked for now, if it does."""
+        record = self.record()
+        if not record.get("result") and not runs.checkpoints(self.folder):
+            return ""
+        return ", ".join(changes(record["settings"], self.settings).values()) if record else "not by the sweep"
+
+    def finished(self) -> bool:
+        record = self.record()
+        return bool(record.get("result")) and record["sampling"] == values(self.cfg, SAMPLING)
+
+    def run(self, texts: list[str], afresh: bool) -> dict[str, Any]:
+        """Train or resume, then score. What the run says goes to its log."""
+        record = {"format": FORMAT, "settings": self.settings, "sampling": values(self.cfg, SAMPLING)}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / "log.txt").open("a", 1, "utf-8", "backslashreplace") as log, redirect_stderr(log):
+            find_dataset(self.cfg)  # first, so that a tokenizer which cannot be had costs no earlier result
+            if afresh:
+                runs.clear(self.folder)
+            if afresh or not self.record().get("result"):
+                write_json(self.folder / RECORD, record)
+            torch.compiler.reset()  # it gives up on a function after eight shapes, and every vocabulary is another
+            steps = train(self.cfg)["steps"]
+            result = {"corpus": self.corpus, "scheme": self.scheme} | self.score(texts) | {"steps": steps}
+        write_json(self.folder / RECORD, record | {"result": result})
+        return result
+
+    @torch.no_grad()
+    def score(self, texts: list[str]) -> dict[str, Any]:
+        """The best model's loss on all the held-out text, whatever eval_iters is, and a sample."""
+        cfg, saved = self.cfg, find_model(str(self.folder / "best"))
+        device, tokenizer = pick_device(cfg.device), saved.tokenizer()
+        model, generator = load_model(saved, device), torch.Generator(device).manual_seed(cfg.seed)
+        prompt = tokenizer.encode_prompt(read_start(cfg.start, cfg.encoding))
+        nats, tokens = 0.0, 0
+        with closing(open_corpus(cfg, tokenizer)) as corpus, autocast(device, pick_dtype(cfg.dtype, device)):
+            rows = corpus.fixed_rows("val")
+            for start in range(0, rows.count, cfg.batch_size):
+                inputs, targets = rows.batch(range(rows.count)[start : start + cfg.batch_size])
+                nats += model(to_device(inputs, device), to_device(targets, device)).item()
+                tokens += int((targets != IGNORE).sum())
+            sample = [token for [token] in generate(model, prompt, cfg, generator, tokenizer.vocab_size)]
+
+        text, encoded = "".join(texts), tokenizer.encode_batch(texts)
+        decoded, bits = "".join(map(tokenizer.decode, encoded)), nats / math.log(2)
+        size = len(text.encode(errors="surrogatepass"))
+        return {
+            "vocab_size": tokenizer.vocab_size,
+            "tokens_per_char": sum(map(len, encoded)) / len(text),
+            "val_loss": nats / tokens,
+            "bits_per_char": bits / len(text),
+            "bpb": bits / size,
+            "sample": tokenizer.decode(prompt + sample),
+            "lossy": decoded != text,
+            "lost_chars": max(0, len(text) - len(decoded)),
+            "val_chars": len(text),
+            "val_bytes": size,
+            "best_step": read_json(saved.folder / "config.json")["step"],
+            "params": model.count_parameters(),
+            "source": cfg.source,
+            "tokenizer": cfg.tokenizer,
+            "quick": cfg.quick,
+        }

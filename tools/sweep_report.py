@@ -1,0 +1,116 @@
+"""The sweep's results as a ranking, a table and a heatmap."""
+
+import io
+import re
+import unicodedata
+import warnings
+from pathlib import Path
+from typing import Any
+
+from harness.files import write_file
+
+Result = dict[str, Any]  # an entry of results.json
+FIGURES = {
+    "vocab": "{vocab_size:,}",
+    "tokens/char": "{tokens_per_char:.3f}",
+    "val loss": "{val_loss:.3f}",
+    "bits/char": "{bits_per_char:.3f}",
+    "bpb": "{bpb:.3f}",
+    "best step": "{best_step}/{steps}",
+}
+UNRANKED = {
+    "stale": "stale: trained with other settings or on another text, so not ranked",
+    "lossy": "lossy: pays nothing for the held-out text that it loses, so not ranked",
+}
+WORST = 0.3  # the excess over a corpus's best at which the heatmap's colours end
+
+
+def mark(result: Result) -> str:
+    """Why a result is not ranked, if it is not."""
+    return next((reason for reason in UNRANKED if result[reason]), "")
+
+
+def ranked(results: list[Result]) -> list[Result]:
+    """Grouped by corpus, each with its `rank` there: 1 for the fewest bits, None for a marked one."""
+    grouped = []
+    for corpus in dict.fromkeys(result["corpus"] for result in results):
+        row = [result for result in results if result["corpus"] == corpus]
+        scores = sorted(result["bits_per_char"] for result in row if not mark(result))
+        grouped += [r | {"rank": None if mark(r) else 1 + scores.index(r["bits_per_char"])} for r in row]
+    return grouped
+
+
+def footnotes(results: list[Result]) -> list[str]:
+    notes = [text for reason, text in UNRANKED.items() if reason in map(mark, results)]
+    return notes + ["--quick: a trial, too short to rank tokenizers for long runs"] * any(r["quick"] for r in results)
+
+
+def width(text: str) -> int:
+    """Columns on a terminal: two for a Chinese character, none for a Thai vowel that sits on its letter."""
+    return sum(0 if unicodedata.category(c) == "Mn" else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def one_line(text: str, room: int | None) -> str:
+    """With line ends and control codes spelled out, and cut to this many columns."""
+    text = "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text)
+    if room is None or width(text) <= room:
+        return text
+    return next(text[:end] for end in range(len(text)) if width(text[: end + 1]) >= room) + "…"
+
+
+def format_table(results: list[Result], columns: int | None = None) -> str:
+    """Samples go last, where no script can push a column out of line, and are cut to fit a width of `columns`."""
+    rows = [["corpus", "scheme", *FIGURES, "rank"]]
+    for result in results:
+        figures = [form.format(**result) for form in FIGURES.values()]
+        rows.append([result["corpus"], result["scheme"], *figures, str(result["rank"] or mark(result))])
+    widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
+    room, lines = columns and max(20, columns - sum(widths) - 2 * len(widths)), []
+    for row, sample in zip(rows, ["sample", *(result["sample"] for result in results)], strict=True):
+        gaps = [" " * (size - width(text)) for text, size in zip(row, widths, strict=True)]
+        padded = [text + gap if i < 2 else gap + text for i, (text, gap) in enumerate(zip(row, gaps, strict=True))]
+        lines.append("  ".join([*padded, one_line(sample, room)]))
+    return "\n".join([*lines, "", *footnotes(results)]).rstrip()
+
+
+def draw_heatmap(results: list[Result], to: Path) -> None:
+    """Bits per character. Languages differ far more than tokenizers do, so colour is the excess over the row's best."""
+    from matplotlib import colormaps, font_manager, rc_context
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.colors import Normalize
+    from matplotlib.figure import Figure  # not pyplot, which would look for a screen
+    from matplotlib.patches import Rectangle
+
+    corpora, schemes = (list(dict.fromkeys(result[key] for result in results)) for key in ("corpus", "scheme"))
+    best = {result["corpus"]: result["bits_per_char"] for result in results if result["rank"] == 1}
+    scale = ScalarMappable(Normalize(0, WORST), colormaps["viridis_r"])
+    fonts = sorted(name for name in font_manager.get_font_names() if re.search("CJK|Thai|Unicode|YaHei", name))
+    with rc_context({"font.family": ["DejaVu Sans", *fonts], "text.parse_math": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # of a name in a script with no font here
+        size = max(7, 2.4 + 0.08 * max(map(len, corpora)) + 1.15 * len(schemes)), max(3, 1.5 + 0.7 * len(corpora))
+        figure = Figure(figsize=size, layout="constrained")
+        panel = figure.subplots()
+        for result in results:
+            x, y, bits = schemes.index(result["scheme"]), corpora.index(result["corpus"]), result["bits_per_char"]
+            if result["rank"]:
+                excess = bits / best[result["corpus"]] - 1 if result["rank"] > 1 else 0.0
+                colour, ink = scale.cmap(excess / WORST), "white" if excess > 0.45 * WORST else "black"
+                label = f"{bits:.2f}\n" + (f"+{excess:.1%}" if result["rank"] > 1 else "best")
+            else:
+                lost = f"{result['lost_chars'] / result['val_chars']:.1%} lost"
+                colour, ink = (0.9, 0.9, 0.9, 1.0), "dimgrey"
+                label = f"({bits:.2f})\n{mark(result)}" + f", {lost}" * (mark(result) == "lossy")
+            panel.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=colour, edgecolor="white", linewidth=2))
+            style = {"weight": "bold" if result["rank"] == 1 else "normal", "size": 10 if result["rank"] else 8.5}
+            panel.text(x, y, label, style, color=ink, ha="center", va="center")
+        slant: dict[str, Any] = {"rotation": 20, "ha": "right"} if max(map(len, schemes)) > 13 else {}
+        panel.set_xticks(range(len(schemes)), schemes, **slant)
+        panel.set_yticks(range(len(corpora)), corpora)
+        panel.set(xlim=(-0.5, len(schemes) - 0.5), ylim=(len(corpora) - 0.5, -0.5), frame_on=False)
+        panel.tick_params(length=0)
+        panel.set_title("Bits per held-out character (lower is better)")
+        panel.set_xlabel("\n".join(footnotes(results)), size="small", color="dimgrey", labelpad=8)
+        figure.colorbar(scale, ax=panel, extend="max", format=lambda x, _: f"+{x:.0%}", label="over the row's best")
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png", dpi=110)
+    write_file(to, picture.getvalue())
