@@ -63,8 +63,8 @@ def edit_config(folder, drop=(), **changes):
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in drop} | changes))
 
 
-def theirs(name, **changes):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **changes).eval()
+def theirs(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
 
 @torch.no_grad()

@@ -159,8 +159,4 @@ def test_published_models_give_the_ids_and_logits_of_transformers(name):
     ids = saved.tokenizer().encode_prompt(TEXT * 4)
     assert ids == transformers.AutoTokenizer.from_pretrained(name)(TEXT * 4).input_ids
     inputs = torch.tensor([ids])
-    # GPT-2's logits reach 300, where the rounding of transformers' unfused GELU alone moves them by 1e-3.
-    fused = {"activation_function": "gelu_pytorch_tanh"} if "gpt2" in name else {}
-    logits = load_model(saved)(inputs)
-    torch.testing.assert_close(logits, theirs(name, **fused)(inputs).logits, atol=1e-3, rtol=0)
-    torch.testing.assert_close(logits.log_softmax(-1), theirs(name)(inputs).logits.log_softmax(-1), atol=1e-3, rtol=0)
+    torch.testing.assert_close(load_model(saved)(inputs), theirs(name)(inputs).logits, atol=1e-3, rtol=0)
