@@ -170,12 +170,17 @@ class TokenShift(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.shares = nn.ParameterList(torch.empty(config.n_embd) for _ in range(config.token_shift))
+        self.lags, self.width = config.token_shift, config.n_embd
+        self.shares = nn.Parameter(torch.empty(self.lags, self.width)) if self.lags else None  # the oldest first
+
+    def starts(self) -> dict[str, Any]:
+        lag = torch.arange(self.lags, 0, -1)[:, None]  # channels that differ from the start show bigrams at once
+        return {"shares": torch.cos(lag * torch.arange(self.width)) / lag}
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        if len(self.shares):
-            past, T = with_history(x, len(self.shares), cache, self), x.size(1)
-            for i, share in enumerate(self.shares):  # the oldest first
+        if self.shares is not None:
+            past, T = with_history(x, self.lags, cache, self), x.size(1)
+            for i, share in enumerate(self.shares):
                 x = torch.addcmul(x, share, past[:, i : i + T])
         return x
 
@@ -277,7 +282,7 @@ class HolographicAttention(Attention):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.spans = math.log((config.window or config.block_size) / 2), math.log(config.block_size)
-        self.gates = nn.Parameter(torch.empty(2 * config.n_head, config.n_embd))  # to write, and to read
+        self.gates = nn.Linear(config.n_embd, 2 * config.n_head, False)  # to write, and to read
         self.log_span = nn.Parameter(torch.empty(config.n_head))  # of the positions over which a write fades
         self.read_gain = nn.Parameter(torch.empty(config.n_head, config.head_dim))
 
@@ -287,7 +292,7 @@ class HolographicAttention(Attention):
     def forward(self, x: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
         q, k, v = self.project(x)
         values = v.repeat_interleave(q.size(2) // v.size(2), dim=2)
-        write, read = F.linear(x, self.gates).float().sigmoid()[..., None].chunk(2, dim=2)  # (B, T, H, 1)
+        write, read = self.gates(x).float().sigmoid()[..., None].chunk(2, dim=2)  # (B, T, H, 1)
         with torch.autocast(x.device.type, enabled=False):  # sums over thousands of positions need fp32
             recalled = self.recall(q.float().transpose(1, 2), (write * values).transpose(1, 2), cache).transpose(1, 2)
         recalled = read * self.read_gain * F.rms_norm(recalled, recalled.shape[-1:], eps=1e-6)
@@ -502,7 +507,7 @@ class Transformer(nn.Module):
         generator = torch.Generator().manual_seed(seed)
         for name, parameter in self.named_parameters():
             owner, _, key = name.rpartition(".")
-            starts = getattr(self.get_submodule(owner), "starts", dict)()  # a module may choose its own
+            starts: dict[str, Any] = getattr(self.get_submodule(owner), "starts", dict)()  # a module may choose its own
             if key in starts or parameter.ndim == 1:
                 yield name, torch.zeros(parameter.shape) + starts.get(key, 0)
                 continue

@@ -103,15 +103,17 @@ def build_optimizer(model: nn.Module, cfg: Config) -> MuonAdamW:
         "hidden": muon | {"lr": cfg.muon_lr} if cfg.optimizer == "muon" else adam | {"lr": cfg.learning_rate},
         "embedding": adam | {"lr": cfg.embedding_lr},
         "head": adam | {"lr": cfg.head_lr},
-        "table": adam | {"lr": cfg.head_lr, "weight_decay": 0.0},  # gates and gains that happen to have two axes
         "vector": adam | {"lr": cfg.vector_lr, "weight_decay": 0.0},
     }
     members = defaultdict(list)
     for name, p in model.named_parameters():
         if name in ("embed", "place", "head"):  # a tied embedding is also the head, and needs the head's care
-            members["embedding" if name != "head" and model.head is not None else "head"].append((name, p))
+            kind = "embedding" if name != "head" and model.head is not None else "head"
+        elif p.ndim == 2 and name.endswith(".weight"):
+            kind = "head" if ".gates." in name else "hidden"  # a gate's few outputs are read off, as logits are
         else:
-            members["vector" if p.ndim == 1 else "hidden" if name.endswith(".weight") else "table"].append((name, p))
+            kind = "vector"
+        members[kind].append((name, p))
     return MuonAdamW(
         [groups[kind] | {"params": named, "peak_lr": groups[kind]["lr"]} for kind, named in members.items()]
     )

@@ -20,6 +20,7 @@ max_iters = 100
 beta1 = 0.6
 muon_momentum = 0.85
 muon_steps = 3
-learning_rate = 3.5e-3
+learning_rate = 4.2e-3
+decay_fraction = 0.8
 
 eval_iters = 0  # the whole validation split

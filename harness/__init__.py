@@ -10,4 +10,3 @@ import os
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # GNU's OpenMP, on Linux
     os.environ.setdefault("KMP_BLOCKTIME", "1")  # LLVM's and Intel's, in milliseconds
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for big CPU tensors: far fewer page faults

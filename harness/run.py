@@ -96,7 +96,8 @@ class Run:
         except UserError:
             self.corpus.close()
             raise
-        self.epoch_rows = self.world.on_main(self.corpus.epoch_rows)
+        # A stream's length is an estimate until its end is met, and the schedule must not move when it is.
+        self.epoch_rows = checkpoint.state["epoch_rows"] if checkpoint else self.world.on_main(self.corpus.epoch_rows)
         self.planned_steps = self.last_step = defaults.planned_steps(
             cfg, self.rows_per_step, self.block_size, self.epoch_rows
         )
@@ -266,6 +267,7 @@ class Run:
             "given": asdict(self.given),
             "tokenizer": self.corpus.tokenizer.fingerprint,
             "corpus": self.corpus.fingerprint,
+            "epoch_rows": self.epoch_rows,
             "bookmarks": self.corpus.bookmarks(progress.position) if self.world.rank == 0 else None,
         }
         if self.save_model(name, optimizer=self.optimizer.tensors(), state=state):

@@ -1,0 +1,42 @@
+"""The manual is kept in step with the code."""
+
+import re
+
+import pytest
+import test_model
+from helpers import ROOT
+
+import model
+from harness import cli
+from train import train
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_hacking_pages_mixer_keeps_every_promise(tiny, monkeypatch):
+    monkeypatch.setitem(model.MIXERS, "convolution", None)  # so that both are removed afterwards
+    monkeypatch.setitem(model.PRESETS, "convnet", None)
+    page = (ROOT / "docs/hacking.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), dict(vars(model)))
+    test_model.test_future_tokens_change_earlier_logits_by_exactly_nothing("convnet", {})
+    test_model.test_cached_decoding_equals_the_parallel_pass("convnet", {}, [7, 1, 1, 31])
+    test_model.test_compiled_as_one_graph_equals_eager("convnet", {}, "aot_eager")
+    assert train(tiny(arch="convnet", max_iters=40))["val_loss"] < 1
+
+
+def test_the_settings_page_is_what_help_prints():
+    assert cli.describe_settings().strip() in (ROOT / "docs/settings.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_configs_and_flags_in_the_manual_exist(page):
+    text = page.read_text(encoding="utf-8")
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    for path in re.findall(r"(?<![\w/])(?:config|harness|prepare|tools|tests)/\w+\.py", text):
+        assert (ROOT / path).exists(), path
+    commands = re.findall(
+        r"(?:train\.py|sample\.py|-m prepare|-m tools\.(?:evaluate|export|sweep)) ([^`\n]*)", text.replace("\\\n", "")
+    )
+    for flag in re.findall(r"(?<!\S)--(\w+)", " ".join(commands)):
+        assert flag in cli.FIELDS or flag == "help", flag

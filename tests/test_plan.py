@@ -1,0 +1,87 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import random_model
+
+from harness import cli, devices, plan
+from train import train
+
+
+def dry_run(*args):
+    return train(cli.parse_run_args([*args, "--dry_run"]))
+
+
+def test_the_plan_is_that_of_the_real_run(tiny, capsys):
+    changes = {
+        "tokenizer": "byte",
+        "gradient_accumulation_steps": 2,
+        "n_embd": 128,
+        "keep_last": 0,
+        "export_interval": 20,
+    }
+    planned = train(tiny(dry_run=True, **changes))
+    assert list(Path().iterdir()) == [Path("corpus.txt")]
+    said = capsys.readouterr().err
+    result = train(tiny(**changes))
+    assert [planned[key] for key in ("params", "steps", "tokens")] == [
+        result[key] for key in ("params", "steps", "tokens")
+    ]
+    assert "\n".join(said.splitlines()[:3]) in capsys.readouterr().err
+    for key, folder in [("checkpoints", "checkpoints"), ("exports", "export")]:
+        written = sum(path.stat().st_size for path in Path("run", folder).rglob("*.safetensors"))
+        assert planned["disk_gb"][key] == pytest.approx(written / 1e9, abs=6e-4)
+
+
+@pytest.mark.parametrize("arch", ["gpt", "jirack", "phimind"])
+def test_traced_activations_equal_what_a_real_pass_keeps(arch):
+    model = random_model(arch)
+    block, rope, kept = model.blocks[0], torch.ones(2, 48, 1, 8), []
+    for rows in (1, 2):
+        x = torch.ones(rows, 48, 32, requires_grad=True)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            output = block(x, rope, None)
+        kept.append(sum(event.self_cpu_memory_usage for event in profile.events()))
+        del output
+    assert plan.saved_by(block, model.config, 48, torch.float32) == pytest.approx(kept[1] - kept[0], rel=0.2)
+
+
+def test_7b_is_planned_with_no_corpus_for_any_number_of_processes(workspace):
+    eight, two = (dry_run("config/jirack_7b.py", "--device=cuda", f"--processes={n}") for n in (8, 2))
+    assert eight["steps"] * eight["tokens_per_step"] / eight["params"] == pytest.approx(20, rel=0.01)
+    assert eight["memory_split_gb"]["optimizer"] == pytest.approx(eight["params"] / 1e9, abs=1e-3)
+    assert two["memory_split_gb"]["weights"] == pytest.approx(4 * eight["memory_split_gb"]["weights"], abs=1e-2)
+    assert dry_run("config/jirack_7b.py", "--n_embd=64", "--n_head=2")["params"] < 5e6
+
+
+@pytest.mark.parametrize("size", ["tiny", "small", "base"])
+def test_phimind_is_planned_to_fit_a_24_gb_card(workspace, size):
+    assert dry_run(f"config/phimind_{size}.py", "--device=cuda")["memory_gb"] < 22
+
+
+def test_the_french_config_needs_only_the_models_config_json(workspace):
+    shape = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16}
+    shape |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "tie_word_embeddings": True}
+    Path("qwen").mkdir()
+    Path("qwen/config.json").write_text(json.dumps({"model_type": "qwen3", "max_position_embeddings": 40_960, **shape}))
+    planned = dry_run("config/french_qwen.py", "--init_from=qwen", "--device=cuda")
+    assert (planned["params"], planned["tokens_per_step"]) == (1_720_574_976, 64 * 8192) and planned["memory_gb"] < 40
+
+
+@pytest.mark.parametrize("room", [20e9, 6e9])
+def test_a_run_that_will_not_fit_is_told_what_would(workspace, monkeypatch, capsys, room):
+    monkeypatch.setattr(devices, "memory_bytes", lambda device: room)
+    args = ["config/jirack_1b.py", "--device=cuda", "--batch_size=8", "--activation_checkpointing=False"]
+    before = dry_run(*args)
+    [warning] = [line for line in capsys.readouterr().err.splitlines() if "will not fit" in line]
+    cure, _, count = warning.partition(" GB with ")[2].rstrip(".").partition(" on ")
+    after = dry_run(*args, *cure.split(), f"--processes={count.split()[0] if count else 1}")
+    assert (
+        after["memory_gb"] <= room / 1e9 < before["memory_gb"] and after["tokens_per_step"] == before["tokens_per_step"]
+    )
+
+
+def test_many_passes_over_the_data_are_warned_of(tiny, capsys):
+    train(tiny(max_chars=200))
+    assert "passes over the data" in capsys.readouterr().err
