@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -143,9 +143,9 @@ class Tokenizer:
 
         if len(texts) < 2:
             return [encode(text) for text in texts]
-        groups = [texts[i : i + 1 + len(texts) // 64] for i in range(0, len(texts), 1 + len(texts) // 64)]
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-            return [ids for group in pool.map(lambda group: [encode(text) for text in group], groups) for ids in group]
+        pool, size = threads(os.getpid()), 1 + len(texts) // 64  # a task for each tiny text would cost too much
+        groups = pool.map(lambda i: [encode(text) for text in texts[i : i + size]], range(0, len(texts), size))
+        return [ids for group in groups for ids in group]
 
     def encode_prompt(self, text: str) -> list[int]:
         """The ids that transformers gives for this text. An empty one starts a new document."""
@@ -251,6 +251,12 @@ class Decoder:
 
     def flush(self) -> str:
         return self.utf8.decode(b"", final=True)
+
+
+@cache
+def threads(pid: int) -> ThreadPoolExecutor:
+    """A process's own lasting threads: tiktoken warms a regex cache in each, and a fork inherits none of them."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
 
 
 def mend(text: str) -> str:

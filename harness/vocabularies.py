@@ -129,6 +129,11 @@ def train_subwords(kind: str, size: int, texts: Iterable[str]) -> tokenizers.Tok
     backend = byte_level(tokenizers.Tokenizer(models.Unigram() if unigram else models.BPE()), pattern)
     trainer = trainers.UnigramTrainer(unk_token="<unk>", **options) if unigram else trainers.BpeTrainer(**options)
     backend.train_from_iterator(texts, trainer)
+    if unigram:  # the trainer's order, and the scores of bytes that it never saw, change from run to run
+        scores = dict(json.loads(backend.to_str())["model"]["vocab"][len(MARKERS) :])
+        floor = min(scores.values()) + 0.03
+        ranked = sorted((-round(max(score, floor), 4), token) for token, score in scores.items())
+        backend.model = models.Unigram([(token, 0.0) for token in MARKERS] + [(t, -cost) for cost, t in ranked], 1)
     if kind == "wordpiece":  # the library learns these by BPE's merges too; what differs is the longest-first match
         backend.model = models.WordPiece(
             backend.get_vocab(), unk_token="<unk>", continuing_subword_prefix="", max_input_chars_per_word=1 + 20 * n

@@ -72,9 +72,7 @@ class Encoder:
                 self.counts["documents"] += item.piece.first
                 self.counts["chars"] += len(item.piece.text)
                 self.counts["bytes"] += len(item.piece.text.encode(errors="surrogatepass"))
-        block = (
-            self.pack(sequences) if self.row else Block(join([item.ids for item in sequences]), np.empty(0, np.uint8))
-        )
+        block = self.pack(sequences) if self.row else join(sequences)
         padding = int(np.count_nonzero(block.mask & PADDING))
         self.counts["tokens"] += len(block.tokens) - padding
         self.counts["padding"] += padding
@@ -143,8 +141,8 @@ def batch_chars(row: int, shard_tokens: int = 2**21) -> int:
     return max(min(2**21, shard_tokens), 256 * row)
 
 
-def join(arrays: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate(arrays) if arrays else np.empty(0, np.uint32)
+def join(sequences: Sequence[Encoded]) -> Block:
+    return Block(np.concatenate([np.empty(0, np.uint32), *(item.ids for item in sequences)]), np.empty(0, np.uint8))
 
 
 def best_fit(sizes: Sequence[int], width: int) -> list[list[int]]:

@@ -84,7 +84,8 @@ class Plan:
             for piece in self.side("train"):
                 encoder.encode([piece])
                 if encoder.room <= 0:
-                    self.split.held[piece.key] = (encoder.counts["chars"], self.split.held[piece.key][1])
+                    start, end = self.split.held[piece.key]
+                    self.split.held[piece.key] = (min(start, encoder.counts["chars"]), end)
                     return
 
 

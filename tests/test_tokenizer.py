@@ -109,6 +109,11 @@ def test_our_own_reserve_four_ids_and_add_none_to_a_prompt(made, kind):
     assert tokenizer.token_bytes()[:4].tolist() == [0, 0, 0, 0]
 
 
+@pytest.mark.parametrize("kind", ["word", *SUBWORDS])
+def test_training_again_gives_the_same_tokenizer(made, kind):
+    assert make_tokenizer(kind, [CORPUS]).fingerprint == made(kind).fingerprint
+
+
 def test_tiktokens_ranks_become_merges_with_the_same_ids(made):
     oracle, tokenizer = toy_encoding(), made("tiktoken")
     assert tokenizer.vocab_size == oracle.n_vocab
