@@ -68,7 +68,7 @@ def mix(*numbers: int) -> int:
 
 
 def permute(index: int, count: int, key: int) -> int:
-    """Where a shuffle of range(count) sends `index`, with no table: a Feistel network, rerun until it lands in range."""
+    """Where a shuffle of range(count) sends `index`, with no table: a Feistel network, rerun until in range."""
     half = (count.bit_length() + 1) // 2
     while True:
         left, right = divmod(index, 1 << half)

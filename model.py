@@ -256,7 +256,7 @@ class Attention(nn.Module):
 
 
 def fading_sum(writes: Tensor, rate: Tensor, before: Tensor | None) -> Tensor:
-    """S[t] = exp(-rate) S[t-1] + writes[t] for all t at once. writes is (B, H, T, D), and `before`, S[-1], has T = 1."""
+    """S[t] = exp(-rate) S[t-1] + writes[t] for all t at once. writes is (B, H, T, D); `before` is S[-1]."""
     T = writes.size(2)
     size = min(64, T)
     chunks = math.ceil(T / size)

@@ -127,12 +127,12 @@ def review(run: Run, model: Transformer, corpus: Corpus, texts: dict[str, str]) 
         with parallel.inference(model), run.autocast():
             scores = evaluate(run, model, corpus)
             for name, text in texts.items():
-                run.log_text(name, **perplexities(run, model, corpus, text))
+                run.report.text(name, perplexities(run, model, corpus, text))
         run.log_scores(scores)  # and keep the model in best/, if it is
     if cfg.prompts and run.due(cfg.sample_interval):
         with parallel.inference(model), run.autocast():
             for prompt in cfg.prompts:
-                run.log_sample(prompt, sample_text(run, model, corpus, prompt))
+                run.report.sample(prompt, sample_text(run, model, corpus, prompt))
     if cfg.export_interval and run.progress.step and run.progress.step % cfg.export_interval == 0:
         run.export_step()
     run.progress.reviewed = True

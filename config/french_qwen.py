@@ -1,6 +1,7 @@
 # Continue pretraining Qwen3-1.7B on French with Muon, and export it for Hugging Face. For one GPU of 40 GB or more.
 # --source=FOLDER takes your own Parquet transcripts (a `text` column) or text files. To try it on a laptop, add
-# --init_from=HuggingFaceTB/SmolLM2-135M-Instruct --source=FOLDER --block_size=512 --gradient_accumulation_steps=4 --max_iters=14
+# --init_from=HuggingFaceTB/SmolLM2-135M-Instruct --source=FOLDER --block_size=512
+# --gradient_accumulation_steps=4 --max_iters=10
 
 init_from = "Qwen/Qwen3-1.7B"
 source = "hf://datasets/HuggingFaceFW/fineweb-2/data/fra_Latn/train/*.parquet"

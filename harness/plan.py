@@ -3,8 +3,7 @@
 import math
 import re
 import shutil
-import sys
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 
 from harness.defaults import micro_batches
 from harness.errors import note, warn
+from harness.hf_export import obstacles
 from harness.settings import Config
 
 GB = 1e9
@@ -103,19 +103,18 @@ class Planner:
         split = {"weights": weights, "gradients": weights, "optimizer": optimizer, "activations": activations}
         return split | {"other": max(RUNTIME[self.device], total - sum(split.values())), "total": total}
 
-    def plan(self, cfg: Config, processes: int, steps: int, bin_tokens: int | None = None) -> dict[str, Any]:
-        """Without `bin_tokens`, the corpus is taken to be read once. A stream keeps only a few shards of it."""
+    def plan(self, cfg: Config, processes: int, steps: int, epoch_rows: int | None) -> dict[str, Any]:
+        """Without `epoch_rows`, the corpus is taken to be read once. A stream keeps only a few shards of it."""
         tokens_per_step = math.prod(micro_batches(cfg, processes)) * self.block_size
         tokens, memory = steps * tokens_per_step, self.memory(cfg, processes)
-        bin_tokens = min(bin_tokens or cfg.max_tokens or tokens, 8 * cfg.shard_tokens if cfg.stream else sys.maxsize)
-        saves = math.ceil(
-            steps / ((cfg.eval_interval if cfg.save_interval is None else cfg.save_interval) or steps or 1)
-        )
+        corpus = epoch_rows * self.block_size if epoch_rows else cfg.max_tokens or tokens
+        interval = cfg.eval_interval if cfg.save_interval is None else cfg.save_interval
+        saves = math.ceil(steps / interval) if interval else 1
+        kept = min(saves, cfg.keep_last + 1) if cfg.keep_last else saves  # the oldest goes once the newest is whole
+        width = 2 if self.model.config.vocab_size <= 2**16 else 4
         disk = {
-            "bins": bin_tokens * (2 if self.model.config.vocab_size <= 2**16 else 4),
-            # An old checkpoint goes only when the new one is whole.
-            "checkpoints": min(saves, cfg.keep_last + 1 if cfg.keep_last else saves)
-            * (4 * self.params + self.optimizer_bytes(cfg)),
+            "bins": width * (min(corpus, 8 * cfg.shard_tokens) if cfg.stream else corpus),
+            "checkpoints": kept * (4 * self.params + self.optimizer_bytes(cfg)),
             "best_and_final": 2 * 4 * self.params,
             "exports": (steps // cfg.export_interval + 1) * 4 * self.params if cfg.export_interval else 0,
         }
@@ -124,6 +123,7 @@ class Planner:
             "tokens_per_step": tokens_per_step,
             "steps": steps,
             "tokens": tokens,
+            "passes": round(tokens / corpus, 2) if epoch_rows else None,
             "flops": float(tokens * self.model.flops_per_token(self.block_size)),
             "processes": processes,
             "device": self.device,
@@ -154,24 +154,26 @@ class Planner:
                 return f"It would need {total / GB:.1f} GB with {flags}{f' on {n} devices' * (n > processes)}."
         return "Lower --block_size, or choose a smaller model."
 
+    def announce(self, plan: dict[str, Any], cfg: Config, room: float | None, folder: Path) -> None:
+        """Print a plan and, if it does not fit, what would."""
 
-def announce(planner: Planner, plan: dict[str, Any], cfg: Config, room: float | None, folder: Path) -> None:
-    """Print a plan and, if it does not fit, what would."""
+        def sizes(parts: dict[str, float]) -> str:
+            return ", ".join(f"{key.replace('_', ' ')} {size:,.2f}" for key, size in parts.items())
 
-    def sizes(parts: dict[str, float]) -> str:
-        return ", ".join(f"{key.replace('_', ' ')} {size:,.2f}" for key, size in parts.items())
-
-    disk = sum(plan["disk_gb"].values())
-    note(
-        f"{folder}: {plan['params']:,} parameters; {cfg.optimizer}, {plan['dtype']}, {plan['processes']} × {plan['device']}"
-    )
-    note(f"  {plan['steps']:,} steps of {plan['tokens_per_step']:,} tokens, {plan['flops']:.2g} FLOPs")
-    note(f"  memory {plan['memory_gb']:,.2f} GB a device at its peak ({sizes(plan['memory_split_gb'])})")
-    note(f"  disk {disk:,.2f} GB ({sizes(plan['disk_gb'])})")
-    if room and plan["memory_gb"] > room / GB:
-        warn(f"this will not fit in the {room / GB:.1f} GB here. {planner.remedy(cfg, plan['processes'], room)}")
-    free = shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free / GB
-    if disk - plan["disk_gb"]["bins"] > free:
-        warn(
-            f"the disk has {free:,.1f} GB free. Lower --keep_last, raise --export_interval, or choose another --out_dir."
-        )
+        disk, passes, reasons = sum(plan["disk_gb"].values()), plan["passes"], obstacles(asdict(self.model.config))
+        machine = f"{plan['dtype']} on {plan['processes']} x {self.device}"
+        note(f"{folder}: {self.params:,} parameters, {cfg.optimizer}, {machine}")
+        note(f"  {plan['steps']:,} steps of {plan['tokens_per_step']:,} tokens, {plan['flops']:.2g} FLOPs")
+        note(f"  memory {plan['memory_gb']:,.2f} GB a device at its peak ({sizes(plan['memory_split_gb'])})")
+        note(f"  disk {disk:,.2f} GB ({sizes(plan['disk_gb'])})")
+        if reasons:
+            note(f"  not exportable to Hugging Face: {'; '.join(reasons)}")
+        else:
+            note("  exportable to Hugging Face" + ", but without its softcap" * bool(cfg.softcap))
+        if passes and passes > 4:
+            warn(f"{passes:,} passes over the data, which it may learn by heart. --max_epochs=4 would end it sooner.")
+        if room and plan["memory_gb"] > room / GB:
+            warn(f"this will not fit in the {room / GB:.1f} GB here. {self.remedy(cfg, plan['processes'], room)}")
+        free = shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free / GB
+        if disk - plan["disk_gb"]["bins"] > free:
+            warn(f"the disk has only {free:,.1f} GB free. Lower --keep_last, or choose another --out_dir.")

@@ -115,9 +115,31 @@ class Report:
             self.event("step", loss=loss, lr=lr, grad_norm=grad_norm, **speeds)
             if self.bar is None:
                 left = tqdm.format_interval((self.steps - now[0]) * seconds / steps)
-                note(
-                    f"step {now[0]}/{self.steps}: {status}, {f'MFU {mfu:.0%}, ' if mfu else ''}{memory:.1f} GB, {left} left"
-                )
+                status += f", MFU {mfu:.0%}" if mfu else ""
+                note(f"step {now[0]}/{self.steps}: {status}, {memory:.1f} GB, {left} left")
+
+    def skip(self, rows: int, loss: float, grad_norm: float) -> None:
+        first = self.progress.position
+        self.event("skip", position=first, rows=rows, loss=loss, grad_norm=grad_norm)
+        warn(f"skipped rows {first} to {first + rows - 1}: loss {loss:.4g}, gradient norm {grad_norm:.4g}")
+
+    def scores(self, train_loss: float, val_loss: float, val_bpb: float) -> None:
+        self.event("eval", train_loss=train_loss, val_loss=val_loss, val_bpb=val_bpb)
+        losses = f"train loss {train_loss:.4f}, val loss {val_loss:.4f}"
+        note(f"step {self.progress.step}: {losses}, {val_bpb:.4f} bits per byte")
+
+    def text(self, name: str, perplexities: dict[str, float]) -> None:
+        self.event("text", name=name, **perplexities)
+        figures = []
+        for key, value in reversed(perplexities.items()):
+            first = self.progress.first_perplexities.setdefault(f"{name} {key}", metrics.strict(value))
+            change = f" ({value / first - 1:+.1%} since step 0)" if first and self.progress.step else ""
+            figures.append(f"{key if key == 'perplexity' else 'uncapped, as exported,'} {value:.3f}{change}")
+        note(f"step {self.progress.step}: {name}: {'; '.join(figures)}")
+
+    def sample(self, prompt: str, text: str) -> None:
+        self.event("sample", prompt=prompt, text=text)
+        note(f"step {self.progress.step} sample:\n{prompt}{text}\n")
 
     def elapsed_s(self) -> float:
         """Over all of the run's starts."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from harness import checkpoints, defaults, devices, parallel, plan, resuming, runs
+from harness import checkpoints, defaults, devices, parallel, resuming, runs
 from harness.checkpoints import Checkpoint, Progress
 from harness.cli import FIELDS, check_config
 from harness.errors import RunError, UserError, note, warn
@@ -18,6 +18,7 @@ from harness.files import read_json, remove, write_json
 from harness.hf_export import export_model, obstacles
 from harness.metrics import strict
 from harness.models import find_model
+from harness.plan import Planner
 from harness.processes import Stop, World, join_world
 from harness.report import Report
 from harness.scoring import perplexity
@@ -50,6 +51,7 @@ class Run:
         self.cfg = replace(cfg, block_size=self.block_size)
         self.batch_size, micro_batches = defaults.micro_batches(cfg, world.size)
         self.rows_per_step = self.batch_size * micro_batches
+        self.tokens_per_step = self.rows_per_step * self.block_size
         self.sharded = cfg.fsdp and world.size > 1
         self.dtype = devices.pick_dtype(cfg.dtype, world.device)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16 and not cfg.dry_run)
@@ -65,15 +67,12 @@ class Run:
 
     def settle(self, model: dict[str, Any]) -> Config:
         """Fill in the settings that follow from the model's, and make the checks that need no data."""
-        shape = {
-            key: value for key, value in model.items() if key in FIELDS and key not in ("block_size", "vocab_size")
-        }
-        self.cfg = defaults.with_rates(replace(self.cfg, **shape), model["n_embd"])
+        shared = model.keys() & FIELDS.keys() - {"block_size", "vocab_size"}
+        self.cfg = defaults.with_rates(replace(self.cfg, **{key: model[key] for key in shared}), model["n_embd"])
         if self.checkpoint:
             resuming.check_same_model(self.checkpoint, self.cfg, model)
-        self.obstacles = obstacles(model)
-        if self.cfg.export_interval and self.obstacles:
-            raise UserError(f"this model cannot be exported: {'; '.join(self.obstacles)}.\nPass --export_interval=0.")
+        if self.cfg.export_interval and (reasons := obstacles(model)):
+            raise UserError(f"this model cannot be exported: {'; '.join(reasons)}.\nPass --export_interval=0.")
         return self.cfg
 
     def load_corpus(self, open_corpus: Callable[..., Any]) -> Any:
@@ -98,12 +97,11 @@ class Run:
             raise
         # A stream's length is an estimate until its end is met, and the schedule must not move when it is.
         self.epoch_rows = checkpoint.state["epoch_rows"] if checkpoint else self.world.on_main(self.corpus.epoch_rows)
-        self.planned_steps = self.last_step = defaults.planned_steps(
-            cfg, self.rows_per_step, self.block_size, self.epoch_rows
-        )
+        self.planned_steps = defaults.planned_steps(cfg, self.rows_per_step, self.block_size, self.epoch_rows)
+        self.last_step = self.planned_steps
         if self.planned_steps != cfg.max_iters and (cfg.total_tokens or cfg.max_epochs):
             # A budget of tokens stays the same budget when the batch has changed on the way.
-            self.last_step += progress.step - progress.tokens // (self.rows_per_step * self.block_size)
+            self.last_step += progress.step - progress.tokens // self.tokens_per_step
         return self.corpus
 
     def earlier_result(self) -> dict[str, Any] | None:
@@ -112,14 +110,20 @@ class Run:
         if self.checkpoint and not self.cfg.eval_only and step >= self.last_step and path.is_file():
             result = read_json(path)
             if result.get("steps") == step and (self.folder / "final").is_dir():
-                note(
-                    f"{self.folder} has already finished, at step {step}. Raise --max_iters to go on, or pass --overwrite."
-                )
+                note(f"{self.folder} has already finished, at step {step}. Raise --max_iters, or pass --overwrite.")
                 return result
         return None
 
+    def plan(self, model: Any) -> dict[str, Any]:
+        """Say what the run will need, before any weight takes up room."""
+        planner = Planner(model, self.world.device.type, self.dtype, self.block_size)
+        needs = planner.plan(self.cfg, self.world.size, self.planned_steps, self.epoch_rows)
+        planner.announce(needs, self.cfg, devices.memory_bytes(self.world.device), self.folder)
+        return needs
+
     @contextmanager
     def training(self, model: Any, optimizer: Any) -> Iterator[None]:
+        """Restore the optimizer, wrap the model, take over the folder, and save if the loop is stopped."""
         cfg, world, progress = self.cfg, self.world, self.progress
         self.model, self.optimizer = model, optimizer
         devices.configure(world.device, cfg.deterministic)
@@ -128,23 +132,22 @@ class Run:
             if self.checkpoint.state["scaler"]:
                 self.scaler.load_state_dict(self.checkpoint.state["scaler"])
             resuming.warn_of_changes(self.checkpoint, cfg)
-        flops, tokens = (
-            model.flops_per_token(self.block_size),
-            self.planned_steps * self.rows_per_step * self.block_size,
-        )
-        compiled = parallel.should_compile(cfg.compile, world.device, flops * tokens)
+        flops = model.flops_per_token(self.block_size)
+        compiled = parallel.should_compile(cfg.compile, world.device, flops * self.tokens_per_step * self.planned_steps)
         parallel.speed_up(model, cfg.activation_checkpointing, compiled)
-        self.replica = (
-            parallel.replicate(model) if world.size > 1 and not self.sharded else model
-        )  # what the loop calls
+        self.replica = parallel.replicate(model) if world.size > 1 and not self.sharded else model
         if compiled or self.replica is not model:
             parallel.warm_up(self.replica, (self.batch_size, self.block_size), world.device, self.autocast())
         world.on_main(self.take_over_folder)
         peak = devices.peak_flops(world.device, self.dtype)
-        used = replace(cfg, device=str(world.device), dtype=str(self.dtype).removeprefix("torch."), compile=compiled)  # type: ignore[arg-type]
+        chosen: Any = {
+            "device": str(world.device),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "compile": compiled,
+        }
         with self.stop, closing(self.report):
             facts = {"params": model.count_parameters(), "processes": world.size, "threads": torch.get_num_threads()}
-            self.report.start(used, self.last_step, peak and peak * world.size / flops, **facts)
+            self.report.start(replace(cfg, **chosen), self.last_step, peak and peak * world.size / flops, **facts)
             if self.checkpoint:
                 self.report.event("resume", position=progress.position)
                 note(f"resuming from {self.checkpoint.folder}")
@@ -158,24 +161,6 @@ class Run:
                 self.report.event("stop", reason="signal" if self.stop.signum else f"{type(error).__name__}: {error}")
                 self.report.plot()
                 raise
-
-    def plan(self, model: Any) -> dict[str, Any]:
-        """Say what the run will need, before any weight takes up room."""
-        cfg, device = self.cfg, self.world.device
-        planner = plan.Planner(model, device.type, self.dtype, self.block_size)
-        needs = planner.plan(
-            cfg, self.world.size, self.planned_steps, self.epoch_rows and self.epoch_rows * self.block_size
-        )
-        plan.announce(planner, needs, cfg, devices.memory_bytes(device), self.folder)
-        if self.obstacles:
-            note(f"  not exportable to Hugging Face: {'; '.join(self.obstacles)}")
-        else:
-            note("  exportable to Hugging Face" + ", but without its softcap" * bool(cfg.softcap))
-        if self.epoch_rows and (passes := self.planned_steps * self.rows_per_step / self.epoch_rows) > 4:
-            warn(
-                f"{passes:,.1f} passes over the data, which it may learn by heart. --max_epochs=4 would end it sooner."
-            )
-        return needs
 
     def take_over_folder(self) -> None:
         """The first change to a used folder, made only once everything has loaded."""
@@ -199,16 +184,13 @@ class Run:
         progress = self.progress
         progress.step += 1
         progress.position += self.rows_per_step
-        progress.tokens += self.rows_per_step * self.block_size
+        progress.tokens += self.tokens_per_step
         progress.skips, progress.reviewed = 0, False
         self.report.step(loss, share * (self.cfg.learning_rate or 0), grad_norm, log=self.due(self.cfg.log_interval))
 
     def skip_step(self, loss: float, grad_norm: float) -> None:
         progress, rows = self.progress, self.rows_per_step
-        self.report.event("skip", position=progress.position, rows=rows, loss=loss, grad_norm=grad_norm)
-        warn(
-            f"skipped rows {progress.position} to {progress.position + rows - 1}: loss {loss:.4g}, gradient norm {grad_norm:.4g}"
-        )
+        self.report.skip(rows, loss, grad_norm)
         progress.position += rows
         progress.skips += 1
         if progress.skips >= self.cfg.max_skips:
@@ -221,27 +203,11 @@ class Run:
     def log_scores(self, scores: dict[str, float]) -> None:
         progress, loss = self.progress, scores["val_loss"]
         progress.scores, progress.scored_step = strict(scores), progress.step
-        self.report.event("eval", **scores)
-        note(
-            f"step {progress.step}: train loss {scores['train_loss']:.4f}, val loss {loss:.4f}, {scores['val_bpb']:.4f} bits per byte"
-        )
+        self.report.scores(**scores)
         best = math.inf if progress.best_val_loss is None else progress.best_val_loss
         self.improved = loss < best and self.save_model("best")
         if self.improved:
             progress.best_val_loss = loss
-
-    def log_text(self, name: str, perplexity: float, **exported: float) -> None:
-        self.report.event("text", name=name, perplexity=perplexity, **exported)
-        figures = []
-        for label, value in {"perplexity": perplexity, **exported}.items():
-            first = self.progress.first_perplexities.setdefault(f"{name} {label}", strict(value))
-            change = f" ({value / first - 1:+.1%} since step 0)" if first and self.progress.step else ""
-            figures.append(f"{'as exported' if label in exported else label} {value:.3f}{change}")
-        note(f"step {self.progress.step}: {name}: {', '.join(figures)}")
-
-    def log_sample(self, prompt: str, text: str) -> None:
-        self.report.event("sample", prompt=prompt, text=text)
-        note(f"step {self.progress.step} sample:\n{prompt}{text}\n")
 
     def save_model(self, name: str, **resumable: Any) -> bool:
         """Write a model folder, unless a weight is not finite."""
@@ -249,9 +215,8 @@ class Run:
         if self.world.max(spoilt)[0]:
             warn(f"not saving {self.folder / name}: some weights are not finite")
             return False
-        checkpoints.save_model(
-            self.folder / name, self.world, self.model, self.corpus.tokenizer, self.progress.step, **resumable
-        )
+        tokenizer, step = self.corpus.tokenizer, self.progress.step
+        checkpoints.save_model(self.folder / name, self.world, self.model, tokenizer, step, **resumable)
         return True
 
     def save(self) -> None:
@@ -310,4 +275,5 @@ class Run:
         }
         self.world.on_main(lambda: write_json(self.folder / "result.json", result))  # last: it marks the run finished
         self.report.event("stop", reason="finished")
+        note(f"finished; the model is in {self.folder / 'final'}")
         return result

@@ -21,7 +21,8 @@ def read_excerpt(source: str, cfg: Config) -> str:
     except (UserError, RunError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(
-            f"cannot get the text to score: {cause}\nPass a local copy with --eval_texts=FILE, or do without: --eval_texts=[]."
+            f"cannot get the text to score: {cause}\n"
+            "Pass a local copy with --eval_texts=FILE, or do without: --eval_texts=[]."
         ) from None
     # Editions break their lines in different places.
     start = re.search(r"\s+".join(map(re.escape, cfg.eval_text_start.split())), text)

@@ -15,6 +15,10 @@ from urllib.parse import unquote, urlsplit
 from harness.errors import UserError
 from harness.settings import STDLIB
 
+EXPECTED = """A source holds text files, or records such as these, one a line in a .jsonl file:
+  {"text": "..."}
+  {"question": "...", "answer": "..."}                      (a chat; "system" and "thinking" are optional)
+  {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}"""
 COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
 RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".jsonlines", ".csv", ".tsv", ".tab", ".parquet", ".pq"}
 PAPERWORK = re.compile(
@@ -133,11 +137,11 @@ def local_files(source: str) -> list[File]:
         siblings = [child.name for child in missing.parent.iterdir()] if missing.parent.is_dir() else []
         near = nearest(missing.name, siblings)
         cure = f"Did you mean {missing.with_name(near) / path.relative_to(missing)}?" if near else "Check the path."
-        raise UserError(f"no file or folder {source}.\n{cure}")
+        raise UserError(f"no file or folder {source}.\n{cure}\n{EXPECTED}")
     seen: set[Path] = set()
     files = [local_file(found) for root in roots for found in walk(root, seen)]
     if not files:
-        raise UserError(f"no files in {source}.\nCheck the path. Hidden files and folders are passed over.")
+        raise UserError(f"no files in {source}.\nCheck the path. Hidden files and folders are passed over.\n{EXPECTED}")
     return files
 
 

@@ -18,6 +18,7 @@ from harness.tensors import load_tensors, stored_tensors
 from model import PRESETS, ModelConfig, empty_model
 
 ROOT = Path(__file__).resolve().parent.parent
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 TINY = {
     "source": "corpus.txt", "tokenizer": "char", "out_dir": "run", "device": "cpu",
     "n_layer": 2, "n_head": 2, "n_embd": 32, "block_size": 16, "batch_size": 4,
@@ -54,8 +55,7 @@ def start(*args, ranks=1, script="train.py", log="log.txt", **options):
     """Start a command in a process group of its own, under torchrun on loopback if there are several ranks."""
     launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--rdzv-backend=c10d"]
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    env = os.environ | loopback | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
+    env = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
     with Path(log).open("w") as file:
         command = [sys.executable, *(launcher if ranks > 1 else []), str(ROOT / script), *args]
         return subprocess.Popen(command, stdout=file, stderr=file, env=env, start_new_session=True, **options)

@@ -8,7 +8,7 @@ from helpers import random_model
 from harness.defaults import with_rates
 from harness.settings import Config
 from harness.tensors import load_tensors
-from model import Cache, ModelConfig, PRESETS, empty_model, fading_sum
+from model import PRESETS, Cache, ModelConfig, empty_model, fading_sum
 from optim import build_optimizer, clip_gradients, schedule, set_learning_rates
 
 

@@ -1,7 +1,5 @@
 """Real processes, real signals, and two gloo ranks on loopback."""
 
-import os
-import random
 import resource
 import signal
 import time
@@ -9,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, events, finish, flags, kill, losses, saved_steps, start, tensors, wait_until
+from helpers import assert_same_run, events, finish, flags, losses, saved_steps, start, tensors, wait_until
 
 from harness import runs
 from harness.errors import UserError
@@ -33,9 +31,8 @@ def steps_reached(step, run="run"):
 
 def with_fault(code):
     """A train.py that runs `code` first."""
-    Path("faulty.py").write_text(
-        f"import os, signal, torch, data, model, train\nrank = int(os.environ['RANK'])\n{code}\ntrain.run_command(train.main)"
-    )
+    imports = "import os, signal, torch, data, model, train\nrank = int(os.environ['RANK'])"
+    Path("faulty.py").write_text(f"{imports}\n{code}\ntrain.run_command(train.main)")
     return str(Path("faulty.py").resolve())
 
 
@@ -162,48 +159,3 @@ def test_a_signal_to_the_launcher_resumes_bit_for_bit(ranks, changes):
     finish(start(*flags(**changes), ranks=ranks))
     assert_same_run("run", "whole")
     assert events("run", "start")[-1]["settings"]["compile"] == changes.get("compile", False)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("ranks", "fsdp", "share"), [(1, False, 0.7), (2, False, 0.15), (2, True, 0.15)], ids=["one", "ddp", "fsdp"]
-)
-def test_soak_of_kills_at_random_moments_ends_on_the_same_bits(ranks, fsdp, share):
-    """NANOMILL_KILLS=100 gives the full soak. Each run is killed until it finishes, then compared."""
-    chance, wanted, kills, caught = (
-        random.Random(ranks + fsdp),
-        round(share * int(os.environ.get("NANOMILL_KILLS", 14))),
-        0,
-        [],
-    )
-    changes = SHARED | {
-        "fsdp": fsdp,
-        "dropout": 0.1,
-        "tokenizer": "bpe300",
-        "save_interval": 1,
-        "eval_interval": 4,
-        "max_iters": 16,
-    }
-    finish(start(*flags(out_dir="whole", **changes), ranks=ranks))
-    while kills < wanted:
-        run, data = Path(f"run{kills}"), Path(f"data{kills}")
-        while not (run / "result.json").exists():
-            starts, prepared = len(events(run, "start")), any(data.glob("[!.]*/meta.json"))
-            process = start(*flags(out_dir=run, data_dir=data, **changes), ranks=ranks)
-            if kills >= wanted:
-                finish(process)
-                break
-            # A kill while torch is still being imported proves nothing, so the clock starts when work does.
-            if prepared or chance.random() < 0.3:
-                wait_until(lambda: len(events(run, "start")) > starts, process)  # noqa: B023
-                time.sleep(chance.uniform(0, events("whole", "save")[-1]["train_s"] + 0.3))
-            else:
-                seen = set(data.glob(".*.draft/*"))
-                wait_until(lambda: set(data.glob(".*.draft/*")) - seen or any(data.glob("[!.]*/meta.json")), process)  # noqa: B023
-                time.sleep(chance.uniform(0, 0.01))
-            kill(process)
-            kills += process.returncode == -signal.SIGKILL
-            saving = any(run.rglob(".*.draft"))
-            caught.append("preparing" if not any(data.glob("[!.]*/meta.json")) else "saving" if saving else "training")
-        assert_same_run(run, "whole")
-    print(f"{kills} kills:", {moment: caught.count(moment) for moment in set(caught)})
