@@ -7,7 +7,7 @@ from harness.errors import UserError, warn
 from harness.models import SavedModel, find_model
 from harness.settings import Config
 
-DEFAULT_STEPS = 600
+DEFAULT_STEPS = 500
 
 
 def context_length(cfg: Config, base: SavedModel | None = None) -> int:

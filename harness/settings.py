@@ -94,7 +94,7 @@ class Config:
     rg_period: int | None = model(None, "layers to each coarse-graining (0: none); unset, 4 for phimind", least=0)
     dropout: float = model(0.0, "dropout rate", least=0, below=1)
 
-    max_iters: int | None = length(None, "optimizer steps; unset, from total_tokens, or 600", least=0)
+    max_iters: int | None = length(None, "optimizer steps; unset, from total_tokens, or 500", least=0)
     total_tokens: int | None = length(None, "a budget of tokens in place of max_iters", least=1)
     max_epochs: float | None = length(None, "end sooner rather than go over the data more often than this", above=0)
 
@@ -131,7 +131,7 @@ class Config:
     min_lr: float | None = rates(None, "where learning_rate ends; unset, from min_lr_fraction", least=0)
     min_lr_fraction: float | None = rates(None, "the same as a share; unset, 0.1 for cosine, else 0", least=0, most=1)
 
-    eval_interval: int = watch(200, "steps between evaluations (0: only at the start and the end)", least=0)
+    eval_interval: int = watch(100, "steps between evaluations (0: only at the start and the end)", least=0)
     eval_iters: int = watch(20, "batches in an evaluation (0: the whole validation split)", least=0)
     eval_only: bool = watch(False, "print the model's validation scores and exit")
     log_interval: int = watch(10, "steps between logged rows", least=1)
