@@ -317,7 +317,6 @@ class SolitonFilter(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.window, modes = config.window or config.block_size, config.soliton_n_modes
-        self.norm = Norm(config, config.n_embd)
         self.down, self.out = nn.Linear(config.n_embd, modes, False), nn.Linear(modes, config.n_embd, False)
         self.log_lag, self.log_width = (nn.Parameter(torch.empty(modes)) for _ in range(2))
 
@@ -326,7 +325,8 @@ class SolitonFilter(nn.Module):
         return {"log_lag": log_lag, "log_width": log_lag - math.log(2)}
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        z = with_history(self.down(self.norm(x)), self.window - 1, cache, self)
+        # No norm: it would make the filter drown embeddings of size 0.02, and the memory could not tell keys apart.
+        z = with_history(self.down(x), self.window - 1, cache, self)
         lags = torch.arange(self.window - 1, -1, -1, device=x.device)
         y = 2 * (lags - self.log_lag.float().exp()[:, None]) / self.log_width.float().exp()[:, None]
         kernels = (F.logsigmoid(y) + F.logsigmoid(-y)).softmax(dim=1)  # (M, W): sech², summing to 1

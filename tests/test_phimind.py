@@ -50,7 +50,7 @@ def test_the_soliton_filter_and_coarse_graining_equal_their_definitions():
     kernel = torch.stack(
         [torch.cosh((lag - soliton.log_lag.exp()) / soliton.log_width.exp()) ** -2 for lag in range(6)]
     )
-    z = soliton.down(soliton.norm(x))
+    z = soliton.down(x)
     filtered = sum(kernel[lag] / kernel.sum(dim=0) * back(z, lag) for lag in range(6))
     torch.testing.assert_close(soliton(x, None), soliton.out(filtered))
     means = [sum(back(coarse.norm(x), lag) for lag in range(span)) / span for span in (2, 4, 8, 16)]
@@ -93,10 +93,10 @@ def recall_task(rows, generator):
 @pytest.mark.parametrize(("mixer", "least", "most"), [("holographic", 0.85, 1.0), ("attention", 0.0, 0.09)])
 def test_pairs_beyond_attentions_reach_are_recalled_by_the_memory_alone(mixer, least, most):
     """The soliton filter and two layers of window 4 see 9 positions back, and the pairs lie 25 or more back."""
-    shape = {"n_layer": 2, "n_head": 2, "n_embd": 64, "window": 4, "soliton_n_modes": 8, "mixer": mixer}
+    shape = {"n_layer": 2, "n_head": 2, "n_embd": 64, "window": 4, "soliton_n_modes": 8, "n_hidden": 64, "mixer": mixer}
     model = empty_model(ModelConfig(33, 36, **PRESETS["phimind"] | shape)).to_empty(device="cpu")
     load_tensors(model.state_dict(), model.initial_weights(0, unit_scale=True))
-    cfg, generator, steps = with_rates(Config(learning_rate=2e-3), 64), torch.Generator().manual_seed(0), 400
+    cfg, generator, steps = with_rates(Config(learning_rate=2e-3), 64), torch.Generator().manual_seed(0), 300
     optimizer = build_optimizer(model, cfg)
     for step in range(steps):
         set_learning_rates(optimizer, schedule(cfg, step, steps))
