@@ -75,6 +75,9 @@ class Plan:
             sizes = self.reader.sizes.values()  # asking a server about each of a thousand URLs would delay the start
             stored = sum(sizes) * len(self.reader.files) / max(1, len(sizes))
             length = after.place.chars * (max(1, stored / max(1, after.progress)) if stored else UNKNOWN)
+            start = first[-1].place.chars - first[-1].place.offset
+            if not first[-1].last and start > size // 2:  # half a book must not be held out, and the rest trained on
+                first = [piece for piece in first if piece.place.chars < start]
             self.first_part, self.length = first, min(length, self.max_chars or math.inf)
 
     def cut_within_cap(self, cfg: Config, tokenizer: Tokenizer) -> None:

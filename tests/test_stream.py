@@ -73,6 +73,13 @@ def test_one_huge_text_streams_and_its_length_is_estimated(tmp_path):
         assert estimate == pytest.approx(corpus.epoch_rows(), rel=0.25)
 
 
+def test_a_book_that_the_first_part_ends_in_is_not_on_both_sides(tmp_path):
+    books = texts(12, 100_000)
+    with closing(open_corpus(streamed(tmp_path, save(tmp_path / "books.jsonl", books), shard_tokens=2**17))) as corpus:
+        val, train = documents_of(corpus, "val"), split_documents(all_shards(corpus), corpus.tokenizer)
+    assert val and sorted(map(hash, val + train)) == sorted(map(hash, books))
+
+
 def test_a_small_corpus_is_prepared_whole(tmp_path):
     cfg = streamed(tmp_path, save(tmp_path / "rows.jsonl", ROWS[:100]))
     corpus = open_corpus(cfg)
