@@ -1,7 +1,7 @@
 """Files in, documents out: texts and chats in a fixed order, with a count of everything that is left out."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from harness.errors import UserError, note
 from prepare.contents import Contents
 from prepare.decoding import Unusable, check_encoding
-from prepare.formats import Broken
+from prepare.formats import Broken, Row
 from prepare.records import Empty, Message, NoField, field_names, lower_keys, read_record, unwrap, wanted_columns
 from prepare.sources import File, list_files
 from prepare.text import pieces
@@ -78,11 +78,6 @@ class Reader:
         if file not in self.sizes:
             self.open(file).close()
         return self.sizes.get(file, 0)
-
-    def size(self) -> int | None:
-        """The stored bytes of all the files, which `progress` ends near. It asks the servers; None if one won't say."""
-        total = sum(map(self.size_of, self.files))
-        return total if all(file in self.sizes for file in self.files) else None
 
     @contextmanager
     def contents(self, file: File) -> Iterator[Contents]:
@@ -202,34 +197,21 @@ def read_text(
     return "".join(parts)[:limit]
 
 
-def open_each(source: str, encoding: str | None) -> Iterator[Contents]:
-    """Each file of a source in turn, apart from those that only lie in its folder."""
-    reader = Reader(list_files(source), encoding=encoding)
-    for file in reader.files:
+def read_records(
+    source: str, *, encoding: str | None = None, cache_dir: Path | None = None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record as it is, with its keys in lower case, and where it is from. A text file is one with no fields."""
+    reader = Reader(list_files(source), encoding=encoding, cache_dir=cache_dir)
+    for file in (file for file in reader.files if not file.paperwork):
         try:
-            if not file.paperwork:
-                with reader.contents(file) as contents:
-                    yield contents
+            with reader.contents(file) as contents:
+                rows: Iterable[Row] = [(1, {})] if contents.format == "text" else contents.rows(lambda columns: [])
+                for number, value in rows:
+                    for record in value if isinstance(value, list) else [value]:
+                        if isinstance(record, Broken):
+                            raise UserError(f"{contents.where(number)}: {record.cause}.\nMend the record.")
+                        yield contents.where(number), lower_keys(record) if isinstance(record, dict) else {}
         except Unusable as error:
             if file.named:
                 raise
             reader.tell(f"left out: {str(error).splitlines()[0]}")
-
-
-def has_records(source: str, *, encoding: str | None = None) -> bool:
-    """Whether a source's first file is JSON, CSV or Parquet, rather than plain text."""
-    return next((contents.format != "text" for contents in open_each(source, encoding)), False)
-
-
-def read_records(source: str, *, encoding: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record as it is, with its keys in lower case, and where it is from."""
-    for contents in open_each(source, encoding):
-        if contents.format == "text":
-            raise UserError(
-                f"{contents.file.name} is plain text, not records.\nGive a JSONL, JSON, CSV or Parquet file."
-            )
-        for number, value in contents.rows(lambda columns: []):
-            for record in value if isinstance(value, list) else [value]:
-                if isinstance(record, Broken):
-                    raise UserError(f"{contents.where(number)}: {record.cause}.\nMend the record.")
-                yield contents.where(number), lower_keys(record) if isinstance(record, dict) else {"text": record}

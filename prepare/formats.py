@@ -206,10 +206,8 @@ def csv_rows(window: Window, name: str, wanted: Wanted) -> Iterator[Row]:
             cause = "a quoted cell is not closed where it should be"
             yield number, Broken(TOO_LONG if "limit" in str(error) else f"not valid CSV ({cause})")
             continue
-        if not any(map(str.strip, row)) or row in (
-            header,
-            ["```"],
-        ):  # joined tables repeat their header; pasted ones end in a fence
+        # Joined tables repeat their header, and pasted ones end in a fence.
+        if not any(map(str.strip, row)) or row in (header, ["```"]):
             continue
         if not header:
             header = row

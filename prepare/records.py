@@ -1,12 +1,12 @@
 """What a record holds: a text, or a chat in one of the common shapes. To read another shape, add its names here."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from harness.tokenizer import mend
 from prepare.formats import MAX_RECORD, TOO_LONG, Broken, parse_line
 
 Message = dict[str, str]  # role (system, user or assistant), content, and sometimes thinking
@@ -26,7 +26,6 @@ ROLES = {
     **dict.fromkeys(["user", "human", "prompter"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai"], "assistant"),
 }
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
@@ -145,11 +144,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         if len(value) > MAX_RECORD:
             raise Broken(TOO_LONG)
-        try:  # encoding is the quickest way to find a NUL or a lone surrogate
-            clean = 0 not in value.encode()
-        except UnicodeEncodeError:
-            clean = False
-        return value if clean else SURROGATE.sub("\ufffd", value).replace("\0", "")
+        return mend(value).replace("\0", "")
     if value is None or value != value:  # pandas writes a missing cell as NaN
         return ""
     if isinstance(value, bytes):

@@ -36,7 +36,7 @@ WILDCARD = re.compile(r"[*?[]")
 @dataclass(frozen=True)
 class File:
     name: str  # a path or URL, as messages show it
-    size: int | None  # bytes as stored; None for a URL, which listing does not visit (see Reader.size)
+    size: int | None  # bytes as stored; None for a URL, which listing does not visit
     stamp: str  # changes when the file does, as far as that shows without reading it
     url: str | None = None  # where a remote file is fetched
     named: bool = True  # the user named this very file, so it is never left out

@@ -1,7 +1,6 @@
-"""Plain text of any length as pieces that can be tokenized apart, without Project Gutenberg's wrapping."""
+"""Plain text of any length as pieces of bounded size, without Project Gutenberg's wrapping."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 
 PIECE = 2**16  # characters
@@ -16,8 +15,6 @@ END = re.compile(
     r"|End of (?:the |this )?Project Gutenberg(?:['’]s| e-?book| e-?text))",
     re.IGNORECASE,
 )
-# Tokenizers split here anyway: after a lone newline, or else before a lone space.
-SEAMS = re.compile(r".*\S\n(?=\S)", re.DOTALL), re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
 class Window:
@@ -62,12 +59,4 @@ def pieces(window: Window) -> Iterator[tuple[int, str]]:
                 if book := text[: end.start()].rstrip():
                     yield line, book + "\n"
                 continue
-        yield line, window.take(seam(text) if len(text) == PIECE + MARGIN else len(text))
-
-
-def seam(text: str) -> int:
-    """The best place to cut in the second half of the first PIECE characters."""
-    for pattern in SEAMS:
-        if match := pattern.match(text, PIECE // 2, PIECE):
-            return match.end()
-    return next((at for at in range(PIECE, PIECE // 2, -1) if unicodedata.category(text[at])[0] != "M"), PIECE)
+        yield line, window.take(PIECE if len(text) == PIECE + MARGIN else len(text))

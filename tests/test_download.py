@@ -144,7 +144,6 @@ def test_a_small_file_is_fetched_once_and_then_works_offline(server, tmp_path):
     next(reader(url, cache_dir=tmp_path).documents())
     server.down = True
     assert read(url, cache_dir=tmp_path) == TEXTS and len(server.log) == 1
-    assert reader(url, cache_dir=tmp_path).size() == len(FILES["a.jsonl.zst"])
 
 
 def test_a_cut_download_is_never_kept(server, tmp_path):

@@ -12,7 +12,7 @@ from reading import jsonl, parquet, read, reader, save, zstd
 
 from harness.errors import UserError
 from prepare import formats
-from prepare.documents import has_records, read_records
+from prepare.documents import read_records
 
 TEXTS = ['Déjà, "vu"; twice', "two\n\nlines\twith a tab", "ไทย 🤗 \u2028 </user>", " [1, 2] "]
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
@@ -58,6 +58,8 @@ FILES = {
     "declared.csv": "sep=|\n" + csv_of(RECORDS, delimiter="|"),
     "titled.csv": "Export, of May;\n;\n\n" + csv_of(RECORDS, [" ID ", " TEXT "], delimiter=";") + ";\n\n",
     "quoted.csv": csv_of(RECORDS, quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
+    "pasted.csv": f"```csv\n{csv_of(RECORDS)}```\n",
+    "joined.csv": csv_of(RECORDS[:2]) + csv_of(RECORDS[2:]),
     "column.csv": table([["text"], *zip(TEXTS)]),
     "tabs.tsv": csv_of(RECORDS, delimiter="\t").encode("utf-16"),
     "tabs.csv.zst": zstd(csv_of(RECORDS, delimiter="\t").encode()),
@@ -150,7 +152,7 @@ def test_memory_is_flat_and_progress_follows_the_text(tmp_path, name):
     try:
         for document in source.documents():
             seen += len(document.text)
-            assert abs(document.progress / source.size() - seen / total) < 0.08
+            assert abs(document.progress / source.files[0].size - seen / total) < 0.08
         assert tracemalloc.get_traced_memory()[1] < 0.7 * total
     finally:
         tracemalloc.stop()
@@ -178,9 +180,7 @@ def test_task_files_come_as_raw_records(tmp_path):
     }.items():
         path = str(save(tmp_path / name, content))
         where, records = zip(*read_records(path), strict=True)
-        assert has_records(path) and where[0].startswith(path)
+        assert where[0].startswith(path)
         assert records == ({"query": "Q, or not?", "gold": "1"}, {"query": "R", "gold": "0"})
     text = str(save(tmp_path / "a.txt", "text"))
-    assert not has_records(text)
-    with pytest.raises(UserError, match="plain text"):
-        list(read_records(text))
+    assert list(read_records(text)) == [(f"{text} line 1", {})]

@@ -1,13 +1,13 @@
 import gzip
 import random
 import re
-import unicodedata
 
 import pytest
 from reading import jsonl, read, reader, save
 
 from harness.errors import UserError
 from prepare.documents import read_text
+from prepare.pieces import read_pieces
 from prepare.text import MARGIN, PIECE
 
 FRENCH = "Longtemps, je me suis couché de bonne heure. «\xa0Déjà l'été\xa0»\nÀ Noël, où ça?\n"
@@ -25,7 +25,7 @@ def prose(words, seed=0):
 
 
 def pieces_of(path):
-    return [document.text for document in reader(path).documents()]
+    return [piece.text for piece in read_pieces(reader(path))]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -120,12 +120,11 @@ def test_pieces_split_into_the_same_words_as_the_whole(tmp_path, text):
     assert len(pieces) > 3 and [word for piece in pieces for word in split(piece)] == split(text)
 
 
-@pytest.mark.parametrize("unit", [" ", "x", "ที่", "\u0301"])
+@pytest.mark.parametrize("unit", [" ", "x", "ที่"])
 def test_text_without_seams_still_comes_in_bounded_pieces(tmp_path, unit):
     text = "a" + unit * 300_000 + "z"
     pieces = pieces_of(save(tmp_path / "a.txt", text))
-    assert "".join(pieces) == text and max(map(len, pieces)) <= PIECE + MARGIN
-    assert unit == "\u0301" or all(unicodedata.category(piece[0]) != "Mn" for piece in pieces)
+    assert "".join(pieces) == text and max(map(len, pieces)) <= PIECE
 
 
 @pytest.mark.parametrize("length", [10, *range(PIECE - 100, PIECE + MARGIN + 100, 97)])

@@ -29,7 +29,7 @@ from harness.scoring import Answer, encode_answer, score_choices, score_continua
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
 from model import load_model
-from prepare.documents import has_records, read_records, read_text
+from prepare.documents import read_records, read_text
 from prepare.excerpts import read_excerpt
 
 Encode = Callable[[str, str], Answer]
@@ -54,21 +54,21 @@ def read_question(row: dict[str, Any], encode: Encode) -> tuple[list[Answer], in
     return [encode(text_in(row, "query"), choice) for choice in choices], int(str(gold))
 
 
-def read_passage(cfg: Config, source: str) -> str:
+def read_passage(cfg: Config, source: str, cache: Path) -> str:
     if cfg.eval_text_start or cfg.eval_text_chars:  # exactly what a run with these settings scores
         return read_excerpt(source, cfg)
-    cache = Path(cfg.data_dir).expanduser() / "downloads"
     return read_text(source, encoding=cfg.encoding, cache_dir=cache, text_field=cfg.text_field, limit=cfg.max_chars)
 
 
 def read_test(cfg: Config, source: str, tokenizer: Tokenizer, block_size: int) -> Callable[..., dict[str, Any]]:
     """What scores a model on this source. The first row's fields say which test it is."""
-    tabular = not cfg.text_field and has_records(source, encoding=cfg.encoding)
-    _, first = next(read_records(source, encoding=cfg.encoding), ("", {})) if tabular else ("", {})
+    cache = Path(cfg.data_dir).expanduser() / "downloads"
+    rows = partial(read_records, source, encoding=cfg.encoding, cache_dir=cache)
+    first = {} if cfg.text_field else next((row for _, row in rows()), {})
     if not first.keys() & {"continuation", "choices"}:
-        return partial(score_text, tokenizer=tokenizer, text=read_passage(cfg, source), block_size=block_size)
+        return partial(score_text, tokenizer=tokenizer, text=read_passage(cfg, source, cache), block_size=block_size)
     encode, items = partial(encode_answer, tokenizer, block_size=block_size), list[Any]()
-    for where, row in read_records(source, encoding=cfg.encoding):
+    for where, row in rows():
         try:
             items.append(read_question(row, encode) if "choices" in first else read_continuation(row, encode))
         except UserError as error:
