@@ -13,7 +13,7 @@ from harness.devices import has_fast_bf16
 from harness.settings import Config
 from harness.tensors import local_rows, whole
 
-BATCH_VALUES = 2**26  # matrices of one shape are orthogonalised together, up to this many values at once
+BATCH_VALUES = 2**24  # matrices of one shape are orthogonalised together, up to this many values at once
 
 
 def orthogonalize(x: Tensor, steps: int) -> Tensor:

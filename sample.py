@@ -10,7 +10,7 @@ import harness  # noqa: F401 (sets thread defaults, so it comes before torch)
 # isort: split
 import codecs
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -24,6 +24,8 @@ from harness.models import chosen_model
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
 from model import Cache, Transformer, load_model
+
+Agree = Callable[[Tensor], Tensor]  # sees each draw: processes that sample together must all go on with the same one
 
 
 def draw(logits: Tensor, cfg: Config, generator: torch.Generator) -> Tensor:
@@ -39,7 +41,13 @@ def draw(logits: Tensor, cfg: Config, generator: torch.Generator) -> Tensor:
 
 @torch.no_grad()
 def generate(
-    model: Transformer, prompt: list[int], cfg: Config, generator: torch.Generator, vocab_size: int, count: int = 1
+    model: Transformer,
+    prompt: list[int],
+    cfg: Config,
+    generator: torch.Generator,
+    vocab_size: int,
+    count: int = 1,
+    agree: Agree = torch.clone,
 ) -> Iterator[list[int]]:
     """Yield the next token of each of `count` samples, max_new_tokens times. Ids from `vocab_size` on are padding."""
     context = model.reach()
@@ -52,20 +60,26 @@ def generate(
         logits = model(unread, cache=cache, keep=(slice(None), -1))[:, :vocab_size]
         if not logits.sum().isfinite():
             raise RunError("the model's logits are not finite.\nUse an earlier checkpoint, or --dtype=float32.")
-        unread = draw(logits, cfg, generator)[:, None]
+        unread = agree(draw(logits, cfg, generator))[:, None]
         tokens = torch.cat([tokens, unread], dim=1)
         yield unread[:, 0].tolist()
 
 
 def continue_text(
-    model: Transformer, tokenizer: Tokenizer, prompt: list[int], cfg: Config, generator: torch.Generator, count: int = 1
+    model: Transformer,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    cfg: Config,
+    generator: torch.Generator,
+    count: int = 1,
+    agree: Agree = torch.clone,
 ) -> Iterator[list[str]]:
     """Yield what each sample gains, in whole characters, until all have reached an end marker."""
     decoders, going = [tokenizer.decoder() for _ in range(count)], [True] * count
     for decoder in decoders:
         for token in prompt[-8:]:  # some tokenizers drop the space that starts a text, so this must not be the start
             decoder.step(token)
-    for tokens in generate(model, prompt, cfg, generator, tokenizer.vocab_size, count):
+    for tokens in generate(model, prompt, cfg, generator, tokenizer.vocab_size, count, agree):
         going = [alive and token not in tokenizer.stop_ids for alive, token in zip(going, tokens, strict=True)]
         if not any(going):
             break

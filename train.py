@@ -86,9 +86,8 @@ def loop(run: Run, model: Transformer, optimizer: MuonAdamW, corpus: Corpus, tex
         set_learning_rates(optimizer, share)
 
         # Accumulate. Dividing by the whole step's count of targets gives one big batch's gradient, however it is cut.
-        starts = range(progress.position, progress.position + run.rows_per_step, run.batch_size)[
-            world.rank :: world.size
-        ]
+        rows = range(progress.position, progress.position + run.rows_per_step)
+        starts = rows[:: run.batch_size][world.rank :: world.size]  # of this process's micro-batches
         batches = [corpus.batch(start, run.batch_size) for start in starts]
         count = int(world.sum(torch.tensor(sum((targets != IGNORE).sum() for _, targets in batches))))
         total = torch.zeros((), device=world.device)
@@ -144,7 +143,7 @@ def evaluate(run: Run, model: Transformer, corpus: Corpus) -> dict[str, float]:
     size, world, token_bytes = run.batch_size, run.world, corpus.tokenizer.token_bytes()
 
     def score(rows: FixedRows, batches: int) -> list[float]:
-        indexes = range(min(rows.count, batches * run.cfg.batch_size or rows.count))
+        indexes = range(min(rows.count, batches * run.cfg.batch_size or rows.count))  # 0 batches means all
         sums = torch.zeros(3, dtype=torch.float64)  # nats, targets, bytes
         for start in range(0, len(indexes), size * world.size):
             run.stop.check()
@@ -171,11 +170,12 @@ def perplexities(run: Run, model: Transformer, corpus: Corpus, text: str) -> dic
 
 
 def sample_text(run: Run, model: Transformer, corpus: Corpus, prompt: str) -> str:
-    generator, text = torch.Generator(run.world.device).manual_seed(run.cfg.seed), ""
-    for gain in continue_text(model, corpus.tokenizer, corpus.tokenizer.encode_prompt(prompt), run.cfg, generator):
+    def agree(tokens: torch.Tensor) -> torch.Tensor:
         run.stop.check()
-        text += gain[0]
-    return text
+        return run.world.from_main(tokens)
+
+    generator, ids = torch.Generator(run.world.device).manual_seed(run.cfg.seed), corpus.tokenizer.encode_prompt(prompt)
+    return "".join(gain[0] for gain in continue_text(model, corpus.tokenizer, ids, run.cfg, generator, agree=agree))
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
 from harness.errors import UserError
+from harness.runs import saved_settings
 from harness.settings import Config
 
 BUNDLED = Path(__file__).resolve().parent.parent / "config"
@@ -34,6 +35,7 @@ DISPLACES = {
     "warmup_fraction": ["warmup_iters"],
     "min_lr_fraction": ["min_lr"],
     "lr_decay_iters": ["schedule"],
+    "arch": ["mixer", "mlp", "window", "hrr_local_window", "soliton_n_modes", "rg_period"],
     "window": ["hrr_local_window"],
     "n_embd": ["n_hidden", "head_dim"],
 }
@@ -53,9 +55,10 @@ def parse_run_args(argv: Sequence[str] | None = None, about: str | None = None) 
     """The same for a command that trains: an unset `out_dir` is named after what makes this run differ."""
     argv = sys.argv[1:] if argv is None else argv
     cfg = parse_args(argv, about)
+    files, flags = split_args(argv)
+    layers = [read_config(file) for file in files]
     if cfg.out_dir is None:
-        files, flags = split_args(argv)
-        base = merge(map(read_config, files))
+        base = merge(layers)
         changes = [
             f"{key}={slug(value)}"
             for key, value in sorted(flags.items())
@@ -63,6 +66,12 @@ def parse_run_args(argv: Sequence[str] | None = None, about: str | None = None) 
         ]
         name = "-".join([Path(files[-1]).stem if files else "default", *changes])
         cfg.out_dir = str(Path("out", name if len(name) <= 120 else f"{name[:110]}-{digest(name)}"))
+    if cfg.init_from == "resume":  # the run's own settings go underneath
+        saved = {key: value for key, value in saved_settings(Path(cfg.out_dir).expanduser()).items() if key in FIELDS}
+        for key in ("overwrite", "device", "backend"):
+            saved.pop(key, None)
+        origin = saved.get("init_from", "resume") if cfg.dry_run else "resume"
+        cfg = build_config([saved, *layers, flags, {"out_dir": cfg.out_dir, "init_from": origin}])
     return cfg
 
 
@@ -83,6 +92,8 @@ def split_args(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
                 text = rest.pop(0) if rest and rest[0].lower() in BOOLEANS else "true"
             elif rest and not rest[0].startswith("--"):
                 text = rest.pop(0)
+                if rest and not rest[0].startswith("-") and Path(text).suffix == Path(rest[0]).suffix != "":
+                    raise UserError(f"--{key} takes one value, and {rest[0]} follows {text}.\nPut a glob in quotes.")
             else:
                 raise UserError(f"--{key} needs a value.\nWrite it as --{key}=VALUE.")
         flags[key] = checked(key, parse_flag(key, text), "--")
@@ -92,6 +103,8 @@ def split_args(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 def read_config(name: str) -> dict[str, Any]:
     """Run a config file and return its assignments. Bundled ones are found from any folder."""
     path = Path(name).expanduser()
+    if path.is_file() and path.suffix != ".py":
+        raise UserError(f"{name} is not a config file, which ends in .py.\nName a corpus with --source={name}.")
     if not path.is_file() and path.parent in (Path(), Path("config")):
         path = BUNDLED / f"{path.name.removesuffix('.py')}.py"
     if not path.is_file():

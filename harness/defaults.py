@@ -65,10 +65,11 @@ def micro_batches(cfg: Config, processes: int) -> tuple[int, int]:
 
 
 def planned_steps(cfg: Config, rows_per_step: int, block_size: int, epoch_rows: int | None) -> int:
+    """The shortest of the lengths that were asked for."""
+    lengths = [] if cfg.max_iters is None else [cfg.max_iters]
     if cfg.total_tokens:
-        steps = math.ceil(cfg.total_tokens / (rows_per_step * block_size))
-    else:
-        steps = DEFAULT_STEPS if cfg.max_iters is None else cfg.max_iters
-    return (
-        min(steps, max(1, int(cfg.max_epochs * epoch_rows / rows_per_step))) if cfg.max_epochs and epoch_rows else steps
-    )
+        lengths.append(math.ceil(cfg.total_tokens / (rows_per_step * block_size)))
+    steps = min(lengths, default=DEFAULT_STEPS)
+    if cfg.max_epochs and epoch_rows:
+        return min(steps, max(1, int(cfg.max_epochs * epoch_rows / rows_per_step)))
+    return steps

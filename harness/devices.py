@@ -22,7 +22,8 @@ PEAK_TFLOPS = {
 def pick_device(name: str | None) -> torch.device:
     """The device of that name, or the best there is. Under torchrun, "cuda" is this process's own card."""
     many = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available() and not many), "cpu": 1}
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # too old a driver still counts them
+    counts = {"cuda": gpus, "mps": int(torch.backends.mps.is_available() and not many), "cpu": 1}
     present = [kind for kind, count in counts.items() if count]
     kind, _, number = (name or present[0]).partition(":")
     if kind not in counts or (number and not number.isdigit()):

@@ -59,6 +59,8 @@ def explain(error: BaseException) -> tuple[str, int] | None:
         return f"error: the disk is full ({error}).\nFree some space, then run the same command again.", 1
     if isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError):
         return f"error: cannot use {error.filename}: {error.strerror}.\nCheck the path and its permissions.", 2
+    if isinstance(error, RuntimeError) and "no kernel image" in str(error):
+        return "error: this build of torch has no code for this GPU.\nInstall one that has (cu126, for old cards).", 2
     out_of_memory = any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and out_of_memory):
         return (

@@ -65,13 +65,12 @@ def latest_in_run(run: Path) -> Path:
 
 def chosen_model(cfg: Config) -> SavedModel:
     """The model that a command is pointed at: by init_from, by out_dir, or else the newest run under out/."""
-    if cfg.pretrained:
+    run = Path(cfg.out_dir or "").expanduser()
+    if cfg.pretrained and not (cfg.out_dir and ((run / "final").is_dir() or checkpoints(run))):
         return find_model(cfg.init_from)
-    if cfg.out_dir:
-        if not Path(cfg.out_dir).expanduser().is_dir():
-            raise UserError(
-                f"there is no run folder {cfg.out_dir}.\nCheck --out_dir, or leave it out for the newest run."
-            )
+    if cfg.out_dir:  # it beats init_from, which a run's config may set
+        if not run.is_dir():
+            raise UserError(f"there is no run folder {run}.\nCheck --out_dir, or leave it out for the newest run.")
         return find_model(cfg.out_dir)
     saves = [path for pattern in ("final", "best", "checkpoints") for path in Path("out").glob(f"*/{pattern}")]
     saves = [path for path in saves if any(path.glob("[!.]*"))]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensorMode
 
-from harness.defaults import micro_batches
+from harness.defaults import micro_batches, planned_steps
 from harness.errors import note, warn
 from harness.hf_export import obstacles
 from harness.settings import Config
@@ -65,7 +65,9 @@ class Planner:
     def __post_init__(self) -> None:
         self.params = self.model.count_parameters()
         kinds = {str(block): block for block in self.model.blocks}
+        self.model.train(self.device != "cuda")  # with dropout, a CPU's attention is quadratic and a GPU's is not
         saved = {kind: saved_by(block, self.model.config, self.block_size, self.dtype) for kind, block in kinds.items()}
+        self.model.train()
         self.saved = [saved[str(block)] for block in self.model.blocks]
         self.matrices = [p for name, p in self.model.blocks.named_parameters() if p.ndim == 2 and ".weight" in name]
 
@@ -170,6 +172,8 @@ class Planner:
             note(f"  not exportable to Hugging Face: {'; '.join(reasons)}")
         else:
             note("  exportable to Hugging Face" + ", but without its softcap" * bool(cfg.softcap))
+        if plan["steps"] < planned_steps(cfg, plan["tokens_per_step"] // self.block_size, self.block_size, None):
+            note(f"  max_epochs={cfg.max_epochs:g} has shortened the run, and its schedule")
         if passes and passes > 4:
             warn(f"{passes:,} passes over the data, which it may learn by heart. --max_epochs=4 would end it sooner.")
         if room and plan["memory_gb"] > room / GB:

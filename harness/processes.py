@@ -33,6 +33,12 @@ class World:
             dist.all_reduce(tensor, group=self.hosts if tensor.is_cpu else None)
         return tensor
 
+    def from_main(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Rank 0's tensor, everywhere."""
+        if self.size > 1:
+            dist.broadcast(tensor, 0)
+        return tensor
+
     def max(self, *numbers: int) -> list[int]:
         if self.size == 1:
             return list(numbers)

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from harness.errors import RunError, UserError, warn
 from harness.files import read_json
 from harness.processes import World
 from harness.settings import Config
+from harness.tokenizer import INFO
 
 START_AGAIN = "Choose another --out_dir, or pass --overwrite to start again there."
 
@@ -48,6 +49,12 @@ def lock_run(folder: Path, world: World) -> Iterator[None]:
 
 def find_checkpoint(folder: Path, cfg: Config) -> Checkpoint | None:
     """The newest whole checkpoint, or None for a run that may start from the beginning."""
+    for name in ("best", "final"):
+        if (folder / name).exists() and not (folder / name / INFO).is_file():
+            raise UserError(f"nanomill did not write {folder / name}.\nMove it, or choose another --out_dir.")
+    origin = Path(cfg.init_from).expanduser().resolve()
+    if cfg.overwrite and cfg.pretrained and origin.exists() and origin.is_relative_to(folder.resolve()):
+        raise UserError(f"--overwrite would delete {cfg.init_from}, its own start.\nChoose another --out_dir.")
     saved = [] if cfg.overwrite else runs.checkpoints(folder)
     if path := runs.newest_checkpoint(saved):
         settings = read_json(path / "config.json", runs.FORMAT)["model"]
@@ -57,22 +64,11 @@ def find_checkpoint(folder: Path, cfg: Config) -> Checkpoint | None:
     if cfg.init_from == "resume":
         cure = "Drop --overwrite." if cfg.overwrite else "Check --out_dir, or leave out --init_from=resume to start."
         raise UserError(f"there is no checkpoint to resume in {folder}.\n{cure}")
+    if cfg.eval_only and not cfg.pretrained:
+        raise UserError(f"there is no checkpoint to evaluate in {folder}.\nCheck --out_dir, or pass --init_from=MODEL.")
     if not cfg.overwrite and ((folder / "final").exists() or (folder / "config.json").exists()):
         raise UserError(f"{folder} holds a finished model but no checkpoint to go on from.\n{START_AGAIN}")
     return None
-
-
-def resumed_settings(cfg: Config, checkpoint: Checkpoint) -> Config:
-    """A checkpoint beats `init_from`. With --init_from=resume, settings left at their defaults are the run's own."""
-    saved, defaults = Config(**{key: v for key, v in checkpoint.state["given"].items() if key in FIELDS}), Config()
-    inherited = {"init_from": saved.init_from}
-    if cfg.init_from == "resume":
-        for key, setting in FIELDS.items():
-            if setting.metadata["section"] != "Machine" and getattr(cfg, key) == getattr(defaults, key):
-                inherited[key] = getattr(saved, key)
-        for key in ("overwrite",) if cfg.max_iters is None else ("overwrite", "total_tokens"):
-            inherited.pop(key, None)
-    return replace(cfg, **inherited)  # type: ignore[arg-type]
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any], *sections: str) -> dict[str, str]:
@@ -110,6 +106,16 @@ def warn_of_changes(checkpoint: Checkpoint, cfg: Config) -> None:
     )
     if changed:
         warn(f"resuming with changed settings: {', '.join(changed.values())}")
+
+
+def set_aside_best(folder: Path) -> None:
+    """A run that died before its first checkpoint starts again, but what it had reached is kept."""
+    best = folder / "best"
+    if best.is_dir() and (step := read_json(best / "config.json")["step"]):
+        kept = best.with_name(f"best_at_{runs.step_name(step)}")
+        warn(f"{folder} has no checkpoint, so the run starts again; its best model so far is now {kept}")
+        shutil.rmtree(kept, ignore_errors=True)
+        best.rename(kept)
 
 
 def set_aside_newer(checkpoint: Checkpoint) -> None:

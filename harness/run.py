@@ -34,6 +34,8 @@ def open_run(cfg: Config) -> Iterator["Run"]:
         size = cfg.processes or int(os.environ.get("WORLD_SIZE", "1"))
         yield Run(cfg, folder, World(devices.planned_device(cfg.device), size=size), None)
         return
+    if cfg.processes:
+        raise UserError(f"--processes is for --dry_run.\nTo train, use torchrun --nproc_per_node={cfg.processes}.")
     if cfg.expandable_segments:  # read when CUDA starts
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     with join_world(devices.pick_device(cfg.device), cfg.backend) as world, resuming.lock_run(folder, world):
@@ -45,7 +47,9 @@ class Run:
 
     def __init__(self, cfg: Config, folder: Path, world: World, checkpoint: Checkpoint | None) -> None:
         self.folder, self.world, self.checkpoint = folder, world, checkpoint
-        self.given = cfg = resuming.resumed_settings(cfg, checkpoint) if checkpoint else cfg
+        if checkpoint:  # it beats init_from, which then says only where the run came from
+            cfg = replace(cfg, init_from=checkpoint.state["given"]["init_from"])
+        self.given = cfg
         self.base = (checkpoint or find_model(cfg.init_from)) if cfg.pretrained else None
         self.block_size = defaults.context_length(cfg, self.base)
         self.cfg = replace(cfg, block_size=self.block_size)
@@ -110,7 +114,9 @@ class Run:
         if self.checkpoint and not self.cfg.eval_only and step >= self.last_step and path.is_file():
             result = read_json(path)
             if result.get("steps") == step and (self.folder / "final").is_dir():
-                note(f"{self.folder} has already finished, at step {step}. Raise --max_iters, or pass --overwrite.")
+                limits = "--max_iters" + " and --max_epochs" * bool(self.cfg.max_epochs)
+                note(f"{self.folder} has already finished, at step {step}.")
+                note(f"To go on, raise {limits} and pass --out_dir={self.folder}. To start again, pass --overwrite.")
                 return result
         return None
 
@@ -156,7 +162,9 @@ class Run:
             try:
                 yield
             except BaseException as error:
-                if self.stop.halted and progress.step:  # between steps, so the weights are those of a whole one
+                # The weights are a whole step's after a stop, and in a review. Only a stop is sure to reach all ranks.
+                in_review = world.size == 1 and not progress.reviewed and not isinstance(error, RunError)
+                if progress.step and (self.stop.halted or in_review):
                     self.save()
                 self.report.event("stop", reason="signal" if self.stop.signum else f"{type(error).__name__}: {error}")
                 self.report.plot()
@@ -169,6 +177,8 @@ class Run:
         if self.checkpoint:
             resuming.set_aside_newer(self.checkpoint)
             (self.folder / "result.json").unlink(missing_ok=True)  # of an earlier end
+        else:
+            resuming.set_aside_best(self.folder)
 
     def due(self, interval: int) -> bool:
         """At the start, at the end, and every `interval` steps."""
@@ -197,8 +207,8 @@ class Run:
             raise self.diverged(f"{progress.skips} steps in a row were not finite (max_skips)")
 
     def diverged(self, sign: str) -> RunError:
-        kept = f"The checkpoints in {self.folder} are kept. " if self.saved else ""
-        return RunError(f"at step {self.progress.step}, {sign}.\n{kept}Lower --learning_rate, or look at the data.")
+        kept = f" To go on from its last checkpoint, add --out_dir={self.folder}." if self.saved else ""
+        return RunError(f"at step {self.progress.step}, {sign}.\nLower --learning_rate, or look at the data.{kept}")
 
     def log_scores(self, scores: dict[str, float]) -> None:
         progress, loss = self.progress, scores["val_loss"]
@@ -223,6 +233,9 @@ class Run:
         """Write a checkpoint, unless this very one is on disk."""
         progress = self.progress
         if self.saved == (progress.step, progress.reviewed):
+            return
+        if progress.scored_step == progress.step and progress.scores["val_loss"] is None:
+            warn(f"not saving step {progress.step}: its validation loss is not finite")
             return
         progress.elapsed_s, name = self.report.elapsed_s(), f"checkpoints/{runs.step_name(progress.step)}"
         state = {

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from harness.errors import warn
 from harness.files import draft_of, recover, remove, sha256
@@ -48,6 +49,15 @@ def is_whole(checkpoint: Path) -> bool:
 
 def newest_checkpoint(folders: Iterable[Path]) -> Path | None:
     return next((folder for folder in reversed(list(folders)) if is_whole(folder)), None)
+
+
+def saved_settings(run: Path) -> dict[str, Any]:
+    """The settings that a run was last started with, or none if it has no checkpoint."""
+    for folder in reversed(checkpoints(run)):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if json.loads((folder / MANIFEST).read_bytes())["state.json"] == sha256(folder / "state.json"):
+                return json.loads((folder / "state.json").read_bytes())["given"]
+    return {}
 
 
 def tidy(run: Path) -> None:

@@ -38,7 +38,13 @@ tools = section("Tools")
 class Config:
     out_dir: str | None = run(None, "the run's folder; unset, out/ + the last config's name + the flags that matter")
     init_from: str = run("scratch", "scratch, resume, a hub id, or a model, checkpoint or run folder", names_run=True)
-    seed: int = run(1337, "seeds the weights, the order of the data, dropout and sampling", least=0, names_run=True)
+    seed: int = run(
+        1337,
+        "seeds the weights, the order of the data, dropout and sampling",
+        least=0,
+        below=2**63,
+        names_run=True,
+    )
     overwrite: bool = run(False, "start again in a used out_dir; for prepare, replace a named dataset")
     save_interval: int | None = run(
         None, "steps between checkpoints (0: only at the end); unset, at evaluations", least=0
@@ -62,7 +68,11 @@ class Config:
     val_fraction: float = data(0.05, "the share of the corpus that is held out", above=0, below=1)
     max_tokens: int | None = data(None, "prepare at most this many tokens", least=1)
     max_chars: int | None = data(None, "read at most this many characters", least=1)
-    on_bad_record: Literal["error", "skip"] = data("error", "what a broken record does; skipped ones are counted")
+    on_bad_record: Literal["error", "skip"] = data(
+        "error",
+        "what a broken record does; skipped ones are counted",
+        names_run=False,
+    )
     train_on: Literal["assistant", "all"] = data("assistant", "the part of a chat that carries loss")
     stream: bool = data(False, "train while preparing, a shard at a time")
     shard_tokens: int = data(2**22, "tokens in a streamed shard, the span within which it is shuffled", least=2)

@@ -116,8 +116,10 @@ def signalled_batch(self, indexes):
         signal.raise_signal(signal.SIGTERM)
     return fixed(self, indexes)
 model.Transformer.loss, data.FixedRows.batch = spoilt_loss, signalled_batch
+import sample
+sample.draw = lambda logits, *rest: torch.tensor([3 if rank == 1 else 9])  # rank 1 alone draws the end marker
 """)
-    output = finish(start(*flags(fsdp=fsdp, **SHARED), ranks=2, script=script), status=1)  # torchrun's own status
+    output = finish(start(*flags(fsdp=fsdp, **SHARED | WATCHED), ranks=2, script=script), status=1)
     assert "stopped by SIGTERM" in output and [row["step"] for row in events("run", "skip")] == [2]
     assert saved_steps("run") == [10] and [row["step"] for row in events("run", "eval")] == [0]
 

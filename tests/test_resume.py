@@ -15,6 +15,7 @@ import data
 import model
 from harness import files, runs
 from harness import tensors as tensor_files
+from harness.cli import parse_run_args
 from harness.errors import RunError, Stopped, UserError, explain
 from harness.models import find_model
 from train import train
@@ -192,7 +193,7 @@ def test_a_finished_run_says_so_and_changes_nothing_until_it_is_lengthened(tiny,
 def test_init_from_resume_needs_only_the_folder(tiny, monkeypatch):
     train(tiny(out_dir="whole"))
     stop_at(7, tiny(), monkeypatch)
-    train(type(tiny())(out_dir="run", init_from="resume", device="cpu"))
+    train(parse_run_args(["--out_dir=run", "--init_from=resume", "--device=cpu"]))
     assert_same_run("run", "whole")
 
 
@@ -251,6 +252,41 @@ def test_overwrite_removes_only_what_nanomill_wrote(tiny):
     assert all(path.read_text() == "mine" for path in mine)
 
 
+def test_flags_beat_the_settings_that_resume_inherits(tiny):
+    train(tiny(max_iters=2, dropout=0.1, activation_checkpointing=True))
+    resume = ["--out_dir=run", "--init_from=resume", "--device=cpu", "--max_iters=3", "--dropout=0"]
+    params = train(parse_run_args(resume))["params"]
+    settings = events("run", "start")[-1]["settings"]
+    assert (settings["dropout"], settings["activation_checkpointing"]) == (0, True)
+    assert train(parse_run_args([*resume, "--dry_run", "--vocab_size=27"]))["params"] == params
+
+
+def test_overwrite_spares_the_model_it_starts_from_and_folders_of_the_users(tiny):
+    train(tiny(max_iters=2))
+    with pytest.raises(UserError, match="would delete run/final"):
+        train(tiny(overwrite=True, init_from="run/final"))
+    Path("other/best").mkdir(parents=True)
+    with pytest.raises(UserError, match="did not write other/best"):
+        train(tiny(overwrite=True, out_dir="other"))
+
+
+def test_a_run_that_died_before_its_first_checkpoint_keeps_its_best_model(tiny, monkeypatch, capsys):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        after_calls(patch, data.Corpus, "batch", 13, lambda: 1 / 0)
+        train(tiny(save_interval=15))
+    reached = tensors("run/best")
+    train(tiny(save_interval=15))
+    assert "starts again" in capsys.readouterr().err and len(losses("run")) == 20
+    torch.testing.assert_close(tensors("run/best_at_step_000010"), reached, atol=0, rtol=0)
+
+
+def test_an_evaluation_that_fails_costs_no_steps(tiny, monkeypatch):
+    after_calls(monkeypatch, data.FixedRows, "batch", 5, lambda: bytearray(2**60))
+    with pytest.raises(MemoryError):
+        train(tiny())
+    assert saved_steps("run") == [10]
+
+
 def test_a_finished_model_without_checkpoints_is_not_trained_over(tiny):
     train(tiny(max_iters=2))
     shutil.rmtree("run/checkpoints")
@@ -296,9 +332,9 @@ def test_a_later_format_is_refused_by_name(tiny):
         find_model("run/final")
 
 
-def test_a_run_folder_of_format_1_resumes(workspace, tiny):
+def test_a_run_folder_of_format_1_resumes(workspace):
     """tests/fixtures/format_1 holds a run stopped at step 4 of 8, its bins, and the losses of the whole run."""
     shutil.copytree(ROOT / "tests/fixtures/format_1", workspace, dirs_exist_ok=True)
-    train(type(tiny())(out_dir="run", init_from="resume", device="cpu"))
+    train(parse_run_args(["--out_dir=run", "--init_from=resume", "--device=cpu"]))
     assert [row["step"] for row in events("run", "resume")] == [4]
     assert losses("run") == pytest.approx(json.loads(Path("losses.json").read_text()), abs=1e-4)

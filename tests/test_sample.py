@@ -82,6 +82,8 @@ def test_the_command_finds_the_newest_run_and_reads_its_prompt(tiny, monkeypatch
     assert three == run_sample(
         monkeypatch, capsys, "--num_samples=3", "--max_new_tokens=60", "--init_from=out/newer/final"
     )
+    tuned = ["--init_from=out/z_older", "--out_dir=out/newer"]  # as a fine-tuning config would give them
+    assert three == run_sample(monkeypatch, capsys, "--num_samples=3", "--max_new_tokens=60", *tuned)
     with pytest.raises(UserError, match="Ω"):
         run_sample(monkeypatch, capsys, "--start=the Ω")
 

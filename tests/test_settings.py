@@ -58,13 +58,16 @@ def test_flags_are_parsed_by_their_keys_type(args, key, value):
         ("--compile=maybe", "true or false"),
         ("--optimizer=sgd", "one of muon, adamw"),
         ("--max_iters", "needs a value"),
+        ("corpus.txt", "--source=corpus.txt"),
+        ("--source a.py b.py", "Put a glob in quotes"),
+        ("--seed=1e20", "below"),
         ("max_iters=3", "--max_iters=3"),
         ("config/finweb.py", "Did you mean config/fineweb.py"),
     ],
 )
 def test_a_mistaken_flag_is_refused_with_its_cure(arg, message):
     with pytest.raises(UserError, match=message):
-        cli.parse_args([arg])
+        cli.parse_args(arg.split())
 
 
 def test_flags_beat_files_and_later_files_beat_earlier_ones():
@@ -90,6 +93,8 @@ def test_a_flag_gets_what_it_says_whatever_the_file_derived():
     cfg = cli.parse_args(["config/fineweb.py", "--max_iters=10", "--n_embd=64", "--n_head=2"])
     assert planned_steps(cfg, 512, 1024, 10**9) == 10
     assert (model_config(cfg).n_kv_head, model_config(cfg).n_hidden) == (2, 192)
+    plain = model_config(cli.parse_args(["config/phimind_tiny.py", "--arch=gpt"]))
+    assert (plain.window, plain.soliton_n_modes, plain.rg_period) == (0, 0, 0)
 
 
 def test_a_trial_gets_a_folder_of_its_own():
@@ -98,6 +103,7 @@ def test_a_trial_gets_a_folder_of_its_own():
 
     assert folder() == Path("out/fineweb")
     assert folder("--batch_size=1", "--compile=False", "--n_layer=12", "--init_from=resume", "--overwrite") == folder()
+    assert folder("--on_bad_record=skip") == folder()  # the cure for a stream that met a broken record
     trials = ["--max_iters=10", "--seed=1", "--n_layer=2", "--learning_rate=1", "--source=a/x.txt", "--source=b/x.txt"]
     assert len({folder(), *map(folder, trials)}) == 1 + len(trials)
     assert (

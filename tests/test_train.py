@@ -135,6 +135,8 @@ def test_exports_come_during_the_run_and_at_its_end(tiny):
         ({"device": "cuda:99"}, "missing"),
         ({"prompts": ["Ω"]}, "Ω"),
         ({"init_from": "resume"}, "no checkpoint to resume"),
+        ({"eval_only": True}, "no checkpoint to evaluate"),
+        ({"processes": 2}, "torchrun"),
         ({"init_from": "./nowhere"}, "no folder"),
         ({"token_shift": 1, "export_interval": 5}, "token_shift"),
         ({"eval_texts": ["gone.txt"]}, "--eval_texts=FILE"),
