@@ -94,7 +94,10 @@ class Planner:
         gathered = (
             (tables + 2 * block) * (self.dtype.itemsize + 4) * (shards > 1)
         )  # FSDP2's whole weights and gradients
-        muon = 4 * 4 * min(max(2**26, block / 2), config.n_layer * block / 2) * (cfg.optimizer == "muon")
+        sizes = [p.numel() for p in self.matrices]  # Muon holds five copies of its largest batch of matrices
+        muon = (
+            5 * 4 * max(max(size, min(2**24, size * sizes.count(size))) for size in sizes) * (cfg.optimizer == "muon")
+        )
         earlier = weights * (count > processes) + weights * (processes > shards)  # accumulated; DDP's buckets
         peak = max(
             earlier + activations + 4 * table + max(logits, 4 * table),  # as the backward pass starts

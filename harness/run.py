@@ -169,6 +169,7 @@ class Run:
                 self.report.event("stop", reason="signal" if self.stop.signum else f"{type(error).__name__}: {error}")
                 self.report.plot()
                 raise
+        note(f"finished; the model is in {self.folder / 'final'}")
 
     def take_over_folder(self) -> None:
         """The first change to a used folder, made only once everything has loaded."""
@@ -288,5 +289,4 @@ class Run:
         }
         self.world.on_main(lambda: write_json(self.folder / "result.json", result))  # last: it marks the run finished
         self.report.event("stop", reason="finished")
-        note(f"finished; the model is in {self.folder / 'final'}")
         return result

@@ -136,7 +136,8 @@ def local_files(source: str) -> list[File]:
         missing = next(part for part in [*reversed(path.parents), path] if not part.exists())
         siblings = [child.name for child in missing.parent.iterdir()] if missing.parent.is_dir() else []
         near = nearest(missing.name, siblings)
-        cure = f"Did you mean {missing.with_name(near) / path.relative_to(missing)}?" if near else "Check the path."
+        meant = near and missing.with_name(near) / path.relative_to(missing)
+        cure = f"Did you mean {meant}?" if meant and meant.exists() else "Check the path."
         raise UserError(f"no file or folder {source}.\n{cure}\n{EXPECTED}")
     seen: set[Path] = set()
     files = [local_file(found) for root in roots for found in walk(root, seen)]
