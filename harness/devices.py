@@ -104,12 +104,12 @@ def device_name(device: torch.device) -> str:
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     """The most FLOP/s that the device can give: a card's from its maker, a CPU's from a quick measurement."""
     if device.type == "cpu":
-        x, fastest = torch.ones(512, 512, dtype=dtype), float("inf")
-        deadline = time.perf_counter() + 0.05
-        while (start := time.perf_counter()) < deadline or fastest == float("inf"):
+        x, times = torch.ones(384, 384, dtype=dtype), list[float]()
+        while len(times) < 40 and sum(times) < 0.3:  # the fastest of many, since other work may interrupt some
+            start = time.perf_counter()
             torch.mm(x, x)
-            fastest = min(fastest, time.perf_counter() - start)
-        return 2 * 512**3 / fastest
+            times.append(time.perf_counter() - start)
+        return 2 * 384**3 / min(times)
     known = [tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if name in device_name(device)]
     return known[0] if known and dtype != torch.float32 else None
 

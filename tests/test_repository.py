@@ -58,10 +58,8 @@ def test_installed_outside_the_checkout_it_trains_and_samples(workspace, route):
         return done.stdout
 
     source = workspace / "source"
-    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
-        if (ROOT / name).is_file():
-            (source / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, source / name)
+    unwanted = {"data", "out", "build", "dist", "nanomill.egg-info", *(path.name for path in ROOT.glob(".*"))}
+    shutil.copytree(ROOT, source, ignore=lambda folder, names: unwanted if Path(folder) == ROOT else ["__pycache__"])
     if route == "wheel":
         run(sys.executable, "-m", "build", "--outdir=dist", source)  # the sdist, then the wheel from that
         [target] = workspace.glob("dist/*.whl")
