@@ -44,9 +44,9 @@ class Bin:
         return max(0, self.tokens - 1 + (block_size - 1 if partial else 0)) // block_size
 
     def read(self, start: int, count: int) -> np.ndarray:
-        # Mapped anew for each read: a lasting map would keep every page it touched resident.
+        # Not a memory map: a lasting one keeps every page it touched resident, and a new one is slower than a read.
         offset, count = self.header + start * np.dtype(self.dtype).itemsize, min(count, self.tokens - start)
-        return np.memmap(self.path, self.dtype, "r", offset, (count,)).astype(np.int64)
+        return np.fromfile(self.path, self.dtype, count, offset=offset).astype(np.int64)
 
     def row(self, index: int, block_size: int, shift: int = 0) -> Row:
         """One row. `shift` moves the cuts in running text; what it pushes past the end wraps to the start."""

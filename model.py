@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from harness.cli import suggest
+from harness.cli import choose, indivisible
 from harness.errors import UserError, warn
+from harness.kernels import Linear, attention, cross_entropy_, linear, rms_norm, swiglu
 from harness.models import SavedModel
 from harness.settings import Config
 from harness.tensors import load_tensors
@@ -94,17 +95,6 @@ class ModelConfig:
             )
 
 
-def choose(key: str, name: str, table: dict[str, Any]) -> Any:
-    if name not in table:
-        raise UserError(f"unknown {key} {name}.\n" + f"{suggest(name, table)} Choose from {', '.join(table)}.".strip())
-    return table[name]
-
-
-def indivisible(key: str, value: int, whole_key: str, whole: int) -> UserError:
-    nearest = min((n for n in range(1, whole + 1) if whole % n == 0), key=lambda n: abs(n - value))
-    return UserError(f"{key}={value} does not divide {whole_key}={whole}.\nTry --{key}={nearest}.")
-
-
 def model_config(cfg: Config, base: SavedModel | None = None) -> ModelConfig:
     """The model that these settings ask for: a preset's, or `base`'s if the run starts from one."""
     given = {f.name: value for f in fields(ModelConfig) if (value := getattr(cfg, f.name, None)) is not None}
@@ -162,7 +152,7 @@ class Norm(nn.Module):
         weight, bias = (None if p is None else p.float() for p in (self.weight, self.bias))
         if self.centre:
             return F.layer_norm(x.float(), x.shape[-1:], weight, bias, self.eps).type_as(x)
-        return F.rms_norm(x.float(), x.shape[-1:], weight, self.eps).type_as(x)
+        return rms_norm(x.float(), weight, self.eps).type_as(x)
 
 
 class TokenShift(nn.Module):
@@ -209,12 +199,13 @@ def windowed_attention(q: Tensor, k: Tensor, v: Tensor, start: int, dropout: flo
     W = k.size(2) - T
     size = min(W, T)  # each block of this many queries meets its own keys and the W before them
     blocks = math.ceil(T / size)
+    k, v = (x.repeat_interleave(H // x.size(1), dim=1) for x in (k, v))  # masked kernels cannot group heads
     q, k, v = (F.pad(x, (0, 0, 0, blocks * size - T)).flatten(0, 1) for x in (q, k, v))
     k, v = (x.unfold(1, W + size, size).transpose(2, 3) for x in (k, v))  # (B H, blocks, W + size, D)
     t = start + torch.arange(blocks * size, device=q.device).view(1, blocks, size, 1)
     s = t[:, :, :1] + torch.arange(-W, size, device=q.device)
     mask = (s >= 0) & (s <= t) & (s > t - W)
-    y = F.scaled_dot_product_attention(q.view(B * H, blocks, size, D), k, v, mask, dropout)
+    y = attention(q.view(B * H, blocks, size, D), k, v, mask, dropout, causal=False)
     return y.reshape(B, H, blocks * size, D)[:, :, :T]
 
 
@@ -223,9 +214,9 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = [config.n_head, config.n_kv_head, config.n_kv_head]
         self.head_dim, self.window, self.dropout = config.head_dim, config.window, config.dropout
-        self.qkv = nn.Linear(config.n_embd, sum(self.heads) * self.head_dim, config.bias or config.qkv_bias)
+        self.qkv = Linear(config.n_embd, sum(self.heads) * self.head_dim, config.bias or config.qkv_bias)
         self.q_norm, self.k_norm = (Norm(config, self.head_dim) if config.qk_norm else nn.Identity() for _ in "qk")
-        self.out = nn.Linear(config.n_head * self.head_dim, config.n_embd, config.bias)
+        self.out = Linear(config.n_head * self.head_dim, config.n_embd, config.bias)
 
     def forward(self, x: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
         return self.out(self.attend(*self.project(x), rope, cache).flatten(2))
@@ -239,20 +230,13 @@ class Attention(nn.Module):
             q, k = rotate(q, rope), rotate(k, rope)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # (B, H, T, D)
         T, start, dropout = q.size(2), cache.position if cache else 0, self.dropout if self.training else 0.0
-        # A window that holds every position there will be is no window.
-        windowed = 0 < self.window < (cache.capacity if cache else T)
-        if windowed:
+        if 0 < self.window < (cache.capacity if cache else T):  # a window that holds every position is no window
             k, v = with_history(k, self.window, cache, (self, "k")), with_history(v, self.window, cache, (self, "v"))
-        elif cache:
-            k, v = cache.extend((self, "k"), k), cache.extend((self, "v"), v)
-        groups = q.size(1) // k.size(1)
-        if groups > 1 and (windowed or T > 1):  # only some kernels group heads, and the fallback is quadratic in memory
-            k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
-        if windowed:
             return windowed_attention(q, k, v, start, dropout).transpose(1, 2)
+        if cache:
+            k, v = cache.extend((self, "k"), k), cache.extend((self, "v"), v)
         mask = q.new_ones(T, start + T, dtype=torch.bool).tril(start) if start and T > 1 else None
-        y = F.scaled_dot_product_attention(q, k, v, mask, dropout, not start, enable_gqa=k.size(1) < q.size(1))
-        return y.transpose(1, 2)
+        return attention(q, k, v, mask, dropout, causal=not start).transpose(1, 2)
 
 
 def fading_sum(writes: Tensor, rate: Tensor, before: Tensor | None) -> Tensor:
@@ -282,7 +266,7 @@ class HolographicAttention(Attention):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.spans = math.log((config.window or config.block_size) / 2), math.log(config.block_size)
-        self.gates = nn.Linear(config.n_embd, 2 * config.n_head, False)  # to write, and to read
+        self.gates = Linear(config.n_embd, 2 * config.n_head, False)  # to write, and to read
         self.log_span = nn.Parameter(torch.empty(config.n_head))  # of the positions over which a write fades
         self.read_gain = nn.Parameter(torch.empty(config.n_head, config.head_dim))
 
@@ -295,7 +279,7 @@ class HolographicAttention(Attention):
         write, read = self.gates(x).float().sigmoid()[..., None].chunk(2, dim=2)  # (B, T, H, 1)
         with torch.autocast(x.device.type, enabled=False):  # sums over thousands of positions need fp32
             recalled = self.recall(q.float().transpose(1, 2), (write * values).transpose(1, 2), cache).transpose(1, 2)
-        recalled = read * self.read_gain * F.rms_norm(recalled, recalled.shape[-1:], eps=1e-6)
+        recalled = read * self.read_gain * rms_norm(recalled, None, 1e-6)
         return self.out((self.attend(q, k, v, rope, cache) + recalled).flatten(2))
 
     def recall(self, q: Tensor, v: Tensor, cache: Cache | None) -> Tensor:
@@ -317,7 +301,7 @@ class SolitonFilter(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.window, modes = config.window or config.block_size, config.soliton_n_modes
-        self.down, self.out = nn.Linear(config.n_embd, modes, False), nn.Linear(modes, config.n_embd, False)
+        self.down, self.out = Linear(config.n_embd, modes, False), Linear(modes, config.n_embd, False)
         self.log_lag, self.log_width = (nn.Parameter(torch.empty(modes)) for _ in range(2))
 
     def starts(self) -> dict[str, Any]:
@@ -340,7 +324,7 @@ class CoarseGraining(nn.Module):
         super().__init__()
         self.norm = Norm(config, config.n_embd)
         self.shares = nn.Parameter(torch.empty(4, config.n_embd))
-        self.out = nn.Linear(config.n_embd, config.n_embd, False)
+        self.out = Linear(config.n_embd, config.n_embd, False)
 
     def starts(self) -> dict[str, Any]:
         return {"shares": 0.25}
@@ -356,12 +340,11 @@ class CoarseGraining(nn.Module):
 class SwiGLU(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.up = nn.Linear(config.n_embd, 2 * config.n_hidden, config.bias)
-        self.out = nn.Linear(config.n_hidden, config.n_embd, config.bias)
+        self.up = Linear(config.n_embd, 2 * config.n_hidden, config.bias)
+        self.out = Linear(config.n_hidden, config.n_embd, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, value = self.up(x).chunk(2, dim=-1)
-        return self.out(F.silu(gate) * value)
+        return self.out(swiglu(self.up(x)))  # silu(first half) * second half
 
 
 class Phi4MLP(SwiGLU):
@@ -381,8 +364,8 @@ class Phi4MLP(SwiGLU):
 class GeluMLP(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.up = nn.Linear(config.n_embd, config.n_hidden, config.bias)
-        self.out = nn.Linear(config.n_hidden, config.n_embd, config.bias)
+        self.up = Linear(config.n_embd, config.n_hidden, config.bias)
+        self.out = Linear(config.n_hidden, config.n_embd, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.up(x)
@@ -426,18 +409,11 @@ class HeadLoss(torch.autograd.Function):
         grad_x, grad_w = (torch.empty_like(t, dtype=torch.float32) if learn else loss for t in (x, w))
         buffer = x.new_empty(min(rows, len(x)), len(w))  # reused: fresh pages cost as much as the arithmetic
         for start in range(0, len(x), rows):
-            chunk, target = x[start : start + rows], targets[start : start + rows, None]
-            counted, target = target >= 0, target.clamp(min=0)
+            chunk = x[start : start + rows]
             logits = torch.mm(chunk, w.T, out=buffer[: len(chunk)]).float()
-            if softcap:
-                slope = logits.div_(softcap).tanh_().square().neg_().add_(1)
-                logits.mul_(softcap)
-            picked = logits.sub_(logits.amax(dim=1, keepdim=True)).gather(1, target)
-            total = logits.exp_().sum(dim=1, keepdim=True)
-            loss += ((total.log() - picked) * counted).sum()
+            loss += cross_entropy_(logits, targets[start : start + rows, None], softcap, learn)
             if learn:
-                grad = logits.scatter_add_(1, target, -total).mul_(counted / total)  # softmax - one-hot
-                grad = (grad.mul_(slope) if softcap else grad).type_as(x)
+                grad = logits.type_as(x)
                 grad_x[start : start + rows] = grad @ w
                 if grad.dtype == grad_w.dtype:
                     grad_w.addmm_(grad.T, chunk, beta=1 if start else 0)
@@ -485,16 +461,13 @@ class Transformer(nn.Module):
         head = self.embed if self.head is None else self.head
         if targets is not None:
             return self.loss(x, head, targets)
-        logits = F.linear(self.norm(x[keep]), head).float()
+        logits = linear(self.norm(x[keep]), head).float()
         return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
 
     def loss(self, x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
         kind = x.device.type
-        x = (
-            self.norm(x)
-            .flatten(0, 1)
-            .to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype)
-        )
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        x = self.norm(x).flatten(0, 1).to(dtype)
         rows = max(256, (2**27 if x.is_cuda else 2**20) // len(head))  # enough to keep the device busy
         return HeadLoss.apply(x, head, targets.flatten(), self.softcap, rows, torch.is_grad_enabled())
 

@@ -143,10 +143,9 @@ def set_learning_rates(optimizer: torch.optim.Optimizer, share: float) -> None:
         group["lr"] = group["peak_lr"] * share
 
 
-def clip_gradients(optimizer: torch.optim.Optimizer, limit: float) -> Tensor:
-    """Scale the gradients to a norm of at most `limit` (0: leave them), and return the norm over all processes."""
-    params = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    norm = nn.utils.get_total_norm([p.grad for p in params])
-    if limit:
-        nn.utils.clip_grads_with_norm_(params, limit, norm)
-    return whole(norm)
+def clip_gradients(optimizer: torch.optim.Optimizer, limit: float, scale: Tensor | float = 1.0) -> Tensor:
+    """Scale the gradients, then clip their norm to `limit` (0: don't). Return the unclipped norm over all processes."""
+    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    norm = whole(nn.utils.get_total_norm(grads)) * scale
+    torch._foreach_mul_([local_rows(g)[0] for g in grads], scale * ((limit or math.inf) / (norm + 1e-6)).clamp(max=1))
+    return norm

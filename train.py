@@ -85,25 +85,26 @@ def loop(run: Run, model: Transformer, optimizer: MuonAdamW, corpus: Corpus, tex
         share = schedule(cfg, run.planned_steps - (run.last_step - progress.step), run.planned_steps)
         set_learning_rates(optimizer, share)
 
-        # Accumulate. Dividing by the whole step's count of targets gives one big batch's gradient, however it is cut.
+        # Accumulate. Each micro-batch is read while the GPU works on the one before.
         rows = range(progress.position, progress.position + run.rows_per_step)
         starts = rows[:: run.batch_size][world.rank :: world.size]  # of this process's micro-batches
-        batches = [corpus.batch(start, run.batch_size) for start in starts]
-        count = int(world.sum(torch.tensor(sum((targets != IGNORE).sum() for _, targets in batches))))
-        total = torch.zeros((), device=world.device)
-        for start, (inputs, targets) in zip(starts, batches, strict=True):
+        sums = torch.zeros(2, device=world.device)  # nats, targets
+        for start in starts:
             run.stop.check()  # a launcher will not wait for a long step: drop it, and do it again after resuming
             seed_everything(mix(cfg.seed, start))  # so there is no random state to save, or for sampling to disturb
+            inputs, targets = (to_device(x, world.device) for x in corpus.batch(start, run.batch_size))
             with parallel.exchanging(run.replica, start == starts[-1]):
                 with run.autocast():
-                    loss = run.replica(to_device(inputs, world.device), to_device(targets, world.device)) / count
-                scaler.scale(loss * world.size).backward()  # the processes' gradients are averaged
-            total += loss.detach()
+                    nats = run.replica(inputs, targets)
+                scaler.scale(nats * (world.size / run.tokens_per_step)).backward()  # the processes' are averaged
+            sums += torch.stack([nats.detach(), (targets != IGNORE).sum()])
 
-        # Clip, check, step. Loss and norm are global, so every process skips together.
+        # Clip, check, step. The mean is over the whole step's targets, so it is one big batch's, however that is cut.
+        # Loss and norm are global, so every process skips together.
         scaler.unscale_(optimizer)
-        grad_norm = clip_gradients(optimizer, cfg.grad_clip)
-        loss, grad_norm = torch.stack([world.sum(total), grad_norm]).tolist()  # the step's only wait for the GPU
+        nats, count = world.sum(sums)
+        grad_norm = clip_gradients(optimizer, cfg.grad_clip, scale=run.tokens_per_step / count)
+        loss, grad_norm = torch.stack([nats / count, grad_norm]).tolist()  # the step's only wait for the GPU
         if finite := math.isfinite(loss + grad_norm):
             optimizer.step()
         scaler.update()

@@ -7,6 +7,8 @@ import os
 
 # An idle OpenMP thread spins for milliseconds by default. Beside another busy process it spins on the core that
 # its partner needs, and every operation then costs a scheduler's time slice. A short spin keeps the speed alone.
-if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # GNU's OpenMP, on Linux
-    os.environ.setdefault("KMP_BLOCKTIME", "1")  # LLVM's and Intel's, in milliseconds
+SPIN = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "1"}  # GNU's OpenMP; LLVM's and Intel's, in milliseconds
+
+DEFAULTS = {} if "OMP_WAIT_POLICY" in os.environ else SPIN
+ADDED_TO_ENVIRONMENT = {key: value for key, value in DEFAULTS.items() if key not in os.environ}
+os.environ.update(ADDED_TO_ENVIRONMENT)

@@ -165,6 +165,17 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]}?" if nearest else ""
 
 
+def choose(key: str, name: str, table: dict[str, Any]) -> Any:
+    if name not in table:
+        raise UserError(f"unknown {key} {name}.\n" + f"{suggest(name, table)} Choose from {', '.join(table)}.".strip())
+    return table[name]
+
+
+def indivisible(key: str, value: int, whole_key: str, whole: int) -> UserError:
+    nearest = min((n for n in range(1, whole + 1) if whole % n == 0), key=lambda n: abs(n - value))
+    return UserError(f"{key}={value} does not divide {whole_key}={whole}.\nTry --{key}={nearest}.")
+
+
 def options(key: str) -> tuple[Any, ...]:
     """The types that a key may have."""
     declared = FIELDS[key].type

@@ -55,9 +55,7 @@ def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
 def speed_up(model: Any, activation_checkpointing: bool, compiled: bool) -> None:
     """Compile block by block: equal blocks share one graph, so depth adds no compile time, and FSDP2 stays outside."""
     if compiled:
-        torch._dynamo.config.optimize_ddp = (
-            False  # it splits graphs to overlap the exchange, and blocks do that already
-        )
+        torch._dynamo.config.optimize_ddp = False  # it splits graphs to overlap the exchange, as blocks do already
     for module, name in [*((block, "forward") for block in model.blocks), (model, "loss")]:
         if activation_checkpointing and module is not model:
             setattr(module, name, recomputed(getattr(module, name)))

@@ -3,12 +3,14 @@
 import math
 import re
 import shutil
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harness.defaults import micro_batches, planned_steps
 from harness.errors import note, warn
@@ -66,7 +68,9 @@ class Planner:
         self.params = self.model.count_parameters()
         kinds = {str(block): block for block in self.model.blocks}
         self.model.train(self.device != "cuda")  # with dropout, a CPU's attention is quadratic and a GPU's is not
-        saved = {kind: saved_by(block, self.model.config, self.block_size, self.dtype) for kind, block in kinds.items()}
+        with sdpa_kernel(SDPBackend.MATH) if self.device == "mps" else nullcontext():  # training there is quadratic
+            sizes = self.model.config, self.block_size, self.dtype
+            saved = {kind: saved_by(block, *sizes) for kind, block in kinds.items()}
         self.model.train()
         self.saved = [saved[str(block)] for block in self.model.blocks]
         self.matrices = [p for name, p in self.model.blocks.named_parameters() if p.ndim == 2 and ".weight" in name]
@@ -89,7 +93,7 @@ class Planner:
         activations = held + casts + 4 * stream + one_block / 2  # the last: gradients on their way through a block
 
         chunk = min(tokens, max(256, (2**27 if self.device == "cuda" else 2**20) // config.vocab_size))
-        logits = chunk * config.vocab_size * (4 + 4 * half + 4 * bool(config.softcap))
+        logits = chunk * config.vocab_size * (4 + 4 * half + 4 * bool(config.softcap and self.device != "cpu"))
         tables = table * (2 - config.tie_embeddings)
         gathered = (
             (tables + 2 * block) * (self.dtype.itemsize + 4) * (shards > 1)

@@ -1,0 +1,112 @@
+"""Operations whose plain form is slow on some device. tests/test_kernels.py holds each to that plain form.
+
+Uncompiled on a CPU, every small operation is a pass over memory and keeps a tensor for the backward pass. The gradients
+written out here make fewer passes, and keep less. The compiler does better from the plain form, and is given that.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def by_hand(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Decoding multiplies by a few rows, and waits for memory. BLAS then reads with one core, and `bmm` with all."""
+    if by_hand(x) and x.numel() <= 16 * x.size(-1) and weight.numel() >= 2**17 and not torch.is_grad_enabled():
+        parts = next(n for n in range(torch.get_num_threads(), 0, -1) if len(weight) % n == 0)
+        rows = x.reshape(-1, x.size(-1))
+        y = torch.bmm(weight.unflatten(0, (parts, -1)), rows.T.expand(parts, -1, -1)).flatten(0, 1).T
+        return (y if bias is None else y + bias).contiguous().view(*x.shape[:-1], -1)
+    return F.linear(x, weight, bias)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    if by_hand(x):
+        return RMSNorm.apply(x, eps) if weight is None else RMSNorm.apply(x, eps) * weight
+    return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+class RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.size(-1)).add_(eps).rsqrt_()
+        ctx.save_for_backward(y := x * scale, scale)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        y, scale = ctx.saved_tensors
+        along = (result := grad * y).sum(dim=-1, keepdim=True)
+        return torch.addcmul(grad, y, along, value=-1 / y.size(-1), out=result).mul_(scale), None
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """x holds the gates, then the values."""
+    if by_hand(x):
+        return SwiGLU.apply(x)
+    gate, value = x.chunk(2, dim=-1)
+    return F.silu(gate) * value
+
+
+class SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        gate, value = x.chunk(2, dim=-1)
+        return F.silu(gate).mul_(value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        result = torch.empty_like(x)
+        (gate, value), (to_gate, to_value) = x.chunk(2, dim=-1), result.chunk(2, dim=-1)
+        torch.ops.aten.silu_backward(torch.mul(grad, value, out=to_gate), gate, grad_input=to_gate)
+        torch.ops.aten.silu(gate, out=to_value).mul_(grad)
+        return result
+
+
+def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, learn: bool) -> Tensor:
+    """The summed loss of (N, V) logits and (N, 1) targets. With `learn`, the logits become their own gradient."""
+    if by_hand(logits) and len(logits) > (rows := max(torch.get_num_threads(), 2**18 // logits.size(1))):
+        pieces = zip(logits.split(rows), targets.split(rows), strict=True)  # each stays in the cache for every pass
+        return torch.stack([cross_entropy_(*piece, softcap, learn) for piece in pieces]).sum()
+    counted, targets = targets >= 0, targets.clamp(min=0)
+    if softcap:
+        slope = logits.div_(softcap).tanh_().square().neg_().add_(1)
+        logits.mul_(softcap)
+    picked = logits.sub_(logits.amax(dim=1, keepdim=True)).gather(1, targets)
+    total = logits.exp_().sum(dim=1, keepdim=True)
+    if learn:  # softmax - one-hot
+        if torch.compiler.is_compiling():  # a scatter would split the fused kernel in three
+            logits.sub_(total * (torch.arange(logits.size(1), device=logits.device) == targets))
+        else:
+            logits.scatter_add_(1, targets, -total)
+        logits.mul_(slope.mul_(counted / total) if softcap else counted / total)
+    return ((total.log() - picked) * counted).sum()
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool) -> Tensor:
+    """(B, H, T, D) in and out, where k and v may have fewer heads."""
+    groups = q.size(1) // k.size(1)
+    # Only flash kernels group heads, and the fallback is quadratic in memory. A card that has bf16 has flash.
+    if groups > 1 and q.size(2) > 1 and not (q.is_cpu or (q.is_cuda and q.dtype == torch.bfloat16 and mask is None)):
+        k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
+    if q.is_mps:  # some releases misread permuted tensors there (pytorch issue 181133)
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    # cuDNN plans anew for every shape, and decoding brings a new one with every token.
+    with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda and not torch.is_grad_enabled() else nullcontext():
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=k.size(1) < q.size(1))

@@ -1,0 +1,60 @@
+"""The hand-written operations against their plain forms."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from harness import kernels
+
+
+def value_and_gradients(function, *inputs):
+    value = function(*inputs)
+    return value, torch.autograd.grad(value, inputs, torch.arange(value.numel()).view_as(value).cos())
+
+
+def leaves(*shapes):
+    torch.manual_seed(0)
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-4, 1.0, 1e4])
+def test_rms_norm_equals_torchs(size):
+    def scaled(norm):
+        return value_and_gradients(lambda x, gain: norm(size * x[:, ::2], gain), *leaves((3, 10, 8), (8,)))
+
+    ours = scaled(lambda x, gain: kernels.rms_norm(x, gain, 1e-6))
+    torch.testing.assert_close(ours, scaled(lambda x, gain: F.rms_norm(x, (8,), gain, 1e-6)))
+
+
+def test_swiglu_equals_its_formula():
+    plain = value_and_gradients(lambda x: F.silu(x[..., :6]) * x[..., 6:], *leaves((2, 5, 12)))
+    torch.testing.assert_close(value_and_gradients(kernels.swiglu, *leaves((2, 5, 12))), plain)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 6])
+@pytest.mark.parametrize("outputs", [512, 513, 521])
+@pytest.mark.parametrize("shape", [(256,), (1, 1, 256), (4, 3, 256)])
+@torch.no_grad()
+def test_a_product_split_among_threads_equals_the_whole(monkeypatch, threads, outputs, shape):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    x, weight, bias = leaves(shape, (outputs, 256), (outputs,))
+    for added in (None, bias):
+        torch.testing.assert_close(kernels.linear(x, weight, added), F.linear(x, weight, added), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("softcap", [0.0, 2.0])
+def test_cross_entropy_in_pieces_equals_torchs(softcap):
+    (logits,), targets = leaves((7, 100_000)), torch.tensor([5, -1, 99_999, 0, 7, -1, 3])
+    capped = softcap * torch.tanh(logits / softcap) if softcap else logits
+    plain, ours = F.cross_entropy(capped, targets, ignore_index=-1, reduction="sum"), logits.detach().clone()
+    torch.testing.assert_close(kernels.cross_entropy_(ours, targets[:, None], softcap, True), plain)
+    torch.testing.assert_close(ours, torch.autograd.grad(plain, logits)[0], atol=1e-7, rtol=1e-3)
+
+
+def test_grouped_attention_equals_attention_over_repeated_heads():
+    def repeated(q, k, v):
+        return F.scaled_dot_product_attention(q, k.repeat_interleave(3, 1), v.repeat_interleave(3, 1), is_causal=True)
+
+    inputs = leaves((2, 6, 9, 8), (2, 2, 9, 8), (2, 2, 9, 8))
+    ours = value_and_gradients(lambda q, k, v: kernels.attention(q, k, v, None, 0.0, causal=True), *inputs)
+    torch.testing.assert_close(ours, value_and_gradients(repeated, *inputs))
