@@ -12,6 +12,7 @@ COMMANDS = {
     "export": ("tools.export", "write a Hugging Face model folder"),
     "sweep": ("tools.sweep", "train a grid of corpora and tokenizers"),
     "plot": ("tools.plot", "overlay runs' curves"),
+    "bench": ("tools.bench", "measure speed and memory beside the peers"),
 }
 
 

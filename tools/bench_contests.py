@@ -1,0 +1,215 @@
+"""The benchmark's contests. Each runs nanomill and a peer in turns, and yields a row for each of them."""
+
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+import harness
+from harness import hf_export, parallel
+from harness.cli import BUNDLED, parse_args
+from harness.defaults import micro_batches
+from harness.errors import RunError, note
+from harness.models import find_model
+from harness.plan import Planner, guess_vocabulary
+from harness.settings import Config
+from model import Transformer, empty_model, model_config
+from prepare import open_corpus
+from tools.bench_turns import Job, Result, take_turns
+
+Row = dict[str, Any]
+PROMPT = "The miller looked at the river, and"
+TOY = "--n_layer=1 --n_embd=32 --n_head=2 --n_kv_head=2 --block_size=64 --batch_size=2 --gradient_accumulation_steps=1"
+RACERS = {  # a bundled config, and its seeds
+    "nanomill, any shape": ("speedrun", (1, 2, 3)),
+    "nanomill, nanoGPT's shape": ("shakespeare_char", (1, 2, 3)),
+    "tuned GPT-2 with AdamW": ("speedrun_adamw", (1, 2, 3)),
+    "nanomill, nanoGPT's shape and time": ("shakespeare_long", (1,)),
+}
+
+
+@dataclass
+class Bench:
+    """What the contests share."""
+
+    device: torch.device
+    dtype: torch.dtype
+    peak_flops: float
+    peak_bytes_per_s: float
+    scratch: Path
+    nanogpt: Path | None
+    source: str | None
+    model: str
+    compiled: bool  # whether to measure both sides compiled as well
+    toy: bool
+
+    def run(self, jobs: dict[str, Job]) -> dict[str, Result]:
+        """A GPU has no room for two, and no neighbours to slow it, so there they go one after the other."""
+        groups = [jobs] if self.device.type == "cpu" else [{name: job} for name, job in jobs.items()]
+        return {name: result for group in groups for name, result in take_turns(group).items()}
+
+    def flags(self, name: str, *flags: str) -> list[str]:
+        """Those of a whole run in the scratch folder."""
+        folders = [f"--out_dir={self.scratch / name}", f"--data_dir={self.scratch / 'data'}"]
+        toy = [*TOY.split(), "--max_iters=4", "--eval_iters=1"] if self.toy else []
+        return [*flags, *folders, f"--device={self.device}", *toy]
+
+
+def ours(function: str, **arguments: Any) -> Job:
+    return Job("tools.bench_ours", function, arguments)
+
+
+def peer(function: str, **arguments: Any) -> Job:
+    """A peer gets the user's environment, without the defaults that importing nanomill adds."""
+    env = {key: value for key, value in os.environ.items() if key not in harness.ADDED_TO_ENVIRONMENT}
+    return Job("tools.bench_peers", function, arguments, env)
+
+
+def race(bench: Bench) -> Iterator[Row]:
+    """Training time and loss on characters. A ratio is given only where nanoGPT's loss is reached."""
+    source = [f"--source={bench.source}"] if bench.source else []
+    runs = {
+        f"{config}-{seed}": bench.flags(f"{config}-{seed}", str(BUNDLED / f"{config}.py"), f"--seed={seed}", *source)
+        for config, seeds in RACERS.values()
+        for seed in seeds[: 1 if bench.toy else None]
+    }
+    jobs = {name: ours("whole_run", args=args) for name, args in runs.items()}
+    dataset = bench.scratch / "nanogpt"
+    vocab_size = write_for_nanogpt(parse_args(runs["speedrun-1"]), dataset)  # which also prepares ours, untimed
+    if bench.nanogpt:
+        length = 4 if bench.toy else 2000
+        jobs["nanoGPT"] = peer("nanogpt", checkout=str(bench.nanogpt), dataset=str(dataset), length=length)
+    results = bench.run(jobs)
+
+    def row(name: str, cfg: Config, seeds: list[Result]) -> Row:
+        seconds = median(result["train_s"] + result.get("compile_s", 0) for result in seeds)
+        tokens = seeds[0]["steps"] * cfg.batch_size * (cfg.block_size or 0)
+        return {
+            "name": name,
+            "loss": median(result["val_loss"] for result in seeds),
+            "losses": [result["val_loss"] for result in seeds],
+            "train_s": seconds,
+            "process_s": median(result["process_s"] for result in seeds),
+            "share_of_peak": flops(empty_model(model_config(cfg), vocab_size)) * tokens / seconds / bench.peak_flops,
+        }
+
+    theirs = None
+    if bench.nanogpt:
+        yield (theirs := row("nanoGPT", Config(arch="gpt2", block_size=64, batch_size=12), [results["nanoGPT"]]))
+    else:
+        note("no ratios in this contest without --nanogpt=PATH, a checkout of karpathy/nanoGPT")
+    for name, (config, _) in RACERS.items():
+        mine = row(
+            name, parse_args(runs[f"{config}-1"]), [results[run] for run in runs if run.startswith(f"{config}-")]
+        )
+        yield mine | (
+            {"speed_ratio": theirs["train_s"] / mine["train_s"]} if theirs and mine["loss"] <= theirs["loss"] else {}
+        )
+
+
+def write_for_nanogpt(cfg: Config, folder: Path) -> int:
+    """Our very splits in nanoGPT's format, numbered without the markers that they never use. Returns their count."""
+    with closing(open_corpus(cfg)) as corpus:
+        train, val = (bin.read(0, bin.tokens) for bin in (corpus.parts[0].train[0], corpus.parts[0].val[0]))
+    used = np.union1d(train, val)
+    folder.mkdir()
+    for name, ids in {"train": train, "val": val}.items():
+        np.searchsorted(used, ids).astype(np.uint16).tofile(folder / f"{name}.bin")
+    (folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": len(used)}))
+    return len(used)
+
+
+def flops(model: Transformer) -> int:
+    return model.flops_per_token(model.config.block_size)
+
+
+def step_work(bench: Bench, cfg: Config, steps: int) -> tuple[Transformer, dict[str, Any]]:
+    """The model that these settings ask for, without storage, and the arguments of `time_steps`."""
+    model = empty_model(model_config(cfg), 256 if bench.toy else guess_vocabulary(cfg))
+    rows, count = micro_batches(cfg, 1)
+    work = {"shape": [count, rows, model.config.block_size], "vocab_size": model.config.vocab_size, "steps": steps}
+    return model, work | {"device": str(bench.device), "dtype": str(bench.dtype).removeprefix("torch.")}
+
+
+def training(bench: Bench, flags: str) -> Iterator[Row]:
+    """Tokens a second and peak memory, for a model of random weights beside transformers' of the same shape."""
+    args = [str(BUNDLED / word) if word.endswith(".py") else word for word in flags.split()]
+    cfg = parse_args(args := args + (TOY.split() if bench.toy else []))
+    model, work = step_work(bench, cfg, 2 if bench.toy else 5)
+    settings = asdict(model.config)
+    config = hf_export.model_config(hf_export.nearest_type(settings), settings, torch.float32)
+    planner = Planner(model, bench.device.type, bench.dtype, model.config.block_size)
+    pairs = [(parallel.should_compile(None, bench.device, 0), False), *[(True, True)] * bench.compiled]
+    for compile_ours, compile_theirs in pairs:
+        names = ["transformers" + ", compiled" * compile_theirs, "nanomill" + ", compiled" * compile_ours]
+        like_ours = {"config": config, "softcap": model.softcap, "recompute": cfg.activation_checkpointing}
+        jobs = (
+            peer("steps", compiled=compile_theirs, **like_ours, **work),
+            ours("steps", args=args, compiled=compile_ours, **work),
+        )
+        results = bench.run(dict(zip(names, jobs, strict=True)))
+        sizes = [result["params"] for result in results.values()]
+        if (
+            not 0 <= sizes[0] - sizes[1] <= 4 * model.config.n_embd * (model.config.n_layer + 1)
+        ):  # gains that ours lacks
+            raise RunError(f"the two models differ: they have {sizes[0]:,} and {sizes[1]:,} parameters")
+        theirs, mine = (
+            speed_row(name, result, int(np.prod(work["shape"])), flops(model) / bench.peak_flops)
+            | {"memory_gb": result["memory_gb"]}
+            for name, result in results.items()
+        )
+        yield theirs
+        yield mine | {
+            "planned_gb": planner.memory(cfg, 1)["total"] / 1e9,
+            "speed_ratio": mine["tokens_per_s"] / theirs["tokens_per_s"],
+            "memory_ratio": mine["memory_gb"] / theirs["memory_gb"],
+        }
+
+
+def speed_row(name: str, result: Result, tokens: int, least_s_per_token: float) -> Row:
+    speed = tokens / median(result["seconds"])
+    return {
+        "name": name,
+        "tokens_per_s": speed,
+        "share_of_peak": speed * least_s_per_token,
+        "seconds": result["seconds"],
+    }
+
+
+def generation(bench: Bench) -> Iterator[Row]:
+    """Greedy decoding in fp32, which reads every weight for each token: the peak is that of memory."""
+    prompt, tokens = find_model(bench.model).tokenizer().encode_prompt(PROMPT), 8 if bench.toy else 200
+    work = {"name": bench.model, "prompt": prompt, "tokens": tokens, "device": str(bench.device)}
+    for count, repeats in [(1, 4), (4, 2)]:
+        names = [f"{name}, {count} samples" if count > 1 else name for name in ("transformers", "nanomill")]
+        jobs = (side("generation", count=count, repeats=repeats, **work) for side in (peer, ours))
+        theirs, mine = bench.run(dict(zip(names, jobs, strict=True))).values()
+        if mine["tokens"] != theirs["tokens"]:
+            raise RunError(f"nanomill drew {mine['tokens']}, and transformers {theirs['tokens']}")
+        least = 4 * mine["params"] / bench.peak_bytes_per_s / count
+        yield (first := speed_row(names[0], theirs, count * tokens, least))
+        second = speed_row(names[1], mine, count * tokens, least)
+        yield second | {"speed_ratio": second["tokens_per_s"] / first["tokens_per_s"]}
+
+
+def overhead(bench: Bench) -> Iterator[Row]:
+    """`python train.py` as it comes, a step at a time beside its bare model and optimizer. Evaluating is left out."""
+    steps = 2 if bench.toy else 3 * Config().eval_interval
+    args = [*bench.flags("defaults", "--max_chars=2000000", "--compile=False"), f"--max_iters={steps + 1}"]
+    model, work = step_work(bench, parse_args(args), steps)
+    jobs = {
+        "bare": ours("steps", args=args, compiled=False, **work),
+        "whole": ours("whole_run", args=args, every_step=True),
+    }
+    results = bench.run(jobs)
+    bare, whole = (sum(result["seconds"][-steps:]) for result in results.values())  # neither's first step
+    least = steps * np.prod(work["shape"]) * flops(model) / bench.peak_flops
+    yield {"name": "the bare model and optimizer", "train_s": bare, "share_of_peak": least / bare}
+    yield {"name": "train.py", "train_s": whole, "share_of_peak": least / whole, "overhead": 1 - bare / whole}

@@ -1,0 +1,89 @@
+"""The benchmark's peers, as their own users run them. Nothing of nanomill's is imported, so none of it helps them."""
+
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tools.bench_steps import time_steps
+from tools.bench_turns import TURNS, Result, Turns, serve
+
+# The CPU recipe in nanoGPT's README, but for its length.
+NANOGPT_RECIPE = "config/train_shakespeare_char.py --device=cpu --compile=False --eval_iters=20 --log_interval=1"
+NANOGPT_RECIPE += " --block_size=64 --batch_size=12 --n_layer=4 --n_head=4 --n_embd=128 --dropout=0.0"
+
+
+def steps(
+    turns: Turns, config: dict[str, Any], softcap: float, recompute: bool, compiled: bool, device: str, **work: Any
+) -> Result:
+    """transformers with SDPA and fused AdamW."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.set_float32_matmul_precision("highest" if device == "cpu" else "high")
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), attn_implementation="sdpa").train()
+    if recompute:
+        model.gradient_checkpointing_enable()
+
+    def mean_loss(ids: Tensor) -> Tensor:
+        if not softcap:
+            return model(ids, labels=ids, use_cache=False).loss
+        logits = softcap * torch.tanh(model(ids, use_cache=False).logits.float() / softcap)
+        return F.cross_entropy(logits.flatten(0, 1), ids.roll(-1, dims=1).flatten())
+
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    return time_steps(turns, model, torch.compile(mean_loss) if compiled else mean_loss, optimizer, **work)
+
+
+def generation(
+    turns: Turns, name: str, prompt: list[int], tokens: int, count: int, device: str, repeats: int
+) -> Result:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa").to(device)
+    model.generation_config.eos_token_id = None
+    ids, drawn = torch.tensor([prompt] * count, device=device), list[list[int]]()
+
+    def draw() -> None:
+        whole = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False)
+        drawn[:] = whole[:, len(prompt) :].tolist()
+
+    return {"seconds": turns.time(draw, repeats), "tokens": drawn}
+
+
+def nanogpt(turns: Turns, checkout: str, dataset: str, length: int) -> Result:
+    """The checkout's own train.py, unchanged. It prints after each step and each evaluation, and is timed by that."""
+    train_s, last, evaluated = 0.0, 0.0, False
+
+    def listen(line: object = "") -> None:
+        nonlocal train_s, last, evaluated
+        if step := re.match(r"iter (\d+)", str(line)):
+            train_s += 0 if evaluated else turns.clock() - last  # a step that saved is left out, in its favour
+            if int(step[1]) % max(1, length // TURNS) == 0:
+                turns.rest()
+        last, evaluated = turns.clock(), str(line).startswith("saving")
+
+    os.chdir(checkout)
+    sys.path.insert(0, checkout)
+    sys.dont_write_bytecode = True
+    sys.argv = ["train.py", *NANOGPT_RECIPE.split(), f"--max_iters={length}", f"--lr_decay_iters={length}"]
+    sys.argv += [f"--dataset={dataset}", f"--out_dir={dataset}"]
+    model = runpy.run_path("train.py", {"print": listen}, "__main__")["model"].eval()
+    if not train_s:
+        raise RuntimeError(f"{checkout}/train.py did not report its steps as nanoGPT does")
+    ids = torch.from_numpy(np.fromfile(Path(dataset, "val.bin"), np.uint16).astype(np.int64))
+    with torch.no_grad():
+        windows = zip(ids[:-1].split(64), ids[1:].split(64), strict=True)
+        nats = sum(model(inputs[None], targets[None])[1].item() * len(targets) for inputs, targets in windows)
+    return {"train_s": train_s, "val_loss": nats / (len(ids) - 1), "steps": length}
+
+
+if __name__ == "__main__":
+    serve([steps, generation, nanogpt])
