@@ -1,7 +1,8 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow gpu-check lint
 
 install: .venv/installed
 
@@ -23,6 +24,12 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 -m slow
+
+# Installs nothing, so that it needs no network: it uses .venv if there is one, which needs `pip install -e ".[dev]"`.
+gpu-check: READY := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	$(READY) -m tools.bench fineweb qwen --device=$(DEVICE) --uncompiled $(if $(filter cuda%,$(DEVICE)),,--toy)
+	NANOMILL_DEVICE=$(DEVICE) $(READY) -m pytest -m gpu -n $(if $(filter cuda%,$(DEVICE)),4,2) tests/test_gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+SLAB = 64  # rows of a weight that stay in the cache while each of a few inputs meets them
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -20,12 +21,14 @@ def by_hand(x: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Decoding multiplies by a few rows, and waits for memory. BLAS then reads with one core, and `bmm` with all."""
-    if by_hand(x) and x.numel() <= 16 * x.size(-1) and weight.numel() >= 2**17 and not torch.is_grad_enabled():
-        parts = next(n for n in range(torch.get_num_threads(), 0, -1) if len(weight) % n == 0)
-        rows = x.reshape(-1, x.size(-1))
-        y = torch.bmm(weight.unflatten(0, (parts, -1)), rows.T.expand(parts, -1, -1)).flatten(0, 1).T
-        return (y if bias is None else y + bias).contiguous().view(*x.shape[:-1], -1)
+    """Decoding multiplies by a few rows, and waits for memory. BLAS may then read with one core; `bmm` uses all."""
+    if by_hand(x) and x.numel() <= 8 * x.size(-1) and weight.numel() >= 2**17 and not torch.is_grad_enabled():
+        rows, even = x.reshape(-1, x.size(-1)), len(weight) // SLAB * SLAB
+        slabs = weight[:even].view(-1, SLAB, x.size(-1))
+        y = torch.bmm(rows.expand(len(slabs), -1, -1), slabs.mT).transpose(0, 1).reshape(*x.shape[:-1], even)
+        if even < len(weight):
+            y = torch.cat([y, F.linear(x, weight[even:])], dim=-1)
+        return y if bias is None else y.add_(bias)
     return F.linear(x, weight, bias)
 
 
@@ -85,17 +88,19 @@ def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, learn: bool)
         pieces = zip(logits.split(rows), targets.split(rows), strict=True)  # each stays in the cache for every pass
         return torch.stack([cross_entropy_(*piece, softcap, learn) for piece in pieces]).sum()
     counted, targets = targets >= 0, targets.clamp(min=0)
-    if softcap:
-        slope = logits.div_(softcap).tanh_().square().neg_().add_(1)
-        logits.mul_(softcap)
-    picked = logits.sub_(logits.amax(dim=1, keepdim=True)).gather(1, targets)
-    total = logits.exp_().sum(dim=1, keepdim=True)
+    unit = logits.div_(softcap).tanh_() if softcap else logits
+    top = unit.amax(dim=1, keepdim=True)
+    shifted = torch.add(-softcap * top, unit, alpha=softcap) if softcap else logits.sub_(top)
+    picked = shifted.gather(1, targets)
+    total = shifted.exp_().sum(dim=1, keepdim=True)
     if learn:  # softmax - one-hot
         if torch.compiler.is_compiling():  # a scatter would split the fused kernel in three
-            logits.sub_(total * (torch.arange(logits.size(1), device=logits.device) == targets))
+            shifted.sub_(total * (torch.arange(logits.size(1), device=logits.device) == targets))
         else:
-            logits.scatter_add_(1, targets, -total)
-        logits.mul_(slope.mul_(counted / total) if softcap else counted / total)
+            shifted.scatter_add_(1, targets, -total)
+        shifted.mul_(counted / total)
+        if softcap:
+            torch.ops.aten.tanh_backward(shifted, unit, grad_input=logits)
     return ((total.log() - picked) * counted).sum()
 
 

@@ -31,12 +31,10 @@ def test_swiglu_equals_its_formula():
     torch.testing.assert_close(value_and_gradients(kernels.swiglu, *leaves((2, 5, 12))), plain)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 6])
-@pytest.mark.parametrize("outputs", [512, 513, 521])
-@pytest.mark.parametrize("shape", [(256,), (1, 1, 256), (4, 3, 256)])
+@pytest.mark.parametrize("outputs", [512, 521])
+@pytest.mark.parametrize("shape", [(256,), (1, 1, 256), (2, 3, 256)])
 @torch.no_grad()
-def test_a_product_split_among_threads_equals_the_whole(monkeypatch, threads, outputs, shape):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+def test_a_product_in_slabs_equals_the_whole(outputs, shape):
     x, weight, bias = leaves(shape, (outputs, 256), (outputs,))
     for added in (None, bias):
         torch.testing.assert_close(kernels.linear(x, weight, added), F.linear(x, weight, added), atol=1e-4, rtol=1e-4)
