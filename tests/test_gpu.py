@@ -1,0 +1,120 @@
+"""What only a real device can show. `make gpu-check` runs this on a card; CI runs it with NANOMILL_DEVICE=cpu."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_same_run, events, finish, flags, losses, random_model, start
+
+from harness import devices, parallel
+from harness.defaults import with_rates
+from harness.runs import checkpoints
+from harness.settings import Config
+from model import PRESETS, Cache
+from optim import build_optimizer, clip_gradients
+from train import train
+
+pytestmark = pytest.mark.gpu
+DEVICE = os.environ.get("NANOMILL_DEVICE", "cuda")
+
+
+@pytest.fixture
+def device():
+    torch.compiler.reset()
+    yield devices.pick_device(DEVICE)  # a missing card is an error, so the check cannot pass by skipping
+    torch.set_float32_matmul_precision("highest")
+
+
+def random_ids(device, length=48):
+    return torch.randint(50, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def operators(work):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        work()
+    return {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("arch", PRESETS)
+@pytest.mark.parametrize("n_kv_head", [4, 2])
+def test_attention_takes_a_fused_kernel(device, arch, n_kv_head):
+    if device.type == "mps":
+        pytest.skip("MPS has no fused kernel for training")
+    model, ids = random_model(arch, n_embd=256, n_kv_head=n_kv_head).to(device), random_ids(device)
+    dtype = devices.pick_dtype(None, device)
+    with devices.autocast(device, dtype):
+        used = {name for name in operators(lambda: model(ids, ids)) if name.startswith("aten::_scaled_dot_product")}
+    flash = dtype == torch.bfloat16 and not model.config.window  # it takes no mask, and needs a card that has bf16
+    allowed = ["flash", "cudnn"] + ["efficient"] * (not flash)  # cuDNN's kernel is its own flash attention
+    assert used and all(any(kind in name for kind in allowed) for name in used), used
+
+
+@pytest.mark.parametrize("arch", PRESETS)
+def test_the_passes_and_clipping_never_wait_for_the_device(device, arch):
+    model, ids = random_model(arch, softcap=10.0).to(device), random_ids(device)
+    optimizer, dtype = build_optimizer(model, with_rates(Config(), 32)), devices.pick_dtype(None, device)
+
+    def step():
+        with devices.autocast(device, dtype):
+            loss = model(ids, ids)
+        loss.backward()
+        clip_gradients(optimizer, 1.0, scale=1 / ids.sum())
+
+    used = operators(step)
+    assert "aten::mm" in used and not used & {"aten::nonzero", "aten::masked_select"}
+    if device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step()
+            optimizer.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("arch", PRESETS)
+def test_decoding_on_the_device_equals_the_parallel_pass_on_a_cpu(device, arch):
+    model, ids, cache = random_model(arch, n_kv_head=2), random_ids("cpu"), Cache(48)
+    with parallel.inference(model):
+        expected = model(ids)
+        model.to(device)
+        decoded = torch.cat([model(piece.to(device), cache=cache) for piece in ids.split([9, 1, 1, 37], 1)], dim=1)
+    torch.testing.assert_close(decoded.cpu(), expected, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_learns_as_fp32_does(tiny, device, dtype):
+    full = train(tiny(device=DEVICE, compile=False, max_iters=40, dtype="float32", out_dir="full"))
+    half = train(tiny(device=DEVICE, compile=False, max_iters=40, dtype=dtype))
+    assert events("run", "eval")[0]["val_loss"] > 2 and half["val_loss"] == pytest.approx(full["val_loss"], abs=0.1)
+
+
+@pytest.mark.parametrize("arch", PRESETS)
+def test_compiled_training_follows_uncompiled(tiny, device, arch, capsys):
+    settings = {"device": DEVICE, "arch": arch, "n_layer": 1, "max_iters": 8} | {"window": 6} * ("window" in PRESETS[arch])
+    train(tiny(**settings, compile=False, out_dir="eager"))
+    train(tiny(**settings, compile=True))
+    assert "running uncompiled" not in capsys.readouterr().err
+    assert len(losses("run")) == 8 and losses("run") == pytest.approx(losses("eager"), abs=0.05)
+
+
+def test_a_deterministic_run_resumes_on_the_same_bits(workspace, device):
+    settings = {"device": DEVICE, "deterministic": True, "dropout": 0.1, "n_kv_head": 1, "save_interval": 10}
+    finish(start(*flags(**settings, out_dir="unbroken")))
+    shutil.copytree("unbroken", "run")
+    for later in (checkpoints(Path("run"))[-1], "run/final"):
+        shutil.rmtree(later)
+    Path("run/result.json").unlink()
+    assert "resuming" in finish(start(*flags(**settings)))
+    assert_same_run("run", "unbroken")
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_two_devices_train_as_one_does(workspace, device, fsdp):
+    if device.type != "cpu" and torch.cuda.device_count() < 2:
+        pytest.skip("there is one GPU")
+    settings = {"device": device.type, "compile": False, "max_iters": 8, "gradient_accumulation_steps": 2}
+    finish(start(*flags(**settings, out_dir="one")))
+    finish(start(*flags(**settings, fsdp=fsdp), ranks=2, env={"NCCL_SOCKET_IFNAME": "lo"}))
+    assert len(losses("run")) == 8 and losses("run") == pytest.approx(losses("one"), abs=0.05)
