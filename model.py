@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from harness.cli import choose, indivisible
 from harness.errors import UserError, warn
-from harness.kernels import Linear, attention, cross_entropy_, linear, rms_norm, swiglu
+from harness.kernels import Linear, add_earlier, attention, cross_entropy_, linear, rms_norm, rotate, swiglu
 from harness.models import SavedModel
 from harness.settings import Config
 from harness.tensors import load_tensors
@@ -168,11 +168,7 @@ class TokenShift(nn.Module):
         return {"shares": torch.cos(lag * torch.arange(self.width)) / lag}
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        if self.shares is not None:
-            past, T = with_history(x, self.lags, cache, self), x.size(1)
-            for i, share in enumerate(self.shares):
-                x = torch.addcmul(x, share, past[:, i : i + T])
-        return x
+        return x if self.shares is None else add_earlier(with_history(x, self.lags, cache, self), self.shares)
 
 
 def rotation(config: ModelConfig, positions: Tensor) -> Tensor:
@@ -186,11 +182,6 @@ def rotation(config: ModelConfig, positions: Tensor) -> Tensor:
     angle = positions[:, None, None] * speed
     cos, sin = angle.cos(), angle.sin()
     return torch.stack([torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)])
-
-
-def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """Turn each pair of channels (i, i + D/2) of x, (B, T, H, D), by its position's angle."""
-    return torch.addcmul(x * rope[0], x.roll(x.size(-1) // 2, dims=-1), rope[1]).type_as(x)
 
 
 def windowed_attention(q: Tensor, k: Tensor, v: Tensor, start: int, dropout: float) -> Tensor:

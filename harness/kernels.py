@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+# MKL shares a single row's product among the cores on Intel's processors alone, and there it is the faster.
+FEW_ROWS = range(2 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 1, 9)
 SLAB = 64  # rows of a weight that stay in the cache while each of a few inputs meets them
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -21,8 +23,8 @@ def by_hand(x: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Decoding multiplies by a few rows, and waits for memory. BLAS may then read with one core; `bmm` uses all."""
-    if by_hand(x) and x.numel() <= 8 * x.size(-1) and weight.numel() >= 2**17 and not torch.is_grad_enabled():
+    """Decoding multiplies by a few rows, and waits for memory. `bmm` reads each weight once, and with every core."""
+    if by_hand(x) and not torch.is_grad_enabled() and x.shape[:-1].numel() in FEW_ROWS and weight.numel() >= 2**17:
         rows, even = x.reshape(-1, x.size(-1)), len(weight) // SLAB * SLAB
         slabs = weight[:even].view(-1, SLAB, x.size(-1))
         y = torch.bmm(rows.expand(len(slabs), -1, -1), slabs.mT).transpose(0, 1).reshape(*x.shape[:-1], even)
@@ -80,6 +82,50 @@ class SwiGLU(torch.autograd.Function):
         torch.ops.aten.silu_backward(torch.mul(grad, value, out=to_gate), gate, grad_input=to_gate)
         torch.ops.aten.silu(gate, out=to_value).mul_(grad)
         return result
+
+
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """Turn each pair of channels (i, i + D/2) of x, (B, T, H, D), by its position's angle: see `model.rotation`."""
+    if by_hand(x) and x.requires_grad:
+        return Rotate.apply(x, rope)
+    return torch.addcmul(x * rope[0], x.roll(x.size(-1) // 2, dims=-1), rope[1]).type_as(x)
+
+
+class Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rope: Tensor) -> Tensor:
+        ctx.save_for_backward(rope)
+        return x.roll(x.size(-1) // 2, dims=-1).mul_(rope[1]).addcmul_(x, rope[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (rope,) = ctx.saved_tensors  # turn it back
+        return grad.roll(grad.size(-1) // 2, dims=-1).mul_(-rope[1]).addcmul_(grad, rope[0]), None
+
+
+def add_earlier(past: Tensor, shares: Tensor) -> Tensor:
+    """(B, n + T, C) to (B, T, C): each position, plus (n, C) shares of the n before it, the oldest first."""
+    if by_hand(past) and torch.is_grad_enabled():
+        return AddEarlier.apply(past, shares)
+    x = past[:, len(shares) :]
+    for i, share in enumerate(shares):
+        x = torch.addcmul(x, share, past[:, i : i + x.size(1)])
+    return x
+
+
+class AddEarlier(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, past: Tensor, shares: Tensor) -> Tensor:
+        ctx.save_for_backward(past, shares)
+        return add_earlier(past, shares)  # gradients are off in here
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        past, shares = ctx.saved_tensors
+        to_past, T = F.pad(grad, (0, 0, len(shares), 0)), grad.size(1)
+        for i, share in enumerate(shares):
+            to_past[:, i : i + T].addcmul_(grad, share)
+        return to_past, torch.stack([(grad * past[:, i : i + T]).sum(dim=(0, 1)) for i in range(len(shares))])
 
 
 def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, learn: bool) -> Tensor:

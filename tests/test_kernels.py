@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from harness import kernels
+from model import ModelConfig, rotation
 
 
 def value_and_gradients(function, *inputs):
@@ -29,6 +30,27 @@ def test_rms_norm_equals_torchs(size):
 def test_swiglu_equals_its_formula():
     plain = value_and_gradients(lambda x: F.silu(x[..., :6]) * x[..., 6:], *leaves((2, 5, 12)))
     torch.testing.assert_close(value_and_gradients(kernels.swiglu, *leaves((2, 5, 12))), plain)
+
+
+def test_rotating_equals_a_product_of_complex_numbers():
+    angle = torch.arange(5.0)[:, None, None] * torch.tensor([1.0, 0.1])
+
+    def plain(x):
+        turned = torch.complex(*x.chunk(2, dim=-1)) * torch.exp(1j * angle)
+        return torch.cat([turned.real, turned.imag], dim=-1)
+
+    rope = rotation(ModelConfig(1, 5, head_dim=4, rope_theta=100), torch.arange(5))
+    ours = value_and_gradients(lambda x: kernels.rotate(x, rope), *leaves((2, 5, 3, 4)))
+    torch.testing.assert_close(ours, value_and_gradients(plain, *leaves((2, 5, 3, 4))))
+
+
+@pytest.mark.parametrize("lags", [1, 3])
+def test_adding_earlier_positions_equals_a_convolution(lags):
+    def plain(past, shares):
+        return F.conv1d(past.mT, F.pad(shares.T, (0, 1), value=1.0)[:, None], groups=4).mT
+
+    inputs = leaves((2, 9, 4), (lags, 4))
+    torch.testing.assert_close(value_and_gradients(kernels.add_earlier, *inputs), value_and_gradients(plain, *inputs))
 
 
 @pytest.mark.parametrize("outputs", [512, 521])
