@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from harness.cli import choose, indivisible
 from harness.errors import UserError, warn
-from harness.kernels import Linear, add_earlier, attention, cross_entropy_, linear, rms_norm, rotate, swiglu
+from harness.kernels import Linear, attention, cross_entropy_, linear, rms_norm, rotate, swiglu
 from harness.models import SavedModel
 from harness.settings import Config
 from harness.tensors import load_tensors
@@ -168,7 +168,11 @@ class TokenShift(nn.Module):
         return {"shares": torch.cos(lag * torch.arange(self.width)) / lag}
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        return x if self.shares is None else add_earlier(with_history(x, self.lags, cache, self), self.shares)
+        if self.shares is not None:
+            past, T = with_history(x, self.lags, cache, self), x.size(1)
+            for i, share in enumerate(self.shares):
+                x = torch.addcmul(x, share, past[:, i : i + T])
+        return x
 
 
 def rotation(config: ModelConfig, positions: Tensor) -> Tensor:

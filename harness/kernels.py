@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # MKL shares a single row's product among the cores on Intel's processors alone, and there it is the faster.
-FEW_ROWS = range(2 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 1, 9)
+INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+FEW_ROWS = range(2 if INTEL else 1, 9)
 SLAB = 64  # rows of a weight that stay in the cache while each of a few inputs meets them
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -101,31 +102,6 @@ class Rotate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (rope,) = ctx.saved_tensors  # turn it back
         return grad.roll(grad.size(-1) // 2, dims=-1).mul_(-rope[1]).addcmul_(grad, rope[0]), None
-
-
-def add_earlier(past: Tensor, shares: Tensor) -> Tensor:
-    """(B, n + T, C) to (B, T, C): each position, plus (n, C) shares of the n before it, the oldest first."""
-    if by_hand(past) and torch.is_grad_enabled():
-        return AddEarlier.apply(past, shares)
-    x = past[:, len(shares) :]
-    for i, share in enumerate(shares):
-        x = torch.addcmul(x, share, past[:, i : i + x.size(1)])
-    return x
-
-
-class AddEarlier(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, past: Tensor, shares: Tensor) -> Tensor:
-        ctx.save_for_backward(past, shares)
-        return add_earlier(past, shares)  # gradients are off in here
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        past, shares = ctx.saved_tensors
-        to_past, T = F.pad(grad, (0, 0, len(shares), 0)), grad.size(1)
-        for i, share in enumerate(shares):
-            to_past[:, i : i + T].addcmul_(grad, share)
-        return to_past, torch.stack([(grad * past[:, i : i + T]).sum(dim=(0, 1)) for i in range(len(shares))])
 
 
 def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, learn: bool) -> Tensor:

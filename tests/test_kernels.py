@@ -44,15 +44,6 @@ def test_rotating_equals_a_product_of_complex_numbers():
     torch.testing.assert_close(ours, value_and_gradients(plain, *leaves((2, 5, 3, 4))))
 
 
-@pytest.mark.parametrize("lags", [1, 3])
-def test_adding_earlier_positions_equals_a_convolution(lags):
-    def plain(past, shares):
-        return F.conv1d(past.mT, F.pad(shares.T, (0, 1), value=1.0)[:, None], groups=4).mT
-
-    inputs = leaves((2, 9, 4), (lags, 4))
-    torch.testing.assert_close(value_and_gradients(kernels.add_earlier, *inputs), value_and_gradients(plain, *inputs))
-
-
 @pytest.mark.parametrize("outputs", [512, 521])
 @pytest.mark.parametrize("shape", [(256,), (1, 1, 256), (2, 3, 256)])
 @torch.no_grad()
