@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -57,11 +58,14 @@ class Bin:
             return tokens[:-1], np.where(mask[1:] & 1, tokens[1:], IGNORE)
         tokens = self.read(index * block_size + shift, block_size + 1)
         missing = block_size + 1 - len(tokens)
-        if missing and shift:
-            tokens, missing = np.concatenate([tokens, self.read(0, missing)]), 0
-        return np.append(tokens[:-1], np.full(missing, 0)), np.append(tokens[1:], np.full(missing, IGNORE))
+        if missing and not shift:
+            return np.pad(tokens[:-1], (0, missing)), np.pad(tokens[1:], (0, missing), constant_values=IGNORE)
+        if missing:
+            tokens = np.concatenate([tokens, self.read(0, missing)])
+        return tokens[:-1], tokens[1:]
 
 
+@lru_cache(4096)
 def mix(*numbers: int) -> int:
     """64 well-mixed bits from some integers, the same on every machine and version."""
     return int.from_bytes(hashlib.blake2b(",".join(map(str, numbers)).encode(), digest_size=8).digest())

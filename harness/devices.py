@@ -84,7 +84,12 @@ def configure(device: torch.device, deterministic: bool) -> None:
 
 
 def seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
+    """Only the generators in use: `torch.manual_seed` records a stack trace for each kind of GPU that is not."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    elif torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 

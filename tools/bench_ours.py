@@ -23,7 +23,7 @@ from model import empty_model, load_model, model_config
 from optim import build_optimizer
 from sample import generate
 from tools.bench_steps import time_steps
-from tools.bench_turns import TURNS, Result, Turns, serve
+from tools.bench_turns import Result, Turns, serve
 
 
 def steps(turns: Turns, args: list[str], compiled: bool, device: str, **work: Any) -> Result:
@@ -61,8 +61,10 @@ def whole_run(turns: Turns, args: list[str], every_step: bool = False) -> Result
 
     def resting(run: Run, *others: Any) -> None:
         marks.append(turns.clock() - aside["evaluate"])
-        if every_step or run.progress.step * TURNS % run.last_step < TURNS:
+        if every_step:
             turns.rest()
+        else:
+            turns.keep_pace(run.progress.step / run.last_step)
         review(run, *others)
 
     def timed(function: Any) -> Any:

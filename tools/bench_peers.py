@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tools.bench_steps import time_steps
-from tools.bench_turns import TURNS, Result, Turns, serve
+from tools.bench_turns import Result, Turns, serve
 
 # The CPU recipe in nanoGPT's README, but for its length.
 NANOGPT_RECIPE = "config/train_shakespeare_char.py --device=cpu --compile=False --eval_iters=20 --log_interval=1"
@@ -66,8 +66,7 @@ def nanogpt(turns: Turns, checkout: str, dataset: str, length: int) -> Result:
         nonlocal train_s, last, evaluated
         if step := re.match(r"iter (\d+)", str(line)):
             train_s += 0 if evaluated else turns.clock() - last  # a step that saved is left out, in its favour
-            if int(step[1]) % max(1, length // TURNS) == 0:
-                turns.rest()
+            turns.keep_pace(int(step[1]) / length)
         last, evaluated = turns.clock(), str(line).startswith("saving")
 
     os.chdir(checkout)

@@ -19,6 +19,7 @@ from typing import IO, Any
 Result = dict[str, Any]
 ROOT = Path(__file__).resolve().parent.parent
 TURNS = 20  # in a whole training run, however long
+SHORTEST_S = 0.7  # of such a turn: waking costs tens of milliseconds, which would tell against a short run
 SETTLE_S = 0.03  # idle threads spin for a while, and must not do so in another's turn
 
 
@@ -74,7 +75,7 @@ class Turns:
     def __init__(self) -> None:
         self.channel = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
-        self.waited = 0.0
+        self.waited, self.woke, self.rests = 0.0, 0.0, 0
 
     def clock(self) -> float:
         """Seconds, standing still while the others work."""
@@ -86,6 +87,13 @@ class Turns:
         if not sys.stdin.readline():  # the benchmark is gone
             os._exit(1)
         self.waited += time.perf_counter() - began
+        self.woke, self.rests = self.clock(), self.rests + 1
+
+    def keep_pace(self, done: float) -> None:
+        """Spread a run over all the turns, given the share of it that is done."""
+        if self.clock() - self.woke > SHORTEST_S:
+            while self.rests <= done * TURNS:
+                self.rest()
 
     def time(self, work: Callable[[], object], count: int) -> list[float]:
         """The seconds of `count` calls, a turn each, after one that pays for compiling and for fresh memory."""
