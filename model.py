@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from harness.cli import choose, indivisible
 from harness.errors import UserError, warn
-from harness.kernels import Linear, attention, cross_entropy_, linear, rms_norm, rotate, swiglu
+from harness.kernels import Linear, attention, cross_entropy_, linear, logit_rows, rms_norm, rotate, swiglu
 from harness.models import SavedModel
 from harness.settings import Config
 from harness.tensors import load_tensors
@@ -463,7 +463,7 @@ class Transformer(nn.Module):
         kind = x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
         x = self.norm(x).flatten(0, 1).to(dtype)
-        rows = max(256, (2**27 if x.is_cuda else 2**20) // len(head))  # enough to keep the device busy
+        rows = logit_rows(kind, len(head))
         return HeadLoss.apply(x, head, targets.flatten(), self.softcap, rows, torch.is_grad_enabled())
 
     def initial_weights(self, seed: int, unit_scale: bool = False) -> Iterator[tuple[str, Tensor]]:

@@ -1,19 +1,21 @@
-# The model of config/shakespeare_char.py, trained for as long as nanoGPT's CPU recipe: two minutes on two cores.
+# The shape of nanoGPT's CPU recipe, trained for as long as that takes: a minute and a half on two cores.
 
 source = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 tokenizer = "char"
 val_fraction = 0.1
 
+arch = "llama"
 n_layer = 4
 n_head = 4
 n_embd = 128
-n_hidden = 320
+n_kv_head = 1  # this and the narrow MLP buy more steps than they cost
+n_hidden = 256
 block_size = 64
 rope_theta = 100
 token_shift = 2
 
 batch_size = 32
-max_iters = 620
+max_iters = 680
 
 muon_lr = 0.025
 embedding_lr = 0.3
@@ -26,5 +28,5 @@ muon_weight_decay = 0.05
 grad_clip = 0.0
 decay_fraction = 0.8
 
-eval_interval = 310
+eval_interval = 340
 eval_iters = 0  # the whole validation split

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
 FEW_ROWS = range(2 if INTEL else 1, 9)
 SLAB = 64  # rows of a weight that stay in the cache while each of a few inputs meets them
+HAS_FLASH = torch.backends.cuda.is_flash_attention_available()
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -104,6 +105,11 @@ class Rotate(torch.autograd.Function):
         return grad.roll(grad.size(-1) // 2, dims=-1).mul_(-rope[1]).addcmul_(grad, rope[0]), None
 
 
+def logit_rows(device_type: str, vocab_size: int) -> int:
+    """How many rows of logits to hold at once: just enough to keep the device busy."""
+    return max(256, (2**27 if device_type == "cuda" else 2**20) // vocab_size)
+
+
 def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, learn: bool) -> Tensor:
     """The summed loss of (N, V) logits and (N, 1) targets. With `learn`, the logits become their own gradient."""
     if by_hand(logits) and len(logits) > (rows := max(torch.get_num_threads(), 2**18 // logits.size(1))):
@@ -126,11 +132,15 @@ def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, learn: bool)
     return ((total.log() - picked) * counted).sum()
 
 
+def takes_flash(q: Tensor, mask: Tensor | None) -> bool:
+    """A card that has bf16 is new enough, but not every build of torch has the kernel."""
+    return q.is_cpu or (q.is_cuda and HAS_FLASH and q.dtype == torch.bfloat16 and mask is None and q.size(-1) <= 256)
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool) -> Tensor:
     """(B, H, T, D) in and out, where k and v may have fewer heads."""
     groups = q.size(1) // k.size(1)
-    # Only flash kernels group heads, and the fallback is quadratic in memory. A card that has bf16 has flash.
-    if groups > 1 and q.size(2) > 1 and not (q.is_cpu or (q.is_cuda and q.dtype == torch.bfloat16 and mask is None)):
+    if groups > 1 and q.size(2) > 1 and not takes_flash(q, mask):  # the only other that groups heads is quadratic
         k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
     if q.is_mps:  # some releases misread permuted tensors there (pytorch issue 181133)
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()

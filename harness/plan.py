@@ -7,11 +7,13 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from harness import kernels
 from harness.defaults import micro_batches, planned_steps
 from harness.errors import note, warn
 from harness.hf_export import obstacles
@@ -68,7 +70,10 @@ class Planner:
         self.params = self.model.count_parameters()
         kinds = {str(block): block for block in self.model.blocks}
         self.model.train(self.device != "cuda")  # with dropout, a CPU's attention is quadratic and a GPU's is not
-        with sdpa_kernel(SDPBackend.MATH) if self.device == "mps" else nullcontext():  # training there is quadratic
+        with (
+            sdpa_kernel(SDPBackend.MATH) if self.device == "mps" else nullcontext(),  # training there is quadratic
+            nullcontext() if self.device == "cpu" else patch.object(kernels, "by_hand", lambda x: False),
+        ):
             sizes = self.model.config, self.block_size, self.dtype
             saved = {kind: saved_by(block, *sizes) for kind, block in kinds.items()}
         self.model.train()
@@ -92,7 +97,7 @@ class Planner:
         casts = 2 * (block if cfg.activation_checkpointing or shards > 1 else self.params) * half
         activations = held + casts + 4 * stream + one_block / 2  # the last: gradients on their way through a block
 
-        chunk = min(tokens, max(256, (2**27 if self.device == "cuda" else 2**20) // config.vocab_size))
+        chunk = min(tokens, kernels.logit_rows(self.device, config.vocab_size))
         logits = chunk * config.vocab_size * (4 + 4 * half + 4 * bool(config.softcap and self.device != "cpu"))
         tables = table * (2 - config.tie_embeddings)
         gathered = (
@@ -103,9 +108,10 @@ class Planner:
             5 * 4 * max(max(size, min(2**24, size * sizes.count(size))) for size in sizes) * (cfg.optimizer == "muon")
         )
         earlier = weights * (count > processes) + weights * (processes > shards)  # accumulated; DDP's buckets
+        waiting = activations - one_block * (0.5 + cfg.activation_checkpointing)  # while the head works
         peak = max(
-            earlier + activations + 4 * table + max(logits, 4 * table),  # as the backward pass starts
-            weights + 4 * table * (config.tie_embeddings + (count > processes)) + one_block,  # as it ends
+            earlier + 4 * table + max(activations, waiting + max(logits, 4 * table)),  # as the backward pass starts
+            weights + 4 * table * (count > processes) + max(one_block, 4 * table * config.tie_embeddings),  # as it ends
             weights + muon,  # in the optimizer's step
         )
         total = RUNTIME[self.device] + weights + optimizer + gathered + peak

@@ -76,7 +76,7 @@ def test_a_mistake_is_refused_before_anything_runs(workspace, monkeypatch, word,
 
 
 def run_bench(*args, status=0):
-    output = finish(start(*args, "--toy", "--uncompiled", "--device=cpu", script="tools/bench.py"), status)
+    output = finish(start(*args, "--toy", "--device=cpu", script="tools/bench.py"), status)
     assert Path("out/bench/chart.png").read_bytes().startswith(b"\x89PNG")
     contests = json.loads(Path("out/bench/results.json").read_text())["contests"]
     return output, {name: contest["rows"] for name, contest in contests.items()}
@@ -89,7 +89,7 @@ def test_every_contest_reports_ratios_of_what_it_measured(workspace):
     Path("peer/config").mkdir(parents=True)
     Path("peer/config/train_shakespeare_char.py").touch()
     Path("peer/train.py").write_text(STAND_IN)
-    output, rows = run_bench("--nanogpt=peer", "--source=corpus.txt", "--model=base")
+    output, rows = run_bench("--nanogpt=peer", "--source=corpus.txt", "--model=base", "--uncompiled")
     assert "measured peak" in output
 
     theirs, *racers = rows["race"]
@@ -107,6 +107,12 @@ def test_every_contest_reports_ratios_of_what_it_measured(workspace):
 
 
 @pytest.mark.slow
+def test_both_sides_are_measured_compiled_too(workspace):
+    _, rows = run_bench("qwen")
+    assert [row["name"] for row in rows["qwen"][2:]] == ["transformers, compiled", "nanomill, compiled"]
+
+
+@pytest.mark.slow
 def test_a_contest_that_cannot_run_fails_the_benchmark_but_not_the_others(workspace):
-    output, rows = run_bench("race", "smollm", "--source=missing.txt", status=1)
+    output, rows = run_bench("race", "smollm", "--source=missing.txt", "--uncompiled", status=2)
     assert "missing.txt" in output and not rows["race"] and len(rows["smollm"]) == 2

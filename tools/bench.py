@@ -59,7 +59,7 @@ def parse() -> argparse.Namespace:
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__, formatter_class=layout)
     parser.add_argument("contests", nargs="*", metavar="CONTEST", help=f"{', '.join(CONTESTS)} (the device's own)")
-    parser.add_argument("--nanogpt", type=Path, metavar="PATH", help="a checkout of nanoGPT, to race against")
+    parser.add_argument("--nanogpt", type=Path, metavar="PATH", help="a checkout of nanoGPT, to race on the CPU")
     parser.add_argument("--source", help="the text to race on (Tiny Shakespeare, downloaded)")
     parser.add_argument("--model", default="openai-community/gpt2", help="the model that generates (%(default)s)")
     parser.add_argument("--device", help="cpu, cuda, cuda:N or mps (the best there is)")
@@ -72,6 +72,9 @@ def parse() -> argparse.Namespace:
     if unknown := [name for name in args.contests if name not in CONTESTS]:
         raise UserError(f"unknown contest {unknown[0]}.\nChoose from {', '.join(CONTESTS)}.")
     if args.nanogpt:
+        if args.device not in (None, "cpu"):
+            raise UserError("nanoGPT's recipe is for a CPU.\nLeave out --device, or --nanogpt.")
+        args.device = "cpu"
         args.nanogpt = args.nanogpt.expanduser().resolve()
         if not all((args.nanogpt / name).is_file() for name in ("train.py", "config/train_shakespeare_char.py")):
             raise UserError(
@@ -91,6 +94,7 @@ def main() -> None:
     hardware = bench_report.hardware(device, dtype)
     print(bench_report.describe(hardware), flush=True)
     results: dict[str, Any] = {"format": FORMAT, "toy": args.toy, "hardware": hardware, "contests": {}}
+    failed: dict[str, Exception] = {}
     with tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(scratch, "compiled"))  # nobody starts with a warm cache
         choices = {key: getattr(args, key) for key in ("nanogpt", "source", "model", "toy")}
@@ -105,14 +109,16 @@ def main() -> None:
                 for row in contest.run(bench):
                     entry["rows"].append(row)
             except (JobFailed, RunError, UserError) as error:  # the others may still run, offline or on a small card
-                entry["error"] = str(error)
+                entry["error"], failed[name] = str(error), error
                 warn(f"{name} failed: {error}")
             print(f"\n{bench_report.table(entry)}", flush=True)
             write_json(folder / "results.json", results)
     bench_report.chart(results, folder / "chart.png")
     note(f"\nwrote results.json and chart.png in {folder}")
-    if failed := [name for name, entry in results["contests"].items() if "error" in entry]:
-        raise RunError(f"{', '.join(failed)} failed; the causes are above.\n--source and --model take local copies.")
+    if failed:
+        kind = UserError if all(isinstance(error, UserError) for error in failed.values()) else RunError
+        cure = "\nWithout a network, --source and --model take local copies." * (kind is UserError)
+        raise kind(f"{', '.join(failed)} failed; the causes are above.{cure}")
 
 
 if __name__ == "__main__":

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 import harness
-from harness import hf_export, parallel
+from harness import devices, hf_export, parallel
 from harness.cli import BUNDLED, parse_args
 from harness.defaults import micro_batches
-from harness.errors import RunError, note
+from harness.errors import RunError, note, warn
 from harness.models import find_model
-from harness.plan import Planner, guess_vocabulary
+from harness.plan import GB, RUNTIME, Planner, guess_vocabulary
 from harness.settings import Config
 from model import Transformer, empty_model, model_config
 from prepare import open_corpus
@@ -146,6 +146,12 @@ def training(bench: Bench, flags: str) -> Iterator[Row]:
     settings = asdict(model.config)
     config = hf_export.model_config(hf_export.nearest_type(settings), settings, torch.float32)
     planner = Planner(model, bench.device.type, bench.dtype, model.config.block_size)
+    planned = planner.memory(cfg, 1)["total"]
+    needed = planned + 12 * np.prod(work["shape"][1:]) * model.config.vocab_size  # the peer holds its logits thrice
+    if needed > (devices.memory_bytes(bench.device) or needed):
+        warn(f"skipped: this contest needs about {needed / GB:.0f} GB, which is more than {bench.device} has")
+        return
+    planned_gb = (planned - RUNTIME["cuda"] * (bench.device.type == "cuda")) / GB  # on a card, only tensors are counted
     pairs = [(parallel.should_compile(None, bench.device, 0), False), *[(True, True)] * bench.compiled]
     for compile_ours, compile_theirs in pairs:
         names = ["transformers" + ", compiled" * compile_theirs, "nanomill" + ", compiled" * compile_ours]
@@ -156,9 +162,8 @@ def training(bench: Bench, flags: str) -> Iterator[Row]:
         )
         results = bench.run(dict(zip(names, jobs, strict=True)))
         sizes = [result["params"] for result in results.values()]
-        if (
-            not 0 <= sizes[0] - sizes[1] <= 4 * model.config.n_embd * (model.config.n_layer + 1)
-        ):  # gains that ours lacks
+        gains = 4 * model.config.n_embd * (model.config.n_layer + 1)  # which ours may lack
+        if not 0 <= sizes[0] - sizes[1] <= gains:
             raise RunError(f"the two models differ: they have {sizes[0]:,} and {sizes[1]:,} parameters")
         theirs, mine = (
             speed_row(name, result, int(np.prod(work["shape"])), flops(model) / bench.peak_flops)
@@ -167,10 +172,12 @@ def training(bench: Bench, flags: str) -> Iterator[Row]:
         )
         yield theirs
         yield mine | {
-            "planned_gb": planner.memory(cfg, 1)["total"] / 1e9,
+            "planned_gb": planned_gb,
             "speed_ratio": mine["tokens_per_s"] / theirs["tokens_per_s"],
             "memory_ratio": mine["memory_gb"] / theirs["memory_gb"],
         }
+        if mine["memory_gb"] > 1.2 * planned_gb > 1.2 and not compile_theirs:
+            raise RunError(f"the plan is too low: {planned_gb:.1f} GB, where {mine['memory_gb']:.1f} GB were used")
 
 
 def speed_row(name: str, result: Result, tokens: int, least_s_per_token: float) -> Row:

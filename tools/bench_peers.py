@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tools.bench_steps import time_steps
@@ -32,14 +31,20 @@ def steps(
     if recompute:
         model.gradient_checkpointing_enable()
 
-    def mean_loss(ids: Tensor) -> Tensor:
-        if not softcap:
-            return model(ids, labels=ids, use_cache=False).loss
-        logits = softcap * torch.tanh(model(ids, use_cache=False).logits.float() / softcap)
-        return F.cross_entropy(logits.flatten(0, 1), ids.roll(-1, dims=1).flatten())
+    def head_loss(hidden: Tensor, ids: Tensor) -> Tensor:
+        logits = model.lm_head(hidden)
+        logits = softcap * torch.tanh(logits.float() / softcap) if softcap else logits
+        return model.loss_function(logits, ids, model.config.vocab_size)
 
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    return time_steps(turns, model, torch.compile(mean_loss) if compiled else mean_loss, optimizer, **work)
+    if compiled:  # by layers: traced whole, it builds a dense mask, and loses the flash kernel
+        for layer in model.model.layers:
+            layer.compile()
+    finish = torch.compile(head_loss) if compiled else head_loss
+
+    def mean_loss(ids: Tensor) -> Tensor:
+        return finish(model.model(ids, use_cache=False).last_hidden_state, ids)
+
+    return time_steps(turns, model, mean_loss, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), **work)
 
 
 def generation(
