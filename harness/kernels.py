@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # MKL shares a single row's product among the cores on Intel's processors alone, and there it is the faster.
-INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 FEW_ROWS = range(2 if INTEL else 1, 9)
 SLAB = 64  # rows of a weight that stay in the cache while each of a few inputs meets them
 HAS_FLASH = torch.backends.cuda.is_flash_attention_available()
