@@ -95,7 +95,7 @@ class Planner:
         stream, one_block = 4 * tokens * config.n_embd, rows * max(self.saved)
         held = stream * len(self.saved) + one_block if cfg.activation_checkpointing else rows * sum(self.saved)
         casts = 2 * (block if cfg.activation_checkpointing or shards > 1 else self.params) * half
-        activations = held + casts + 4 * stream + one_block / 2  # the last: gradients on their way through a block
+        activations = held + casts + 4 * stream + one_block  # the last: gradients on their way through a block
 
         chunk = min(tokens, kernels.logit_rows(self.device, config.vocab_size))
         logits = chunk * config.vocab_size * (4 + 4 * half + 4 * bool(config.softcap and self.device != "cpu"))
@@ -108,7 +108,7 @@ class Planner:
             5 * 4 * max(max(size, min(2**24, size * sizes.count(size))) for size in sizes) * (cfg.optimizer == "muon")
         )
         earlier = weights * (count > processes) + weights * (processes > shards)  # accumulated; DDP's buckets
-        waiting = activations - one_block * (0.5 + cfg.activation_checkpointing)  # while the head works
+        waiting = activations - one_block * (1 + cfg.activation_checkpointing)  # while the head works
         peak = max(
             earlier + 4 * table + max(activations, waiting + max(logits, 4 * table)),  # as the backward pass starts
             weights + 4 * table * (count > processes) + max(one_block, 4 * table * config.tie_embeddings),  # as it ends
