@@ -90,9 +90,9 @@ def loop(run: Run, model: Transformer, optimizer: MuonAdamW, corpus: Corpus, tex
         starts = rows[:: run.batch_size][world.rank :: world.size]  # of this process's micro-batches
         sums = torch.zeros(2, device=world.device)  # nats, targets
         for start in starts:
-            run.stop.check()  # a launcher will not wait for a long step: drop it, and do it again after resuming
             seed_everything(mix(cfg.seed, start))  # so there is no random state to save, or for sampling to disturb
             inputs, targets = (to_device(x, world.device) for x in corpus.batch(start, run.batch_size))
+            run.stop.check()  # a launcher will not wait for a long step: drop it, and do it again after resuming
             with parallel.exchanging(run.replica, start == starts[-1]):
                 with run.autocast():
                     nats = run.replica(inputs, targets)

@@ -92,9 +92,8 @@ def test_half_precision_learns_as_fp32_does(tiny, device, dtype):
 
 @pytest.mark.parametrize("arch", PRESETS)
 def test_compiled_training_follows_uncompiled(tiny, device, arch, capsys):
-    settings = {"device": DEVICE, "arch": arch, "n_layer": 1, "max_iters": 8} | {"window": 6} * (
-        "window" in PRESETS[arch]
-    )
+    window = 6 if "window" in PRESETS[arch] else 0
+    settings = {"device": DEVICE, "arch": arch, "n_layer": 1, "max_iters": 8, "window": window}
     train(tiny(**settings, compile=False, out_dir="eager"))
     train(tiny(**settings, compile=True))
     assert "running uncompiled" not in capsys.readouterr().err

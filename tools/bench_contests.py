@@ -115,9 +115,10 @@ def race(bench: Bench) -> Iterator[Row]:
 
 
 def write_for_nanogpt(cfg: Config, folder: Path) -> int:
-    """Our very splits in nanoGPT's format, numbered without the markers that they never use. Returns their count."""
+    """Our very splits in nanoGPT's format, without our markers, as its own script writes them. Returns the size."""
     with closing(open_corpus(cfg)) as corpus:
         train, val = (bin.read(0, bin.tokens) for bin in (corpus.parts[0].train[0], corpus.parts[0].val[0]))
+        train, val = (ids[corpus.tokenizer.token_bytes()[ids] > 0] for ids in (train, val))
     used = np.union1d(train, val)
     folder.mkdir()
     for name, ids in {"train": train, "val": val}.items():
