@@ -72,6 +72,7 @@ class ModelConfig:
     window: int = 0
     softcap: float = 0.0
     token_shift: int = 0
+    bigram_rows: int = 0
     soliton_n_modes: int = 0
     rg_period: int = 0
     dropout: float = 0.0
@@ -430,11 +431,15 @@ class Transformer(nn.Module):
         V, C = config.vocab_size, config.n_embd
         self.embed = nn.Parameter(torch.empty(V, C))
         self.place = nn.Parameter(torch.empty(config.block_size, C)) if config.positions == "learned" else None
+        self.bigrams = nn.Parameter(torch.empty(config.bigram_rows, C)) if config.bigram_rows else None
         self.soliton = SolitonFilter(config) if config.soliton_n_modes else None
         self.shift, self.drop = TokenShift(config), nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config, 1 + i) for i in range(config.n_layer))
         self.norm = Norm(config, C)
         self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(V, C))
+
+    def starts(self) -> dict[str, Any]:
+        return {"bigrams": 0.0}
 
     def forward(
         self, ids: Tensor, targets: Tensor | None = None, cache: Cache | None = None, keep: Any = ...
@@ -445,6 +450,9 @@ class Transformer(nn.Module):
         x = F.embedding(ids, self.embed).float()  # the residual stream stays in fp32
         if self.place is not None:
             x = x + F.embedding(positions, self.place)
+        if self.bigrams is not None:  # each token with the one before it, hashed (after modded-nanogpt)
+            before = with_history(ids[..., None], 1, cache, "ids")[:, :-1, 0]
+            x = x + F.embedding((before * self.config.vocab_size + ids) % len(self.bigrams), self.bigrams)
         if self.soliton:
             x = x + self.soliton(x, cache)
         rope = rotation(self.config, positions) if self.config.positions == "rope" else None

@@ -107,7 +107,12 @@ def build_optimizer(model: nn.Module, cfg: Config) -> MuonAdamW:
     }
     members = defaultdict(list)
     for name, p in model.named_parameters():
-        if name in ("embed", "place", "head"):  # a tied embedding is also the head, and needs the head's care
+        if name in (
+            "embed",
+            "place",
+            "bigrams",
+            "head",
+        ):  # a tied embedding is also the head, and needs the head's care
             kind = "embedding" if name != "head" and model.head is not None else "head"
         elif p.ndim == 2 and name.endswith(".weight"):
             kind = "head" if ".gates." in name else "hidden"  # a gate's few outputs are read off, as logits are

@@ -15,7 +15,7 @@ rope_theta = 100
 token_shift = 2
 
 batch_size = 32
-max_iters = 680
+max_iters = 644
 
 muon_lr = 0.025
 embedding_lr = 0.3
@@ -28,5 +28,5 @@ muon_weight_decay = 0.05
 grad_clip = 0.0
 decay_fraction = 0.8
 
-eval_interval = 340
+eval_interval = 322
 eval_iters = 0  # the whole validation split

@@ -5,7 +5,8 @@ source = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinysh
 tokenizer = "char"
 val_fraction = 0.1
 
-# So early, nearly all there is to learn lies in the last three characters, which the shifts hand to one wide MLP.
+# So early, nearly all there is to learn lies in the last three characters, which the bigrams and the shifts
+# hand to one wide MLP.
 arch = "llama"
 n_layer = 1
 n_head = 1
@@ -15,11 +16,12 @@ n_hidden = 256
 block_size = 64
 rope_theta = 100
 token_shift = 2
+bigram_rows = 2039
 
 batch_size = 16
-max_iters = 145
+max_iters = 88
 
-muon_lr = 0.07
+muon_lr = 0.09
 embedding_lr = 0.22
 head_lr = 0.02
 vector_lr = 0.06

@@ -16,6 +16,7 @@ from harness.errors import note, warn
 from harness.processes import World
 
 WORTH_COMPILING = 5e13  # FLOPs: a laptop's CPU takes ten minutes over these, and half a minute to compile
+SMALL = 5e7  # FLOPs a token. On a CPU a larger model is mostly matrix products, and is slower compiled
 
 
 def shard(model: Any, world: World, dtype: torch.dtype) -> None:
@@ -34,9 +35,10 @@ def exchanging(model: nn.Module, exchange: bool) -> AbstractContextManager[Any]:
     return model.no_sync() if isinstance(model, DistributedDataParallel) and not exchange else nullcontext()
 
 
-def should_compile(wanted: bool | None, device: torch.device, flops: float) -> bool:
+def should_compile(wanted: bool | None, device: torch.device, flops: float, flops_per_token: float = 0) -> bool:
     """Unless told, compile where it pays. Where it cannot work, say so once and do without."""
-    if not (device.type == "cuda" or (device.type == "cpu" and flops > WORTH_COMPILING) if wanted is None else wanted):
+    pays = device.type == "cuda" or (device.type == "cpu" and flops > WORTH_COMPILING and flops_per_token < SMALL)
+    if not (pays if wanted is None else wanted):
         return False
     note("compiling (--compile=False skips this)")
     try:  # a missing C++ compiler, a missing Triton or too old a GPU shows only at the first call

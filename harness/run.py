@@ -139,7 +139,8 @@ class Run:
                 self.scaler.load_state_dict(self.checkpoint.state["scaler"])
             resuming.warn_of_changes(self.checkpoint, cfg)
         flops = model.flops_per_token(self.block_size)
-        compiled = parallel.should_compile(cfg.compile, world.device, flops * self.tokens_per_step * self.planned_steps)
+        total = flops * self.tokens_per_step * self.planned_steps
+        compiled = parallel.should_compile(cfg.compile, world.device, total, flops)
         parallel.speed_up(model, cfg.activation_checkpointing, compiled)
         self.replica = parallel.replicate(model) if world.size > 1 and not self.sharded else model
         if compiled or self.replica is not model:

@@ -97,6 +97,7 @@ class Config:
     window: int | None = model(None, "each position attends to this many (0: all); unset, the preset's", least=0)
     softcap: float | None = model(None, "squash logits to within this size (0: off); unset, 0", least=0)
     token_shift: int | None = model(None, "mix in this many earlier positions (not exportable); unset, 0", least=0)
+    bigram_rows: int | None = model(None, "rows that embed pairs of tokens (not exportable); unset, 0", least=0)
     mixer: str | None = model(None, "what mixes positions, from MIXERS in model.py; unset, the preset's")
     mlp: str | None = model(None, "what mixes channels, from MLPS in model.py; unset, the preset's")
     hrr_local_window: int | None = model(None, "Φ-Mind's name for window", least=1)
@@ -156,7 +157,7 @@ class Config:
 
     device: str | None = machine(None, "cpu, cuda, cuda:N or mps; unset, the best there is")
     dtype: Literal["float32", "bfloat16", "float16"] | None = machine(None, "precision; unset, the device's fastest")
-    compile: bool | None = machine(None, "use torch.compile; unset, on CUDA and in long CPU runs")
+    compile: bool | None = machine(None, "use torch.compile; unset, on CUDA, and in long CPU runs of small models")
     activation_checkpointing: bool = machine(False, "recompute each block in the backward pass, to save memory")
     fsdp: bool = machine(False, "shard weights, gradients and optimizer state over the processes")
     backend: str | None = machine(None, "the torch.distributed backend; unset, nccl on CUDA and gloo elsewhere")

@@ -38,4 +38,5 @@ def test_a_cpu_compiles_by_default_only_in_a_long_run(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function: function)
     cpu = torch.device("cpu")
     assert [parallel.should_compile(None, cpu, flops) for flops in (1e13, 1e15)] == [False, True]
+    assert not parallel.should_compile(None, cpu, 1e15, flops_per_token=1e9)
     assert [parallel.should_compile(True, cpu, 1), parallel.should_compile(False, cpu, 1e15)] == [True, False]

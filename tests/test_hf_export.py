@@ -92,6 +92,7 @@ def test_settings_choose_the_architecture(tmp_path, arch, changes, model_type):
     ("arch", "key", "value"),
     [
         ("gpt", "token_shift", 2),
+        ("gpt", "bigram_rows", 31),
         ("gpt", "bias", True),
         ("gpt", "mixer", "a_new_mixer"),
         ("llama", "mlp", "a_new_mlp"),

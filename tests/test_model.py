@@ -9,7 +9,7 @@ from harness import parallel
 from model import PRESETS, Cache, HeadLoss, windowed_attention
 
 VARIANTS = [pytest.param(arch, {}, id=arch) for arch in PRESETS] + [
-    pytest.param("gpt", {"token_shift": 2, "softcap": 5.0}, id="shifts-softcap"),
+    pytest.param("gpt", {"token_shift": 2, "bigram_rows": 31, "softcap": 5.0}, id="shifts-bigrams-softcap"),
     pytest.param("qwen3", {"n_kv_head": 2, "head_dim": 12}, id="grouped"),
     pytest.param("llama", {"n_kv_head": 1, "window": 5}, id="window"),
 ]

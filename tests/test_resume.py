@@ -64,7 +64,7 @@ def poison(monkeypatch, positions):
     "changes",
     [
         *({"arch": arch} for arch in model.PRESETS),
-        {"optimizer": "adamw", "token_shift": 2, "activation_checkpointing": True},
+        {"optimizer": "adamw", "token_shift": 2, "bigram_rows": 31, "activation_checkpointing": True},
         {"dtype": "float16", "learning_rate": 0.05},
         {"stream": True, "shard_tokens": 200},
     ],

@@ -33,7 +33,10 @@ def hardware(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """The machine, with its limits as measured now. A card's published peak is used where known, as MFU has it."""
 
     def fastest(work: Callable[[], torch.Tensor]) -> float:
-        return min(timeit.repeat(lambda: work().flatten()[0].item(), number=1, repeat=25))  # `item` waits for a GPU
+        times: list[float] = []
+        while sum(times) < 3:  # long enough to meet a quiet moment on a shared machine
+            times.append(timeit.timeit(lambda: work().flatten()[0].item(), number=1))  # `item` waits for a GPU
+        return min(times)
 
     size = 8192 if device.type == "cuda" else 1024
     square, long = torch.rand(size, size, dtype=dtype, device=device), torch.ones(2**27, device=device)
