@@ -19,7 +19,7 @@ token_shift = 2
 bigram_rows = 2039
 
 batch_size = 16
-max_iters = 88
+max_iters = 100
 
 muon_lr = 0.09
 embedding_lr = 0.22
