@@ -92,6 +92,7 @@ def table(contest: dict[str, Any]) -> str:
 def chart(results: dict[str, Any], to: Path) -> None:
     """The race as loss against time, and the other contests as bars of their ratios."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     contests = results["contests"].values()
     racers = [row for contest in contests for row in contest["rows"] if "loss" in row]
@@ -108,8 +109,10 @@ def chart(results: dict[str, Any], to: Path) -> None:
             colour = "C0" if row["name"].startswith("nanomill") else "0.35"
             panel.plot(row["train_s"], row["loss"], marker, color=colour, markersize=9, label=label)
         panel.set(xscale="log", xlabel="training time (s)", ylabel="validation loss (nats a character)")
+        panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         panel.xaxis.set_major_formatter("{x:g}")
-        panel.legend(frameon=False, fontsize="small", loc="lower left")
+        panel.xaxis.set_minor_formatter("")
+        panel.legend(fontsize="small", loc="center left", framealpha=1, markerscale=0.7)
         panel.grid(alpha=0.25, which="both")
     if pairs:
         ratios = [row.get("speed_ratio") or 1 - row["overhead"] for _, row in pairs]
