@@ -6,7 +6,7 @@ Import this before torch, whose libraries read these variables as they load. The
 import os
 
 # An idle OpenMP thread spins for milliseconds by default. Beside another busy process it spins on the core that
-# its partner needs, and every operation then costs a scheduler's time slice. A short spin keeps the speed alone.
+# its partner needs, and every operation then costs a scheduler's time slice. A short spin costs little alone.
 SPIN = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "1"}  # GNU's OpenMP; LLVM's and Intel's, in milliseconds
 
 DEFAULTS = {} if "OMP_WAIT_POLICY" in os.environ else SPIN

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import assert_same_run, events, finish, flags, losses, random_model, start
+from test_model import random_ids
 
 from harness import devices, parallel
 from harness.defaults import with_rates
@@ -27,10 +28,6 @@ def device():
     torch.set_float32_matmul_precision("highest")
 
 
-def random_ids(device, length=48):
-    return torch.randint(50, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
-
-
 def operators(work):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         work()
@@ -42,7 +39,7 @@ def operators(work):
 def test_attention_takes_a_fused_kernel(device, arch, n_kv_head):
     if device.type == "mps":
         pytest.skip("MPS has no fused kernel for training")
-    model, ids = random_model(arch, n_embd=256, n_kv_head=n_kv_head).to(device), random_ids(device)
+    model, ids = random_model(arch, n_embd=256, n_kv_head=n_kv_head).to(device), random_ids(48).to(device)
     dtype = devices.pick_dtype(None, device)
     with devices.autocast(device, dtype):
         used = {name for name in operators(lambda: model(ids, ids)) if name.startswith("aten::_scaled_dot_product")}
@@ -53,7 +50,7 @@ def test_attention_takes_a_fused_kernel(device, arch, n_kv_head):
 
 @pytest.mark.parametrize("arch", PRESETS)
 def test_the_passes_and_clipping_never_wait_for_the_device(device, arch):
-    model, ids = random_model(arch, softcap=10.0).to(device), random_ids(device)
+    model, ids = random_model(arch, softcap=10.0).to(device), random_ids(48).to(device)
     optimizer, dtype = build_optimizer(model, with_rates(Config(), 32)), devices.pick_dtype(None, device)
 
     def step():
@@ -75,7 +72,7 @@ def test_the_passes_and_clipping_never_wait_for_the_device(device, arch):
 
 @pytest.mark.parametrize("arch", PRESETS)
 def test_decoding_on_the_device_equals_the_parallel_pass_on_a_cpu(device, arch):
-    model, ids, cache = random_model(arch, n_kv_head=2), random_ids("cpu"), Cache(48)
+    model, ids, cache = random_model(arch, n_kv_head=2), random_ids(48), Cache(48)
     with parallel.inference(model):
         expected = model(ids)
         model.to(device)

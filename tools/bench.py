@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.cli import choose
 from harness.devices import pick_device, pick_dtype
 from harness.errors import RunError, UserError, note, run_command, warn
 from harness.files import write_json
@@ -69,8 +70,8 @@ def parse() -> argparse.Namespace:
         "--out_dir", type=Path, default=Path("out/bench"), help="for the JSON and the chart (%(default)s)"
     )
     args = parser.parse_intermixed_args()
-    if unknown := [name for name in args.contests if name not in CONTESTS]:
-        raise UserError(f"unknown contest {unknown[0]}.\nChoose from {', '.join(CONTESTS)}.")
+    for name in args.contests:
+        choose("contest", name, CONTESTS)
     if args.nanogpt:
         if args.device not in (None, "cpu"):
             raise UserError("nanoGPT's recipe is for a CPU.\nLeave out --device, or --nanogpt.")

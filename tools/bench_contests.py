@@ -106,12 +106,11 @@ def race(bench: Bench) -> Iterator[Row]:
     else:
         note("no ratios in this contest without --nanogpt=PATH, a checkout of karpathy/nanoGPT")
     for name, (config, _) in RACERS.items():
-        mine = row(
-            name, parse_args(runs[f"{config}-1"]), [results[run] for run in runs if run.startswith(f"{config}-")]
-        )
-        yield mine | (
-            {"speed_ratio": theirs["train_s"] / mine["train_s"]} if theirs and mine["loss"] <= theirs["loss"] else {}
-        )
+        seeds = [results[run] for run in runs if run.startswith(f"{config}-")]
+        mine = row(name, parse_args(runs[f"{config}-1"]), seeds)
+        if theirs and mine["loss"] <= theirs["loss"]:
+            mine["speed_ratio"] = theirs["train_s"] / mine["train_s"]
+        yield mine
 
 
 def write_for_nanogpt(cfg: Config, folder: Path) -> int:
