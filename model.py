@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from harness.cli import choose, indivisible
+from harness.checkpoints.models import SavedModel
+from harness.checkpoints.tensors import load_tensors
 from harness.errors import UserError, warn
 from harness.kernels import Linear, attention, cross_entropy_, linear, logit_rows, rms_norm, rotate, swiglu
-from harness.models import SavedModel
 from harness.settings import Config
-from harness.tensors import load_tensors
+from harness.settings.cli import choose, indivisible
 
 PRESETS: dict[str, dict[str, Any]] = {
     "gpt": {"qk_norm": True, "norm_gain": False},

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from harness.checkpoints.tensors import local_rows, whole
 from harness.devices import has_fast_bf16
 from harness.settings import Config
-from harness.tensors import local_rows, whole
 
 BATCH_VALUES = 2**24  # matrices of one shape are orthogonalised together, up to this many values at once
 
@@ -96,7 +96,7 @@ class MuonAdamW(torch.optim.Optimizer):
 
 
 def build_optimizer(model: nn.Module, cfg: Config) -> MuonAdamW:
-    """Sort the weights into groups. `cfg` has its rates filled in (harness/defaults.py)."""
+    """Sort the weights into groups. `cfg` has its rates filled in (harness/settings/defaults.py)."""
     adam = {"betas": (cfg.beta1, cfg.beta2), "weight_decay": cfg.weight_decay}
     muon = {"momentum": cfg.muon_momentum, "steps": cfg.muon_steps, "weight_decay": cfg.muon_weight_decay}
     groups: dict[str, dict[str, Any]] = {

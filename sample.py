@@ -16,13 +16,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from harness.chat import chat_prompt
-from harness.cli import parse_args
+from harness.checkpoints.models import chosen_model
 from harness.devices import autocast, pick_device, pick_dtype
 from harness.errors import RunError, UserError, note, run_command
-from harness.models import chosen_model
 from harness.settings import Config
+from harness.settings.cli import parse_args
 from harness.tokenizer import Tokenizer
+from harness.tokenizer.chat import chat_prompt
 from model import Cache, Transformer, load_model
 
 Agree = Callable[[Tensor], Tensor]  # sees each draw: processes that sample together must all go on with the same one

@@ -20,16 +20,16 @@ import torch
 
 from data import IGNORE, Corpus, FixedRows, mix
 from harness import parallel
-from harness.cli import parse_run_args
-from harness.defaults import unit_scale
+from harness.checkpoints.tensors import load_tensors
 from harness.devices import seed_everything, to_device
 from harness.errors import is_main, run_command
-from harness.metrics import strict
 from harness.plan import guess_vocabulary
+from harness.report.metrics import strict
 from harness.run import Run, open_run
 from harness.scoring import score_text
 from harness.settings import Config
-from harness.tensors import load_tensors
+from harness.settings.cli import parse_run_args
+from harness.settings.defaults import unit_scale
 from model import Transformer, empty_model, model_config
 from optim import MuonAdamW, build_optimizer, clip_gradients, schedule, set_learning_rates
 from prepare import check_source, open_corpus

@@ -5,6 +5,8 @@ Import this before torch, whose libraries read these variables as they load. The
 
 import os
 
+from harness import compat  # noqa: F401 (serves the released modules that have moved)
+
 # An idle OpenMP thread spins for milliseconds by default. Beside another busy process it spins on the core that
 # its partner needs, and every operation then costs a scheduler's time slice. A short spin costs little alone.
 SPIN = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "1"}  # GNU's OpenMP; LLVM's and Intel's, in milliseconds

@@ -14,10 +14,10 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harness import kernels
-from harness.defaults import micro_batches, planned_steps
 from harness.errors import note, warn
-from harness.hf_export import obstacles
+from harness.hf.export import obstacles
 from harness.settings import Config
+from harness.settings.defaults import micro_batches, planned_steps
 
 GB = 1e9
 RUNTIME = {"cpu": 0.45 * GB, "cuda": 1.0 * GB, "mps": 0.45 * GB}  # Python and torch; a GPU's context and kernels

@@ -10,12 +10,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from harness import runs
-from harness.checkpoints import Checkpoint
-from harness.cli import FIELDS
+from harness.checkpoints.saving import Checkpoint
 from harness.errors import RunError, UserError, warn
 from harness.files import read_json
 from harness.processes import World
 from harness.settings import Config
+from harness.settings.cli import FIELDS
 from harness.tokenizer import INFO
 
 START_AGAIN = "Choose another --out_dir, or pass --overwrite to start again there."

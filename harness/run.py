@@ -10,20 +10,21 @@ from typing import Any
 
 import torch
 
-from harness import checkpoints, defaults, devices, parallel, resuming, runs
-from harness.checkpoints import Checkpoint, Progress
-from harness.cli import FIELDS, check_config
+from harness import devices, parallel, resuming, runs
+from harness.checkpoints import saving as checkpoints
+from harness.checkpoints.models import find_model
+from harness.checkpoints.saving import Checkpoint, Progress
+from harness.checkpoints.tensors import load_tensors, local_rows, stored_tensors
 from harness.errors import RunError, UserError, note, warn
 from harness.files import read_json, remove, write_json
-from harness.hf_export import export_model, obstacles
-from harness.metrics import strict
-from harness.models import find_model
+from harness.hf.export import export_model, obstacles
 from harness.plan import Planner
 from harness.processes import Stop, World, join_world
-from harness.report import Report
+from harness.report.logger import Report
+from harness.report.metrics import strict
 from harness.scoring import perplexity
-from harness.settings import Config
-from harness.tensors import load_tensors, local_rows, stored_tensors
+from harness.settings import Config, defaults
+from harness.settings.cli import FIELDS, check_config
 
 
 @contextmanager

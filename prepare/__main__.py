@@ -8,9 +8,9 @@ from itertools import islice
 import numpy as np
 
 from data import Bin
-from harness.cli import parse_args
-from harness.defaults import context_length
 from harness.errors import UserError, note, run_command
+from harness.settings.cli import parse_args
+from harness.settings.defaults import context_length
 from harness.tokenizer import Tokenizer
 from prepare import check_source, open_folder
 from prepare.dataset import find_dataset, is_foreign
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     check_source(cfg)
     cfg, tokenizer = replace(cfg, block_size=context_length(cfg)), None
     if cfg.pretrained:
-        from harness.models import find_model
+        from harness.checkpoints.models import find_model
 
         tokenizer = find_model(cfg.init_from).tokenizer()
     folder = find_dataset(cfg, tokenizer, cfg.overwrite)

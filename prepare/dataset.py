@@ -12,7 +12,7 @@ from harness.errors import UserError, note
 from harness.files import draft_of, read_json, write_json
 from harness.settings import Config
 from harness.tokenizer import Tokenizer, load_tokenizer
-from harness.vocabularies import DEFAULT, TRAINED, kind_of, make_tokenizer
+from harness.tokenizer.vocabularies import DEFAULT, TRAINED, kind_of, make_tokenizer
 from prepare.foreign import find_bins
 from prepare.plan import make_plans, train_tokenizer
 from prepare.recipe import OURS, dataset_name, for_chats, make_recipe

@@ -11,7 +11,7 @@ import numpy as np
 from data import Bin, Part
 from harness.errors import UserError
 from harness.tokenizer import Tokenizer
-from harness.vocabularies import TRAINED, from_characters, kind_of, make_tokenizer
+from harness.tokenizer.vocabularies import TRAINED, from_characters, kind_of, make_tokenizer
 
 LLMC = {20240520: "uint16", 20240801: "uint32"}  # by the magic number that starts a shard
 HEADER = 256 * 4  # bytes: the magic number, a version, the count of tokens, and zeros

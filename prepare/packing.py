@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from data import token_dtype
-from harness.chat import Rendered, chat_format
 from harness.errors import UserError
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
+from harness.tokenizer.chat import Rendered, chat_format
 from prepare.pieces import Piece
 
 LOSS, START, PADDING = 1, 2, 4  # the bits of a .mask byte: carries loss, starts a document, fills up a row

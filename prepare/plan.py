@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.chat import plain_text
 from harness.errors import note
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
-from harness.vocabularies import DEFAULT, TRAINED, kind_of, make_tokenizer
+from harness.tokenizer.chat import plain_text
+from harness.tokenizer.vocabularies import DEFAULT, TRAINED, kind_of, make_tokenizer
 from prepare.documents import Reader
 from prepare.packing import Encoder
 from prepare.pieces import Piece, batches, read_pieces

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from harness.checkpoints.tensors import load_tensors, stored_tensors
 from harness.runs import checkpoints
-from harness.tensors import load_tensors, stored_tensors
 from model import PRESETS, ModelConfig, empty_model
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -6,7 +6,7 @@ import tokenizers
 import torch
 import transformers
 
-from harness.models import find_model
+from harness.checkpoints.models import find_model
 from model import load_model
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}

@@ -6,10 +6,10 @@ from corpora import prose
 from test_tokenizer import sentencepiece_style, toy_encoding
 from tokenizers import AddedToken
 
-from harness.chat import chat_prompt, plain_text, render_chat
 from harness.errors import UserError
 from harness.tokenizer import load_tokenizer
-from harness.vocabularies import from_characters, from_encoding, make_tokenizer
+from harness.tokenizer.chat import chat_prompt, plain_text, render_chat
+from harness.tokenizer.vocabularies import from_characters, from_encoding, make_tokenizer
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

@@ -7,7 +7,7 @@ import test_model
 from helpers import ROOT
 
 import model
-from harness import cli
+from harness.settings import cli
 from train import train
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

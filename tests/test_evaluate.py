@@ -8,7 +8,7 @@ from hf_models import TEXT, theirs, write_model
 from safetensors.torch import load_file, save_file
 
 from harness.errors import RunError, UserError
-from harness.hf_import import import_model
+from harness.hf.importing import import_model
 from harness.scoring import encode_answer, score_text
 from model import load_model
 from tools.evaluate import main

@@ -10,9 +10,9 @@ from helpers import assert_same_run, events, finish, flags, losses, random_model
 from test_model import random_ids
 
 from harness import devices, parallel
-from harness.defaults import with_rates
 from harness.runs import checkpoints
 from harness.settings import Config
+from harness.settings.defaults import with_rates
 from model import PRESETS, Cache
 from optim import build_optimizer, clip_gradients
 from train import train

@@ -7,14 +7,14 @@ import transformers
 from hf_models import TEMPLATE, TEXT, VARIANTS, assert_same_logits, scramble, theirs, write_model
 from safetensors.torch import load_file
 
-from harness import hf_export
+from harness.checkpoints.models import find_model
+from harness.checkpoints.tensors import save_tensors
 from harness.errors import UserError
 from harness.files import read_json, write_json
-from harness.hf_export import export_model, obstacles
-from harness.models import find_model
+from harness.hf import export as hf_export
+from harness.hf.export import export_model, obstacles
 from harness.runs import FORMAT
-from harness.tensors import save_tensors
-from harness.vocabularies import make_tokenizer
+from harness.tokenizer.vocabularies import make_tokenizer
 from model import PRESETS, ModelConfig, Transformer, load_model
 from tools.export import main
 

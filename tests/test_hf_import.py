@@ -11,10 +11,10 @@ import transformers
 from hf_models import LLAMA3, TEXT, VARIANTS, assert_same_logits, edit_config, theirs, write_model
 from safetensors.torch import load_file, save_file
 
-from harness import hub
 from harness.errors import UserError
-from harness.hf_format import ARCHITECTURES
-from harness.hf_import import import_model, read_settings
+from harness.hf import hub
+from harness.hf.architectures import ARCHITECTURES
+from harness.hf.importing import import_model, read_settings
 from model import load_model
 
 

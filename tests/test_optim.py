@@ -6,8 +6,8 @@ import torch
 from helpers import random_model
 
 import optim
-from harness.defaults import with_rates
 from harness.settings import Config
+from harness.settings.defaults import with_rates
 
 
 def settings(**changes):

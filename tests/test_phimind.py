@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from helpers import random_model
 
-from harness.defaults import with_rates
+from harness.checkpoints.tensors import load_tensors
 from harness.settings import Config
-from harness.tensors import load_tensors
+from harness.settings.defaults import with_rates
 from model import PRESETS, Cache, ModelConfig, empty_model, fading_sum
 from optim import build_optimizer, clip_gradients, schedule, set_learning_rates
 

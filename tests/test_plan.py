@@ -5,7 +5,8 @@ import pytest
 import torch
 from helpers import random_model
 
-from harness import cli, devices, plan
+from harness import devices, plan
+from harness.settings import cli
 from train import train
 
 

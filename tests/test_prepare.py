@@ -17,7 +17,7 @@ from test_tokenizer import sentencepiece_style
 from data import IGNORE
 from harness.errors import UserError
 from harness.tokenizer import PIECE
-from harness.vocabularies import from_characters, make_tokenizer
+from harness.tokenizer.vocabularies import from_characters, make_tokenizer
 from prepare import foreign, open_corpus
 from prepare.__main__ import main
 from prepare.dataset import find_dataset

@@ -28,7 +28,7 @@ MAY_IMPORT = {
 def test_imports_point_one_way_and_the_root_has_five_files():
     assert {path.stem for path in ROOT.glob("*.py")} == ROOT_FILES
     for name, allowed in MAY_IMPORT.items():
-        for path in [ROOT / f"{name}.py"] if name in ROOT_FILES else (ROOT / name).glob("*.py"):
+        for path in [ROOT / f"{name}.py"] if name in ROOT_FILES else (ROOT / name).rglob("*.py"):
             nodes = list(ast.walk(ast.parse(path.read_bytes())))
             modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
             modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]

@@ -14,10 +14,10 @@ from helpers import ROOT, assert_same_run, events, losses, saved_steps, snapshot
 import data
 import model
 from harness import files, runs
-from harness import tensors as tensor_files
-from harness.cli import parse_run_args
+from harness.checkpoints import tensors as tensor_files
+from harness.checkpoints.models import find_model
 from harness.errors import RunError, Stopped, UserError, explain
-from harness.models import find_model
+from harness.settings.cli import parse_run_args
 from train import train
 
 

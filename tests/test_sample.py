@@ -10,7 +10,7 @@ from helpers import random_model
 import sample
 from harness.errors import UserError
 from harness.settings import Config
-from harness.vocabularies import make_tokenizer
+from harness.tokenizer.vocabularies import make_tokenizer
 from train import train
 
 

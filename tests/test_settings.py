@@ -3,10 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import cli
-from harness.defaults import micro_batches, planned_steps
 from harness.errors import UserError
-from harness.settings import Config
+from harness.settings import Config, cli
+from harness.settings.defaults import micro_batches, planned_steps
 from model import empty_model, model_config
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -14,9 +14,9 @@ from helpers import assert_same_run, events, snapshot, write_corpus
 from matplotlib.image import imread
 from server import Server
 
+from harness.checkpoints.models import find_model
 from harness.errors import RunError, Stopped, UserError
-from harness.models import find_model
-from harness.report import Report
+from harness.report.logger import Report
 from harness.run import Run
 from harness.settings import Config
 from model import load_model

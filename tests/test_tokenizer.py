@@ -9,10 +9,10 @@ from corpora import prose
 from server import Server
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from harness import hub
 from harness.errors import UserError
+from harness.hf import hub
 from harness.tokenizer import PIECE, check_tokenizer, cut_text, load_tokenizer
-from harness.vocabularies import GPT2_PATTERN, from_characters, from_encoding, make_tokenizer
+from harness.tokenizer.vocabularies import GPT2_PATTERN, from_characters, from_encoding, make_tokenizer
 
 CORPUS = prose(20_000)
 SUBWORDS = ["bpe330", "unigram300", "wordpiece330"]

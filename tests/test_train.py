@@ -14,8 +14,8 @@ from helpers import events, losses, saved_steps, snapshot, tensors
 
 import data
 from harness import errors
+from harness.checkpoints.models import find_model
 from harness.errors import UserError
-from harness.models import find_model
 from model import PRESETS, load_model
 from tools import plot
 from train import train

@@ -16,10 +16,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.cli import choose
 from harness.devices import pick_device, pick_dtype
 from harness.errors import RunError, UserError, note, run_command, warn
 from harness.files import write_json
+from harness.settings.cli import choose
 from tools import bench_report
 from tools.bench_contests import Bench, Row, generation, overhead, race, training
 from tools.bench_turns import JobFailed

@@ -13,13 +13,14 @@ import numpy as np
 import torch
 
 import harness
-from harness import devices, hf_export, parallel
-from harness.cli import BUNDLED, parse_args
-from harness.defaults import micro_batches
+from harness import devices, parallel
+from harness.checkpoints.models import find_model
 from harness.errors import RunError, note, warn
-from harness.models import find_model
+from harness.hf import export as hf_export
 from harness.plan import GB, RUNTIME, Planner, guess_vocabulary
 from harness.settings import Config
+from harness.settings.cli import BUNDLED, parse_args
+from harness.settings.defaults import micro_batches
 from model import Transformer, empty_model, model_config
 from prepare import open_corpus
 from tools.bench_turns import Job, Result, take_turns

@@ -12,13 +12,13 @@ from torch import Tensor
 
 import train
 from harness import devices, parallel
-from harness.cli import parse_args
-from harness.defaults import unit_scale, with_rates
+from harness.checkpoints.models import find_model
+from harness.checkpoints.tensors import load_tensors
 from harness.errors import run_command
-from harness.models import find_model
 from harness.run import Run
 from harness.settings import Config
-from harness.tensors import load_tensors
+from harness.settings.cli import parse_args
+from harness.settings.defaults import unit_scale, with_rates
 from model import empty_model, load_model, model_config
 from optim import build_optimizer
 from sample import generate

@@ -13,7 +13,7 @@ import torch
 
 from harness import devices
 from harness.files import write_file
-from harness.report import provenance
+from harness.report.logger import provenance
 
 COLUMNS = {
     "loss": ("loss", "{:.3f}"),

@@ -21,12 +21,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.cli import parse_args
+from harness.checkpoints.models import chosen_model
 from harness.devices import autocast, pick_device, pick_dtype
 from harness.errors import RunError, UserError, run_command, warn
-from harness.models import chosen_model
 from harness.scoring import Answer, encode_answer, score_choices, score_continuations, score_text
 from harness.settings import Config
+from harness.settings.cli import parse_args
 from harness.tokenizer import Tokenizer
 from model import load_model
 from prepare.documents import read_records, read_text

@@ -16,11 +16,11 @@ from pathlib import Path
 
 import torch
 
-from harness.cli import parse_args
+from harness.checkpoints.models import chosen_model
 from harness.errors import UserError, note, run_command
 from harness.files import read_json
-from harness.hf_export import MARK, export_model
-from harness.models import chosen_model
+from harness.hf.export import MARK, export_model
+from harness.settings.cli import parse_args
 
 EXPORTED = r"(|generation_|tokenizer_)config\.json|tokenizer\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from harness.errors import UserError, run_command
-from harness.metrics import read_rows
-from harness.plots import AXES, plot_runs
+from harness.report.metrics import read_rows
+from harness.report.plots import AXES, plot_runs
 
 CURVES = ["loss", "val_loss", "val_bpb", "lr", "grad_norm", "tokens_per_s", "mfu", "peak_memory_gb"]
 

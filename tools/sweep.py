@@ -24,10 +24,19 @@ from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock, Timeout
 
-from harness.cli import BUNDLED, build_config, digest, parse_args, parse_run_args, read_config, split_args, suggest
 from harness.errors import RunError, UserError, explain, note, run_command
 from harness.files import read_json, write_file
 from harness.settings import Config
+from harness.settings.cli import (
+    BUNDLED,
+    build_config,
+    digest,
+    parse_args,
+    parse_run_args,
+    read_config,
+    split_args,
+    suggest,
+)
 from prepare.sources import is_remote
 from tools.sweep_cell import FORMAT, RECORD, SHARED, Cell, held_out, values
 from tools.sweep_report import draw_heatmap, format_table, ranked

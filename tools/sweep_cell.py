@@ -11,14 +11,14 @@ import torch
 
 from data import IGNORE
 from harness import runs
-from harness.cli import FIELDS
+from harness.checkpoints.models import find_model
 from harness.devices import autocast, pick_device, pick_dtype, to_device
 from harness.errors import UserError
 from harness.files import read_json, write_json
-from harness.models import find_model
 from harness.resuming import changes
 from harness.settings import Config
-from harness.vocabularies import kind_of, make_tokenizer
+from harness.settings.cli import FIELDS
+from harness.tokenizer.vocabularies import kind_of, make_tokenizer
 from model import load_model
 from prepare import open_corpus
 from prepare.dataset import find_dataset

@@ -12,10 +12,10 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 
-from harness import hub
-from harness.cli import suggest
 from harness.errors import UserError
 from harness.files import read_json
+from harness.hf import hub
+from harness.settings.cli import suggest
 from harness.tokenizer import BYTE_OF, HUB_FILES, INFO, SEAM, Tokenizer, load_tokenizer, mend
 
 DEFAULT = "bpe2048"

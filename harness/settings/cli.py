@@ -19,7 +19,7 @@ from harness.errors import UserError
 from harness.runs import saved_settings
 from harness.settings import Config
 
-BUNDLED = Path(__file__).resolve().parent.parent / "config"
+BUNDLED = Path(__file__).resolve().parents[2] / "config"
 FIELDS = {field.name: field for field in fields(Config)}
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 BOUNDS = {

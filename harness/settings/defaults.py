@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
+from harness.checkpoints.models import SavedModel, find_model
 from harness.errors import UserError, warn
-from harness.models import SavedModel, find_model
 from harness.settings import Config
 
 DEFAULT_STEPS = 500

@@ -1,6 +1,6 @@
 """Text to token ids and back. Every kind of tokenizer is one `tokenizer.json`, plus the ids of its markers.
 
-harness/vocabularies.py makes them from their names; harness/chat.py renders conversations with them.
+vocabularies.py makes them from their names; chat.py renders conversations with them.
 """
 
 import codecs
@@ -285,7 +285,7 @@ def cut_text(text: str) -> Iterator[str]:
 
 def load_tokenizer(folder: Path | str) -> Tokenizer:
     """The tokenizer in one of our folders or in a Hugging Face one."""
-    from harness.vocabularies import from_file, read_spec
+    from harness.tokenizer.vocabularies import from_file, read_spec
 
     folder = Path(folder)
     if not (folder / INFO).exists():
@@ -297,6 +297,6 @@ def load_tokenizer(folder: Path | str) -> Tokenizer:
 
 def check_tokenizer(name: str | None) -> None:
     """Refuse a name that means nothing, without downloading or training anything."""
-    from harness.vocabularies import kind_of
+    from harness.tokenizer.vocabularies import kind_of
 
     kind_of(name)

@@ -12,10 +12,10 @@ from typing import Any
 from torch import Tensor
 
 from harness import runs
+from harness.checkpoints.models import SavedModel
+from harness.checkpoints.tensors import save_tensors
 from harness.files import draft_of, publish, sha256, write_json
-from harness.models import SavedModel
 from harness.processes import World
-from harness.tensors import save_tensors
 from harness.tokenizer import Tokenizer
 
 

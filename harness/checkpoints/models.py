@@ -13,7 +13,7 @@ from harness.settings import Config
 from harness.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
-    from harness.tensors import Rows
+    from harness.checkpoints.tensors import Rows
 
 
 @dataclass
@@ -28,7 +28,7 @@ class SavedModel:
 
     def weights(self) -> Iterator[tuple[str, "Rows"]]:
         """The tensors under model.py's names, read only when sliced."""
-        from harness.tensors import stored_tensors  # not at the top: preparing data needs no torch
+        from harness.checkpoints.tensors import stored_tensors  # not at the top: preparing data needs no torch
 
         return stored_tensors(self.folder, "model")
 
@@ -47,7 +47,7 @@ def find_model(name: str) -> SavedModel:
         raise UserError(f"{name} holds no model: it has no config.json.\nName a run, checkpoint or model folder.")
     elif not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", name) or ("/" in name and folder.parent.is_dir()):
         raise UserError(f"there is no folder {name}.\nName a run, checkpoint or model folder, or a hub id.")
-    from harness.hf_import import import_model
+    from harness.hf.importing import import_model
 
     return import_model(name)
 

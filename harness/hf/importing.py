@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness import hub
+from harness.checkpoints.models import SavedModel
 from harness.errors import UserError
 from harness.files import read_json
-from harness.hf_format import ARCHITECTURES, INDEX, LLAMA3_ROPE, WEIGHTS, Shape, is_transposed, layout
-from harness.models import SavedModel
+from harness.hf import hub
+from harness.hf.architectures import ARCHITECTURES, INDEX, LLAMA3_ROPE, WEIGHTS, Shape, is_transposed, layout
 from harness.tokenizer import HUB_FILES, Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from harness.tensors import Rows, StoredTensor
+    from harness.checkpoints.tensors import Rows, StoredTensor
 
 ONLY = {"quantization_config": (None,), "partial_rotary_factor": (1.0, None), "is_causal": (True,)}  # in any model
 OFF: dict[str, Any] = {"bias": False, "window": 0}  # where an architecture has no say
@@ -33,7 +33,7 @@ class ImportedModel(SavedModel):
         return load_tokenizer(files_of(self.name, HUB_FILES))
 
     def weights(self) -> Iterator[tuple[str, "Rows"]]:
-        from harness.tensors import StoredTensor
+        from harness.checkpoints.tensors import StoredTensor
 
         tensors, stored = layout(self.model_type, self.settings), self.stored_tensors()
         cure = "The weights are incomplete, or are not those of its config.json."
@@ -65,7 +65,7 @@ class ImportedModel(SavedModel):
 
     def stored_tensors(self) -> dict[str, "StoredTensor"]:
         """Those of the one file, or else those that the index names. No other weights are downloaded or read."""
-        from harness.tensors import index_tensors
+        from harness.checkpoints.tensors import index_tensors
 
         folder = files_of(self.name, ["config.json", WEIGHTS, INDEX])
         if (folder / WEIGHTS).exists():

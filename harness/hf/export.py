@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from harness.checkpoints.models import SavedModel
+from harness.checkpoints.tensors import Rows, write_safetensors
 from harness.errors import UserError, warn
 from harness.files import new_folder, write_json
-from harness.hf_format import ARCHITECTURES, INDEX, LLAMA3_ROPE, WEIGHTS, Shape, is_transposed, layout
-from harness.models import SavedModel
-from harness.tensors import Rows, write_safetensors
+from harness.hf.architectures import ARCHITECTURES, INDEX, LLAMA3_ROPE, WEIGHTS, Shape, is_transposed, layout
 from harness.tokenizer import Tokenizer
 
 SHARD_BYTES = 2**30  # a shard passes through memory whole

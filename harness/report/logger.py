@@ -15,12 +15,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from harness import metrics
-from harness.checkpoints import Progress
+from harness.checkpoints.saving import Progress
 from harness.devices import peak_memory_gb
 from harness.errors import note, warn
-from harness.plots import plot_runs
 from harness.processes import World
+from harness.report import metrics
+from harness.report.plots import plot_runs
 from harness.settings import Config
 
 PLOT_EVERY_S = 60
@@ -28,7 +28,7 @@ PLOT_EVERY_S = 60
 
 def provenance() -> dict[str, Any]:
     """The code and the libraries that a run used."""
-    root, commit = Path(__file__).resolve().parent.parent, None
+    root, commit = Path(__file__).resolve().parents[2], None
     if (root / ".git").exists():  # installed, we may be inside somebody else's repository
         try:
             describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

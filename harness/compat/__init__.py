@@ -1,0 +1,61 @@
+"""Released names that have moved, served from today's code. Nothing else in nanomill uses them.
+
+A module that is gone is made by an import hook. One that still exists ends with `compat.keep_old_names(globals())`.
+"""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from harness.compat.moved import METHODS, MODULES
+
+PREFIX = __name__.removesuffix("harness.compat")  # "nanomill." when installed
+
+
+def finder_of_names(old: str) -> Callable[[str], Any]:
+    """A module's `__getattr__`: it looks through the modules that hold that module's old names now."""
+
+    def find(name: str) -> Any:
+        for home in [] if name.startswith("__") else MODULES.get(old, "").split():
+            if name in (names := vars(import_module(PREFIX + home))):
+                return names[name]
+        raise AttributeError(f"module {old!r} has no attribute {name!r}")
+
+    return find
+
+
+class OldMethod:
+    """Stands on a class for a function in this package, which is imported only when somebody asks for it."""
+
+    def __init__(self, home: str, name: str) -> None:
+        self.home, self.name = home, name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return getattr(import_module(PREFIX + self.home), self.name).__get__(instance, owner)
+
+
+def keep_old_names(namespace: dict[str, Any]) -> None:
+    module = namespace["__name__"].removeprefix(PREFIX)
+    namespace["__getattr__"] = finder_of_names(module)
+    for (owner, home), names in METHODS.get(module, {}).items():
+        for name in names.split() if owner in namespace else []:
+            if name not in vars(namespace[owner]):
+                setattr(namespace[owner], name, OldMethod(home, name))
+
+
+class OldModules(MetaPathFinder, Loader):
+    """Comes last among the finders, so it is asked only for modules that have no file."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        old = name.removeprefix(PREFIX)
+        return ModuleSpec(name, self) if name.startswith(PREFIX) and "." in old and old in MODULES else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        keep_old_names(vars(module))
+
+
+sys.meta_path.append(OldModules())

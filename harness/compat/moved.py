@@ -1,0 +1,41 @@
+"""Where the released names are now."""
+
+# Each released module, and the modules to look in for its names, in order. Wrappers in this package come first.
+MODULES = {
+    # Models, runs and settings.
+    "harness.checkpoints": "harness.checkpoints.saving",
+    "harness.cli": "harness.settings.cli",
+    "harness.defaults": "harness.settings.defaults",
+    "harness.metrics": "harness.report.metrics",
+    "harness.models": "harness.checkpoints.models",
+    "harness.plots": "harness.report.plots",
+    "harness.report": "harness.report.logger",
+    "harness.tensors": "harness.checkpoints.tensors",
+    #
+    # Tokenizers and Hugging Face.
+    "harness.chat": "harness.tokenizer.chat",
+    "harness.hf_export": "harness.hf.export",
+    "harness.hf_format": "harness.hf.architectures",
+    "harness.hf_import": "harness.hf.importing",
+    "harness.hub": "harness.hf.hub",
+    "harness.vocabularies": "harness.tokenizer.vocabularies",
+    #
+    # Preparing data.
+    #
+    # (end of preparing)
+    #
+    # Tools.
+    #
+    # (end of tools)
+}
+
+# Released methods that are gone: by module, then by class and the module here that has functions of these names.
+METHODS: dict[str, dict[tuple[str, str], str]] = {
+    # Models, runs and settings.
+    #
+    # Tokenizers and Hugging Face.
+    #
+    # Preparing data.
+    #
+    # Tools.
+}

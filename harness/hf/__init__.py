@@ -1,0 +1,1 @@
+"""Hugging Face models: fetching, importing and exporting them."""
