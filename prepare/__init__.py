@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from data import Bin, Corpus, Part
+from harness.encoding import check_encoding
 from harness.errors import UserError, note
 from harness.settings import Config
 from harness.tokenizer import Tokenizer, check_tokenizer, load_tokenizer
 from prepare.dataset import find_dataset, is_foreign, read_meta
-from prepare.decoding import check_encoding
 from prepare.foreign import open_foreign
 from prepare.recipe import digest, weighted_sources
 from prepare.sources import is_remote, list_files

@@ -5,15 +5,15 @@ import io
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from harness.encoding import Unusable, decode
 from harness.errors import UserError, note
 from prepare import formats
-from prepare.decoding import Tell, Unusable, decode
 from prepare.sources import COMPRESSED, RECORD_SUFFIXES, File
 from prepare.text import Window
 
@@ -23,6 +23,12 @@ COMPRESSORS = {
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # a frame, or the skippable one that pzstd starts with
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
     "xz": rb"\xfd7zXZ\0",
+}
+NOT_TEXT = {  # these start as text does
+    b"%PDF-": "a PDF",
+    b"{\\rtf": "an RTF document",
+    b"PK\x03\x04": "a zip archive or an Office file",
+    b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the real file)",
 }
 
 
@@ -70,7 +76,9 @@ def unpacked(stream: Any, name: str) -> Iterator[bytes]:
 class Contents(ExitStack):
     """`format` is text, json, csv or parquet. Text is read from `window`, and the others from `rows`."""
 
-    def __init__(self, file: File, stream: BinaryIO, encoding: str | None, tell: Tell, spool_dir: Path | None) -> None:
+    def __init__(
+        self, file: File, stream: BinaryIO, encoding: str | None, tell: Callable[[str], None], spool_dir: Path | None
+    ) -> None:
         super().__init__()
         self.file, self.stream, self.spool_dir = file, stream, spool_dir
         self.counted = Counted(stream)
@@ -85,6 +93,8 @@ class Contents(ExitStack):
             return
         if self.counted.count < 6 and COMPRESSED.search(file.name.lower()):
             raise UserError(f"{file.name} is truncated: it has {self.counted.count} bytes.\nFetch or write it again.")
+        if kind := next((kind for magic, kind in NOT_TEXT.items() if head.startswith(magic)), None):
+            raise Unusable(f"{file.name} is not text but {kind}.\nUnpack or convert it to text, JSONL, CSV or Parquet.")
 
         self.window = Window(decode(self.chunks, file.name, encoding, tell))
         text = self.window.peek(formats.HEAD)

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from harness.encoding import Unusable, check_encoding
 from harness.errors import UserError, note
 from prepare.contents import Contents
-from prepare.decoding import Unusable, check_encoding
 from prepare.formats import Broken, Row
 from prepare.records import Empty, Message, NoField, field_names, lower_keys, read_record, unwrap, wanted_columns
 from prepare.sources import File, list_files

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, BinaryIO
 
+from harness.encoding import Unusable
 from harness.errors import UserError
-from prepare.decoding import Unusable
 from prepare.text import Window
 
 MAX_RECORD = 2**26  # characters

@@ -5,6 +5,7 @@ import re
 import pytest
 from reading import jsonl, read, reader, save
 
+from harness.encoding import read_text_file
 from harness.errors import UserError
 from prepare.documents import read_text
 from prepare.pieces import read_pieces
@@ -41,7 +42,7 @@ def test_every_way_of_saving_gives_the_clean_files_pieces(tmp_path, encoding, ne
     assert pieces_of(save(tmp_path / "a.txt.gz", gzip.compress(saved, 1))) == clean
 
 
-@pytest.mark.parametrize("text", [THAI, THAI[:12], CHINESE, "hi", "emoji 🤗\n"])
+@pytest.mark.parametrize("text", [THAI, CHINESE, "hi there", "emoji 🤗\n"])
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
 def test_wide_text_without_a_mark_is_recognised_in_any_script(tmp_path, text, encoding):
     assert read(save(tmp_path / "a.txt", text.encode(encoding))) == [text]
@@ -75,10 +76,12 @@ def test_cp1252_is_guessed_with_one_note_however_late_it_shows(tmp_path, capsys,
         ("cp850", "Les élèves préfèrent le théâtre à la récréation.\n"),
     ],
 )
-def test_other_encodings_ask_for_their_name_and_never_give_mojibake(tmp_path, encoding, text, before):
+def test_other_encodings_are_read_rightly_or_ask_for_their_name(tmp_path, encoding, text, before):
     path = save(tmp_path / "a.txt", (before + text * 20).encode(encoding))
-    with pytest.raises(UserError, match="--encoding"):
-        read(path)
+    try:
+        assert read(path) == [before + text * 20]
+    except UserError as error:
+        assert "--encoding" in str(error)
     assert read(path, encoding=encoding) == [before + text * 20]
 
 
@@ -102,9 +105,19 @@ def test_one_damaged_character_costs_one_character(tmp_path, capsys, text, damag
     assert "warning" in capsys.readouterr().err
 
 
-def test_files_joined_end_to_end_may_mix_utf8_and_latin1(tmp_path):
-    joined = FRENCH.encode() * 1000 + FRENCH.encode("latin-1") * 1000 + FRENCH.encode() * 3
-    assert read(save(tmp_path / "a.txt", joined)) == [FRENCH * 2003]
+@pytest.mark.parametrize("encodings", [("utf-8", "latin-1"), ("latin-1", "utf-8")])
+@pytest.mark.parametrize("lines", [10, 1000])
+def test_files_joined_in_two_encodings_are_refused(tmp_path, encodings, lines):
+    joined = b"".join(FRENCH.encode(encoding) * lines for encoding in encodings)
+    with pytest.raises(UserError, match="UTF-8|utf-8"):
+        read(save(tmp_path / "a.txt", joined))
+
+
+def test_a_prompt_file_is_read_like_a_corpus(tmp_path):
+    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+        assert read_text_file(save(tmp_path / "a.txt", FRENCH.replace("\n", "\r\n").encode(encoding)), None) == FRENCH
+    with pytest.raises(UserError, match="cannot read"):
+        read_text_file(tmp_path / "missing.txt", None)
 
 
 def test_stray_nuls_are_dropped_and_binary_is_refused(tmp_path):

@@ -21,7 +21,7 @@ MODULES = {
     "harness.vocabularies": "harness.tokenizer.vocabularies",
     #
     # Preparing data.
-    #
+    "prepare.decoding": "harness.encoding",
     # (end of preparing)
     #
     # Tools.
