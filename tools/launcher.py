@@ -2,7 +2,6 @@
 
 import runpy
 import sys
-from pathlib import Path
 
 COMMANDS = {
     "train": ("train", "prepare the data if needed, then train or resume"),
@@ -27,9 +26,9 @@ def main() -> None:
             return
         print(f"error: unknown command {name}.\n{usage}", file=sys.stderr)
         sys.exit(2)
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that `import model` finds ours
     del sys.argv[1]
-    runpy.run_module(COMMANDS[name][0], run_name="__main__", alter_sys=True)
+    prefix = str(__package__).removesuffix("tools")  # "nanomill." when installed
+    runpy.run_module(prefix + COMMANDS[name][0], run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":  # torchrun -m nanomill.tools.launcher train ...
