@@ -9,7 +9,8 @@ from data import Bin, Corpus, Part
 from harness.encoding import check_encoding
 from harness.errors import UserError, note
 from harness.settings import Config
-from harness.tokenizer import Tokenizer, check_tokenizer, load_tokenizer
+from harness.tokenizer import Tokenizer, load_tokenizer
+from harness.tokenizer.vocabularies import kind_of
 from prepare.dataset import find_dataset, is_foreign, read_meta
 from prepare.foreign import open_foreign
 from prepare.recipe import digest, weighted_sources
@@ -22,7 +23,7 @@ def check_source(cfg: Config) -> None:
     """Refuse what can be seen to be wrong without reading the corpus or using the network."""
     check_encoding(cfg.encoding)
     if not cfg.pretrained:
-        check_tokenizer(cfg.tokenizer)
+        kind_of(cfg.tokenizer)
     local = [name for names, _ in weighted_sources(cfg) for name in names if not is_remote(name)]
     if local and not cfg.dataset:  # named bins may outlive their source
         list_files(local)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from harness.tokenizer import mend
+from harness.tokenizer import fix_surrogates
 from prepare.formats import MAX_RECORD, TOO_LONG, Broken, parse_line
 
 Message = dict[str, str]  # role (system, user or assistant), content, and sometimes thinking
@@ -144,7 +144,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         if len(value) > MAX_RECORD:
             raise Broken(TOO_LONG)
-        return mend(value).replace("\0", "")
+        return fix_surrogates(value).replace("\0", "")
     if value is None or value != value:  # pandas writes a missing cell as NaN
         return ""
     if isinstance(value, bytes):

@@ -39,8 +39,8 @@ def scramble(model):
 
 def write_tokenizer(folder):
     backend = tokenizers.ByteLevelBPETokenizer()
-    markers = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    backend.train_from_iterator([TEXT], 300, min_frequency=1, special_tokens=markers, show_progress=False)
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    backend.train_from_iterator([TEXT], 300, min_frequency=1, special_tokens=special, show_progress=False)
     backend.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

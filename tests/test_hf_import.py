@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from harness.errors import UserError
 from harness.hf import hub
 from harness.hf.architectures import ARCHITECTURES
 from harness.hf.importing import import_model, read_settings
-from model import load_model
+from model import ModelConfig, load_model
 
 
 def edit_weights(folder, change):
@@ -44,6 +45,12 @@ def test_both_spellings_of_rope_mean_the_same(tmp_path, key):
 def test_absent_keys_have_the_defaults_of_transformers(model_type):
     spelled_out = transformers.AutoConfig.for_model(model_type).to_dict()
     assert read_settings("m", {"model_type": model_type}) == read_settings("m", spelled_out)
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_an_import_states_its_whole_architecture(model_type):
+    stated = read_settings("m", {"model_type": model_type})
+    assert {field.name for field in fields(ModelConfig)} - stated.keys() == {"dropout", "softcap"}
 
 
 @pytest.mark.parametrize(
@@ -143,7 +150,8 @@ def test_only_what_is_needed_is_downloaded(tmp_path, monkeypatch):
 
 
 def test_settings_and_tokenizer_need_no_torch(tmp_path):
-    code = "import sys, harness.models as m; m.find_model(sys.argv[1]).tokenizer(); assert 'torch' not in sys.modules"
+    code = "import sys, harness.checkpoints.models as m; m.find_model(sys.argv[1]).tokenizer()\n"
+    code += "assert 'torch' not in sys.modules"
     subprocess.run(
         [sys.executable, "-c", code, write_model(tmp_path, "gpt2")], check=True, cwd=Path(__file__).parents[1]
     )

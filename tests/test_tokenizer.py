@@ -1,5 +1,7 @@
 import json
 import random
+import socket
+import threading
 from functools import cache
 
 import pytest
@@ -11,8 +13,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from harness.errors import UserError
 from harness.hf import hub
-from harness.tokenizer import PIECE, check_tokenizer, cut_text, load_tokenizer
-from harness.tokenizer.vocabularies import GPT2_PATTERN, from_characters, from_encoding, make_tokenizer
+from harness.tokenizer import PIECE, cut_text, load_tokenizer
+from harness.tokenizer.vocabularies import GPT2_PATTERN, from_characters, from_encoding, kind_of, make_tokenizer
 
 CORPUS = prose(20_000)
 SUBWORDS = ["bpe330", "unigram300", "wordpiece330"]
@@ -24,12 +26,12 @@ AWKWARD = ["", " ", "  a", "é ไทย 🤗", "a\r\n\tb\x00", "<eos> <|endofte
 def toy_encoding():
     trained = make_tokenizer("bpe330", [CORPUS])
     ranks = {trained.piece(id): id - 4 for id in range(4, trained.vocab_size)}
-    markers = {"<|endoftext|>": len(ranks) + 3}  # after a hole, as in cl100k_base
-    return tiktoken.Encoding("toy", pat_str=GPT2_PATTERN, mergeable_ranks=ranks, special_tokens=markers)
+    special = {"<|endoftext|>": len(ranks) + 3}  # after a hole, as in cl100k_base
+    return tiktoken.Encoding("toy", pat_str=GPT2_PATTERN, mergeable_ranks=ranks, special_tokens=special)
 
 
 def sentencepiece_style(folder):
-    """As Llama 2's: a space before the text, bytes for what it lacks, and a start marker."""
+    """As Llama 2's: a space before the text, bytes for what it lacks, and a start token."""
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abehilmt", "▁t", "he", "▁the"]
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he")]
     model = models.BPE({token: id for id, token in enumerate(tokens)}, merges, unk_token="<unk>", byte_fallback=True)
@@ -61,7 +63,7 @@ def random_texts(count):
 
 
 @pytest.mark.parametrize("kind", LOSSLESS)
-def test_any_text_comes_back_and_never_as_a_marker(made, kind):
+def test_any_text_comes_back_and_never_as_a_special_token(made, kind):
     tokenizer, texts = made(kind), AWKWARD + random_texts(100)
     assert tokenizer.lossless
     for text, ids in zip(texts, tokenizer.encode_batch(texts), strict=True):
@@ -150,7 +152,7 @@ def test_cutting_a_long_text_changes_no_token(made, kind):
     assert sum(made(kind).encode_batch(pieces), []) == made(kind).backend.encode(text).ids
 
 
-def test_a_published_unigram_does_not_find_its_markers_in_text(tmp_path):
+def test_a_published_unigram_does_not_find_its_special_tokens_in_text(tmp_path):
     backend = tokenizers.Tokenizer(models.Unigram([("<unk>", 0), ("</s>", 0), *((c, -5) for c in "▁</s>a")], 0))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     backend.save(str(tmp_path / "mine.json"))
@@ -172,7 +174,7 @@ def test_a_published_unigram_does_not_find_its_markers_in_text(tmp_path):
 )
 def test_a_bad_name_is_refused_with_a_cure(name, message):
     with pytest.raises(UserError, match=message):
-        check_tokenizer(name)
+        kind_of(name)
 
 
 def test_a_damaged_or_newer_tokenizer_is_refused(made, tmp_path):
@@ -208,6 +210,27 @@ def test_the_hub_tells_missing_from_unreachable_and_falls_back_to_its_cache(stan
         (repo / name).parent.mkdir(parents=True)
         (repo / name).write_text(content)
     assert hub.fetch("gpt2", ["*.json"]) == repo / "snapshots" / commit
+
+
+def test_a_silent_host_does_not_hang_a_download(stand_in_hub, monkeypatch):
+    monkeypatch.setattr(hub, "TIMEOUT", 0.1)
+    monkeypatch.setattr("harness.tokenizer.vocabularies.TIKTOKEN_TIMEOUT", 0.1)
+    answered = threading.Event()
+    monkeypatch.setattr(tiktoken, "get_encoding", lambda name: answered.wait())
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(UserError, match="cannot reach the hub.*Timeout"):
+            hub.fetch("some/model", ["*.json"])
+        with pytest.raises(UserError, match="tiktoken cannot download gpt2"):
+            make_tokenizer("gpt2")
+    answered.set()
+
+
+def test_offline_the_hub_is_never_asked(stand_in_hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE"):
+        hub.fetch("some/model", ["*.json"])
+    assert not stand_in_hub.log
 
 
 def test_a_gated_model_is_named(stand_in_hub, monkeypatch):

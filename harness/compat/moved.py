@@ -18,7 +18,8 @@ MODULES = {
     "harness.hf_format": "harness.hf.architectures",
     "harness.hf_import": "harness.hf.importing",
     "harness.hub": "harness.hf.hub",
-    "harness.vocabularies": "harness.tokenizer.vocabularies",
+    "harness.tokenizer": "harness.compat.tokenizer",
+    "harness.vocabularies": "harness.compat.tokenizer harness.tokenizer.vocabularies",
     #
     # Preparing data.
     "prepare.decoding": "harness.encoding",

@@ -12,107 +12,70 @@ LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_po
 @dataclass(frozen=True)
 class Architecture:
     class_name: str
-    keys: dict[str, str]  # our settings that its config.json holds, and their names there
+    keys: dict[str, tuple[str, Any]]  # our settings that its config.json holds: the key there, and its default
     fixed: dict[str, Any]  # our settings that it has only one value for
     only: dict[str, tuple[Any, ...]]  # its keys that we have only one behaviour for, and the values that mean it
-    defaults: dict[str, Any]  # what transformers assumes for a key that is absent; None follows from the others
 
 
-LLAMA_KEYS = {
-    "vocab_size": "vocab_size",
-    "block_size": "max_position_embeddings",
-    "n_layer": "num_hidden_layers",
-    "n_head": "num_attention_heads",
-    "n_embd": "hidden_size",
-    "n_kv_head": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "n_hidden": "intermediate_size",
-    "norm_eps": "rms_norm_eps",
-    "tie_embeddings": "tie_word_embeddings",
-    "rope_theta": "rope_theta",
-    "rope_scaling": "rope_scaling",
+# The defaults are those of transformers. None follows from the other settings.
+LLAMA_KEYS: dict[str, tuple[str, Any]] = {
+    "vocab_size": ("vocab_size", 32_000),
+    "block_size": ("max_position_embeddings", 2048),
+    "n_layer": ("num_hidden_layers", 32),
+    "n_head": ("num_attention_heads", 32),
+    "n_embd": ("hidden_size", 4096),
+    "n_kv_head": ("num_key_value_heads", None),
+    "head_dim": ("head_dim", None),
+    "n_hidden": ("intermediate_size", 11_008),
+    "norm_eps": ("rms_norm_eps", 1e-6),
+    "tie_embeddings": ("tie_word_embeddings", False),
+    "rope_theta": ("rope_theta", 10_000.0),
+    "rope_scaling": ("rope_scaling", None),
 }
-WINDOW_KEYS = LLAMA_KEYS | {"window": "sliding_window"}
-GPT2_KEYS = {
-    "vocab_size": "vocab_size",
-    "block_size": "n_positions",
-    "n_layer": "n_layer",
-    "n_head": "n_head",
-    "n_embd": "n_embd",
-    "n_hidden": "n_inner",
-    "norm_eps": "layer_norm_epsilon",
-    "tie_embeddings": "tie_word_embeddings",
+MISTRAL_KEYS = LLAMA_KEYS | {
+    "block_size": ("max_position_embeddings", 131_072),
+    "n_kv_head": ("num_key_value_heads", 8),
+    "n_hidden": ("intermediate_size", 14_336),
+    "window": ("sliding_window", 4096),
+}
+QWEN2_KEYS = MISTRAL_KEYS | {
+    "vocab_size": ("vocab_size", 151_936),
+    "block_size": ("max_position_embeddings", 32_768),
+    "n_kv_head": ("num_key_value_heads", 32),
+    "n_hidden": ("intermediate_size", 22_016),
+}
+QWEN3_KEYS = QWEN2_KEYS | {"head_dim": ("head_dim", 128)}
+GPT2_KEYS: dict[str, tuple[str, Any]] = {
+    "vocab_size": ("vocab_size", 50_257),
+    "block_size": ("n_positions", 1024),
+    "n_layer": ("n_layer", 12),
+    "n_head": ("n_head", 12),
+    "n_embd": ("n_embd", 768),
+    "n_hidden": ("n_inner", None),
+    "norm_eps": ("layer_norm_epsilon", 1e-5),
+    "tie_embeddings": ("tie_word_embeddings", True),
 }
 
 PLAIN = {"mixer": "attention", "qk_norm": False, "qkv_bias": False}
 LLAMA = PLAIN | {"positions": "rope", "norm": "rms", "mlp": "swiglu"}
+GPT2 = PLAIN | {"positions": "learned", "norm": "layer", "mlp": "gelu", "bias": True}
 SILU = {"hidden_act": ("silu", "swish")}
-
-LLAMA_DEFAULTS: dict[str, Any] = {
-    "vocab_size": 32_000,
-    "max_position_embeddings": 2048,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "hidden_size": 4096,
-    "intermediate_size": 11_008,
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False,
-    "rope_theta": 10_000.0,
-}
-MISTRAL_DEFAULTS = LLAMA_DEFAULTS | {
-    "max_position_embeddings": 131_072,
-    "num_key_value_heads": 8,
-    "intermediate_size": 14_336,
-    "sliding_window": 4096,
-}
-QWEN_DEFAULTS = LLAMA_DEFAULTS | {
-    "vocab_size": 151_936,
-    "max_position_embeddings": 32_768,
-    "num_key_value_heads": 32,
-    "intermediate_size": 22_016,
-    "sliding_window": 4096,
-    "use_sliding_window": False,
-    "max_window_layers": 28,  # the first layer that has the window
+GPT2_ONLY: dict[str, tuple[Any, ...]] = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
 }
 
 # By model_type. Export takes the first that can express the model.
 ARCHITECTURES = {
-    "llama": Architecture(
-        "LlamaForCausalLM",
-        LLAMA_KEYS | {"bias": "attention_bias"},
-        LLAMA,
-        SILU,
-        LLAMA_DEFAULTS | {"attention_bias": False, "mlp_bias": False},
-    ),
-    "mistral": Architecture("MistralForCausalLM", WINDOW_KEYS, LLAMA, SILU, MISTRAL_DEFAULTS),
-    "qwen2": Architecture("Qwen2ForCausalLM", WINDOW_KEYS, LLAMA | {"qkv_bias": True}, SILU, QWEN_DEFAULTS),
+    "llama": Architecture("LlamaForCausalLM", LLAMA_KEYS | {"bias": ("attention_bias", False)}, LLAMA, SILU),
+    "mistral": Architecture("MistralForCausalLM", MISTRAL_KEYS, LLAMA, SILU),
+    "qwen2": Architecture("Qwen2ForCausalLM", QWEN2_KEYS, LLAMA | {"qkv_bias": True}, SILU),
     "qwen3": Architecture(
-        "Qwen3ForCausalLM",
-        WINDOW_KEYS,
-        LLAMA | {"qk_norm": True},
-        SILU | {"attention_bias": (False,)},
-        QWEN_DEFAULTS | {"head_dim": 128},
+        "Qwen3ForCausalLM", QWEN3_KEYS, LLAMA | {"qk_norm": True}, SILU | {"attention_bias": (False,)}
     ),
-    "gpt2": Architecture(
-        "GPT2LMHeadModel",
-        GPT2_KEYS,
-        PLAIN | {"positions": "learned", "norm": "layer", "mlp": "gelu", "bias": True},
-        {
-            "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
-            "scale_attn_weights": (True,),
-            "scale_attn_by_inverse_layer_idx": (False,),
-            "add_cross_attention": (False,),
-        },
-        {
-            "vocab_size": 50_257,
-            "n_positions": 1024,
-            "n_layer": 12,
-            "n_head": 12,
-            "n_embd": 768,
-            "layer_norm_epsilon": 1e-5,
-            "tie_word_embeddings": True,
-        },
-    ),
+    "gpt2": Architecture("GPT2LMHeadModel", GPT2_KEYS, GPT2, GPT2_ONLY),
 }
 
 

@@ -12,7 +12,7 @@ from harness.checkpoints.models import SavedModel
 from harness.checkpoints.tensors import Rows, write_safetensors
 from harness.errors import UserError, warn
 from harness.files import new_folder, write_json
-from harness.hf.architectures import ARCHITECTURES, INDEX, LLAMA3_ROPE, WEIGHTS, Shape, is_transposed, layout
+from harness.hf.architectures import ARCHITECTURES, INDEX, LLAMA3_ROPE, Shape, is_transposed, layout
 from harness.tokenizer import Tokenizer
 
 SHARD_BYTES = 2**30  # a shard passes through memory whole
@@ -59,7 +59,7 @@ def export_model(saved: SavedModel, to: Path, dtype: torch.dtype | None = None) 
     model_type, tokenizer, weights = nearest_type(saved.settings), saved.tokenizer(), dict(saved.weights())
     parts = split_weights(weights, model_type, saved.settings)
     dtype = dtype or functools.reduce(torch.promote_types, (rows[:1].dtype for rows in weights.values()))
-    config = model_config(model_type, saved.settings, dtype) | marker_ids(tokenizer)
+    config = model_config(model_type, saved.settings, dtype) | special_ids(tokenizer)
     with new_folder(to) as draft:
         write_weights(parts, draft, dtype)
         tokenizer.save_for_transformers(draft)
@@ -71,14 +71,14 @@ def model_config(model_type: str, settings: dict[str, Any], dtype: torch.dtype) 
     """In the spelling of transformers 4, which version 5 reads too. Version 4 would ignore version 5's in silence."""
     architecture = ARCHITECTURES[model_type]
     config = {"architectures": [architecture.class_name], "model_type": model_type, MARK: "nanomill"}
-    config |= {theirs: settings[ours] for ours, theirs in architecture.keys.items()}
+    config |= {theirs: settings[ours] for ours, (theirs, _) in architecture.keys.items()}
     config |= {key: values[0] for key, values in architecture.only.items()}
     extra: dict[str, Any] = {"torch_dtype": str(dtype).removeprefix("torch.")}
     if settings.get("rope_scaling"):
         extra["rope_scaling"] = {"rope_type": "llama3"} | settings["rope_scaling"]
     if "window" in architecture.keys:
         extra["sliding_window"] = settings["window"] or None
-    if "use_sliding_window" in architecture.defaults:
+    if model_type.startswith("qwen"):
         windowed = settings["window"] > 0
         extra |= {"use_sliding_window": windowed, "max_window_layers": 0 if windowed else settings["n_layer"]}
     if model_type == "llama":
@@ -88,7 +88,7 @@ def model_config(model_type: str, settings: dict[str, Any], dtype: torch.dtype) 
     return config | extra
 
 
-def marker_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+def special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
     """An imported model's own, or else the tokenizer's. A null is written out, or transformers would assume an id."""
     names = tokenizer.template_tokens()
     ids = {f"{key}_token_id": tokenizer.vocabulary.get(names.get(f"{key}_token", "")) for key in ("bos", "eos")}
@@ -98,7 +98,7 @@ def marker_ids(tokenizer: Tokenizer) -> dict[str, Any]:
 def generation_config(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
     pads = [tokenizer.generation.get("pad_token_id"), tokenizer.pad_id, *tokenizer.stop_ids]
     config = {
-        "bos_token_id": tokenizer.generation.get("bos_token_id", marker_ids(tokenizer)["bos_token_id"]),
+        "bos_token_id": tokenizer.generation.get("bos_token_id", special_ids(tokenizer)["bos_token_id"]),
         "eos_token_id": tokenizer.stop_ids or None,
         "pad_token_id": next((id for id in pads if id is not None), None),
         "suppress_tokens": list(range(tokenizer.vocab_size, vocab_size)) or None,  # padding, which has no text
@@ -110,20 +110,19 @@ def generation_config(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
 class Part(NamedTuple):
     """One of their tensors: some rows of one of ours."""
 
-    name: str
-    shape: Shape
     source: Rows
     first: int
+    shape: Shape
 
-    def read(self, dtype: torch.dtype) -> Tensor:
+    def read(self, name: str, dtype: torch.dtype) -> Tensor:
         tensor = self.source[self.first : self.first + self.shape[0]].to(dtype)
         if dtype == torch.float16 and tensor.isinf().any():
-            raise UserError(f"{self.name} has values too large for float16.\nExport with --dtype=bfloat16.")
-        return tensor.T if is_transposed(self.name) else tensor
+            raise UserError(f"{name} has values too large for float16.\nExport with --dtype=bfloat16.")
+        return tensor.T if is_transposed(name) else tensor
 
 
-def split_weights(weights: dict[str, Rows], model_type: str, settings: dict[str, Any]) -> list[Part]:
-    tensors, parts = layout(model_type, settings), []
+def split_weights(weights: dict[str, Rows], model_type: str, settings: dict[str, Any]) -> dict[str, Part]:
+    tensors, parts = layout(model_type, settings), {}
     if extra := [name for name in weights if name not in tensors]:
         raise UserError(f"a {model_type} has no place for {', '.join(extra[:3])}.\nOnly model.py can run this model.")
     for name, shapes in tensors.items():
@@ -136,26 +135,22 @@ def split_weights(weights: dict[str, Rows], model_type: str, settings: dict[str,
         if source is None or tuple(source.shape) != shape:
             raise UserError(f"the saved model has no {name} of shape {shape}.\nRestore its folder, or name another.")
         for their_name, size in shapes.items():
-            parts.append(Part(their_name, size, source, first))
+            parts[their_name] = Part(source, first, size)
             first += size[0]
     return parts
 
 
-def write_weights(parts: list[Part], folder: Path, dtype: torch.dtype) -> None:
+def write_weights(parts: dict[str, Part], folder: Path, dtype: torch.dtype) -> None:
     """One file, or shards and their index."""
-    shards: list[list[Part]] = []
-    room = total = 0
-    for part in parts:
-        size = math.prod(part.shape) * dtype.itemsize
-        if size > room:
-            shards.append([])
-            room = SHARD_BYTES
-        shards[-1].append(part)
-        room, total = room - size, total + size
-    places: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else WEIGHTS
-        write_safetensors({part.name: part.read(dtype) for part in shard}, folder / file, {"format": "pt"})
-        places |= {part.name: file for part in shard}
-    if len(shards) > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    split = split_state_dict_into_shards_factory(
+        parts,
+        get_storage_size=lambda part: math.prod(part.shape) * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        write_safetensors({name: parts[name].read(name, dtype) for name in names}, folder / file, {"format": "pt"})
+    if split.is_sharded:
+        write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from harness.errors import UserError
@@ -17,38 +18,27 @@ def is_repo_id(name: str) -> bool:
 
 def fetch(repo_id: str, patterns: Sequence[str]) -> Path:
     """A folder with those of the repository's files that match. Without a network, what the cache has of them."""
-    from huggingface_hub import HfApi, errors, snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub import HfApi, errors, snapshot_download, utils
 
     repo_id = f"openai-community/{repo_id}" if repo_id in GPT2 else repo_id
     if not os.isatty(2):
-        disable_progress_bars()
+        utils.disable_progress_bars()
     try:
-        HfApi().model_info(repo_id, timeout=TIMEOUT)  # the download itself would wait on a silent host for ever
+        HfApi().model_info(repo_id, timeout=TIMEOUT)  # snapshot_download alone would wait on a silent host for ever
         return Path(snapshot_download(repo_id, allow_patterns=list(patterns)))
-    except errors.GatedRepoError:
-        problem = f"{repo_id} is gated.\nAccept its terms on its hub page, then set HF_TOKEN or run `hf auth login`."
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = (
-            f"{repo_id} is neither a folder nor a model on the hub.\nCheck the name; a private one needs HF_TOKEN."
-        )
     except Exception as error:  # each release of the hub's client has another HTTP library, with its own errors
-        if isinstance(error, OSError) and error.errno and error.filename:
+        if isinstance(error, OSError) and error.filename:
             raise  # the cache's disk, not the network
+        with suppress(OSError, ValueError):
+            folder = Path(snapshot_download(repo_id, allow_patterns=list(patterns), local_files_only=True))
+            if any(any(folder.glob(pattern)) for pattern in patterns):
+                return folder
         status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404):
-            problem = (
-                f"the hub does not offer {repo_id} (HTTP {status}).\nCheck the name; a private one needs HF_TOKEN."
-            )
+        if isinstance(error, errors.GatedRepoError):
+            problem = f"{repo_id} is gated.\nAccept its terms on the hub, then set HF_TOKEN or run `hf auth login`."
+        elif isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+            problem = f"{repo_id} is no folder, nor a model on the hub.\nCheck the name; a private one needs HF_TOKEN."
         else:
-            problem = (
-                f"cannot reach the hub for {repo_id} ({f'HTTP {status}' if status else type(error).__name__}).\n"
-                "Check the network and HF_HUB_OFFLINE, or give the path of a local copy."
-            )
-    try:
-        folder = Path(snapshot_download(repo_id, allow_patterns=list(patterns), local_files_only=True))
-    except (OSError, ValueError):
+            problem = f"cannot reach the hub for {repo_id} ({f'HTTP {status}' if status else type(error).__name__}).\n"
+            problem += "Check the network and HF_HUB_OFFLINE, or give the path of a local copy."
         raise UserError(problem) from None
-    if not any(any(folder.glob(pattern)) for pattern in patterns):
-        raise UserError(problem)
-    return folder

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from harness.checkpoints.tensors import Rows, StoredTensor
 
 ONLY = {"quantization_config": (None,), "partial_rotary_factor": (1.0, None), "is_causal": (True,)}  # in any model
-OFF: dict[str, Any] = {"bias": False, "window": 0}  # where an architecture has no say
+# Our settings where an architecture has no say.
+OFF = dict.fromkeys(["window", "token_shift", "bigram_rows", "soliton_n_modes", "rg_period"], 0)
+UNSAID: dict[str, Any] = OFF | {"bias": False, "norm_gain": True, "rope_theta": 10_000.0, "rope_scaling": None}
 BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")  # constants that old releases saved
 
 
@@ -33,18 +35,15 @@ class ImportedModel(SavedModel):
         return load_tokenizer(files_of(self.name, HUB_FILES))
 
     def weights(self) -> Iterator[tuple[str, "Rows"]]:
-        from harness.checkpoints.tensors import StoredTensor
+        from harness.checkpoints.tensors import StoredTensor  # not at the top: preparing data needs no torch
 
         tensors, stored = layout(self.model_type, self.settings), self.stored_tensors()
         cure = "The weights are incomplete, or are not those of its config.json."
 
         def take(name: str, shape: Shape) -> StoredTensor:
-            tensor = stored.pop(short(name), None)
             shape = shape[::-1] if is_transposed(name) else shape
-            if tensor is None:
-                raise UserError(f"{self.name} lacks the tensor {name}.\n{cure}")
-            if tensor.shape != shape:
-                raise UserError(f"{self.name} has {name} of shape {tensor.shape}, not {shape}.\n{cure}")
+            if (tensor := stored.pop(short(name), None)) is None or tensor.shape != shape:
+                raise UserError(f"{self.name} has no tensor {name} of shape {shape}.\n{cure}")
             return tensor
 
         if self.settings["tie_embeddings"] and (head := stored.pop("lm_head.weight", None)):
@@ -76,14 +75,9 @@ class ImportedModel(SavedModel):
                 "If you trust those, load the model with transformers and call save_pretrained."
             )
         places = read_json(folder / INDEX).get("weight_map", {})
-        shards = sorted(set(places.values()))
-        folder = files_of(self.name, [INDEX, *shards])
-        return {
-            short(name): tensor
-            for shard in shards
-            for name, tensor in index_tensors([folder / shard]).items()
-            if places.get(name) == shard
-        }
+        folder = files_of(self.name, [INDEX, *set(places.values())])
+        shards = {file: index_tensors([folder / file]) for file in set(places.values())}
+        return {short(name): shards[file][name] for name, file in places.items() if name in shards[file]}
 
 
 @dataclass
@@ -126,7 +120,7 @@ def read_settings(name: str, config: dict[str, Any]) -> dict[str, Any]:
     if (model_type := str(config.get("model_type"))) not in ARCHITECTURES:
         raise unsupported(name, "model_type", model_type, ", ".join(ARCHITECTURES))
     architecture = ARCHITECTURES[model_type]
-    config = architecture.defaults | config
+    config = dict(architecture.keys.values()) | config
     if "rope_theta" in architecture.keys:
         config |= read_rope(name, config)
     if "window" in architecture.keys:
@@ -134,14 +128,14 @@ def read_settings(name: str, config: dict[str, Any]) -> dict[str, Any]:
     for key, values in (ONLY | architecture.only).items():
         if config.get(key, values[0]) not in values:
             raise unsupported(name, key, config[key], f"only {' or '.join(map(json.dumps, values))} there")
-    if model_type == "llama" and config["attention_bias"] != config["mlp_bias"]:
+    if model_type == "llama" and config["attention_bias"] != config.get("mlp_bias", False):
         raise unsupported(name, "attention_bias", config["attention_bias"], "that only with mlp_bias the same")
 
-    settings = OFF | architecture.fixed
-    for ours, theirs in architecture.keys.items():
-        settings[ours] = config.get(theirs)
+    settings = UNSAID | architecture.fixed
+    for ours, (theirs, _) in architecture.keys.items():
+        settings[ours] = config[theirs]
         follows = settings[ours] is None and ours in ("n_kv_head", "head_dim", "n_hidden")
-        if ours not in (*OFF, "tie_embeddings", "rope_scaling") and not follows and not is_positive(settings[ours]):
+        if not (ours in ("bias", "window", "tie_embeddings", "rope_scaling") or follows or is_positive(settings[ours])):
             raise unsupported(name, theirs, settings[ours], "a positive number there")
     return settings | {
         "n_kv_head": settings.get("n_kv_head") or settings["n_head"],
@@ -171,6 +165,8 @@ def read_rope(name: str, config: dict[str, Any]) -> dict[str, Any]:
 
 def read_window(name: str, config: dict[str, Any]) -> int:
     """The one window of all layers, or 0."""
+    if config["model_type"].startswith("qwen"):  # off by default; when on, it starts at the layer of this number
+        config = {"use_sliding_window": False, "max_window_layers": 28} | config
     window = (config["sliding_window"] or 0) if config.get("use_sliding_window", True) else 0
     if kinds := config.get("layer_types"):
         if set(kinds) not in ({"full_attention"}, {"sliding_attention"}):

@@ -1,6 +1,6 @@
-"""Text to token ids and back. Every kind of tokenizer is one `tokenizer.json`, plus the ids of its markers.
+"""Text to token ids and back. Every kind of tokenizer is one `tokenizer.json`, plus the ids of its special tokens.
 
-vocabularies.py makes them from their names; chat.py renders conversations with them.
+vocabularies.py makes them from their names; published.py reads other people's; chat.py renders conversations with them.
 """
 
 import codecs
@@ -18,8 +18,10 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from harness import compat
 from harness.errors import UserError
 from harness.files import read_json, write_file, write_json
+from harness.tokenizer.published import parse_spec, read_published, read_spec
 
 FORMAT = 1  # of INFO
 INFO = "tokenizer_info.json"
@@ -32,7 +34,7 @@ VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 HIDDEN = [byte for byte in range(256) if byte not in VISIBLE]
 BYTE_OF = {chr(byte): byte for byte in VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(HIDDEN)}
 
-# The chat format of tokenizers that bring none. Its tags are plain text; only bos and eos are markers.
+# The chat format of tokenizers that bring none. Its tags are plain text; only bos and eos are special tokens.
 OWN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{% if message.role == 'assistant' %}<assistant>"
     "{% set thinking = message.thinking or message.reasoning_content %}"
@@ -60,11 +62,8 @@ class Tokenizer:
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
-        """The tokenizer as transformers runs it, which reads a marker's spelling as the marker."""
-        backend = tokenizers.Tokenizer.from_str(self.spec)
-        backend.no_truncation()
-        backend.no_padding()
-        return backend
+        """The tokenizer as transformers runs it, which reads a special token's spelling as the special token."""
+        return parse_spec(self.spec)
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -76,7 +75,7 @@ class Tokenizer:
 
     @cached_property
     def controls(self) -> list[str]:
-        """The tokens that text must never turn into: markers, and added tags such as Qwen3's <think>."""
+        """The tokens that text must never turn into: special tokens, and added tags such as Qwen3's <think>."""
         added = self.backend.get_added_tokens_decoder().values()
         return [token.content for token in added if token.special or re.fullmatch(r"<.+>|\[.+\]", token.content)]
 
@@ -105,20 +104,20 @@ class Tokenizer:
             import tiktoken
 
             ranks = {piece: id for id in self.vocabulary.values() if (piece := self.piece(id))}
-            markers = {token: self.vocabulary[token] for token in self.controls}  # with none, it is twice as slow
-            return tiktoken.Encoding("", pat_str=self.tiktoken_pattern, mergeable_ranks=ranks, special_tokens=markers)
+            special = {token: self.vocabulary[token] for token in self.controls}  # with none, it is twice as slow
+            return tiktoken.Encoding("", pat_str=self.tiktoken_pattern, mergeable_ranks=ranks, special_tokens=special)
         spec, controls = json.loads(self.spec), set(self.controls)
         for token in spec["added_tokens"]:
             token["special"] = token["content"] in controls
-        if spec["model"].get("type") == "Unigram":  # its pieces include the markers, and it would match them
+        if spec["model"].get("type") == "Unigram":  # its pieces include the special tokens, and it would match them
             spec["model"]["vocab"] = [["\uffff" * (t in controls) + t, score] for t, score in spec["model"]["vocab"]]
             spec["added_tokens"] = [token for token in spec["added_tokens"] if not token["special"]]
-        engine = tokenizers.Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+        engine = parse_spec(json.dumps(spec))
         engine.encode_special_tokens = True
         return engine
 
     def encode(self, text: str, strict: bool = False) -> list[int]:
-        """The ids of a text, with no markers. With `strict`, what the vocabulary lacks is an error."""
+        """The ids of a text, with no special tokens. With `strict`, what the vocabulary lacks is an error."""
         if strict:
             self.check(text)
         return self.encode_arrays([text])[0].tolist()
@@ -128,18 +127,14 @@ class Tokenizer:
 
     def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The same as uint32 arrays, using every core."""
-        engine = self.engine
+        engine, texts = self.engine, [fix_surrogates(text) for text in texts]
         if not self.tiktoken_pattern:
-            try:
-                encodings = engine.encode_batch_fast(texts, add_special_tokens=False)
-            except (TypeError, UnicodeError):
-                encodings = engine.encode_batch_fast([mend(text) for text in texts], add_special_tokens=False)
-            return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+            return [np.array(e.ids, np.uint32) for e in engine.encode_batch_fast(texts, add_special_tokens=False)]
 
         def encode(text: str) -> np.ndarray:
             if len(text) > PIECE:  # tiktoken's regex overflows its stack on a long enough run of spaces
                 return np.concatenate([encode(piece) for piece in cut_text(text)])
-            return engine.encode_to_numpy(mend(text), disallowed_special=())
+            return engine.encode_to_numpy(text, disallowed_special=())
 
         if len(texts) < 2:
             return [encode(text) for text in texts]
@@ -153,13 +148,13 @@ class Tokenizer:
             start = self.bos_id if self.bos_id is not None else self.eos_id
             return [start] if start is not None else self.encode("\n") or [0]
         self.check(text)
-        return self.backend.encode(mend(text)).ids
+        return self.backend.encode(fix_surrogates(text)).ids
 
     def check(self, text: str) -> None:
         """Refuse a text that has a character or a word with no token."""
         if self.lossless:
             return
-        text = mend(text)
+        text = fix_surrogates(text)
         encoding = self.backend.encode(text, add_special_tokens=False)
         spans = [span for id, span in zip(encoding.ids, encoding.offsets, strict=True) if id == self.unk_id]
         lacking = [text[start:end] for start, end in spans if text[start:end] not in self.controls]
@@ -174,7 +169,7 @@ class Tokenizer:
 
     @cached_property
     def pieces(self) -> list[bytes]:
-        """The bytes that each id stands for in the middle of a text; none for a marker."""
+        """The bytes that each id stands for in the middle of a text; none for a special token."""
         backend, added = self.backend, self.backend.get_added_tokens_decoder()
         steps = json.dumps(json.loads(self.spec)["decoder"])
         byte_level, byte_fallback = '"ByteLevel"' in steps, '"ByteFallback"' in steps
@@ -195,7 +190,7 @@ class Tokenizer:
         return self.pieces[id] if 0 <= id < self.vocab_size else b""
 
     def spelling(self, id: int) -> str:
-        """How the vocabulary writes an id. For a marker, that is its name."""
+        """How the vocabulary writes an id. For a special token, that is its name."""
         return self.backend.id_to_token(id) or ""
 
     def token_bytes(self) -> np.ndarray:
@@ -214,7 +209,7 @@ class Tokenizer:
         write_json(folder / INFO, {"format": FORMAT} | {key: v for key, v in asdict(self).items() if key != "spec"})
 
     def template_tokens(self) -> dict[str, str]:
-        """The markers' spellings, by the names that chat templates and transformers know them by."""
+        """The special tokens' spellings, by the names that chat templates and transformers know them by."""
         ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id, "unk_token": self.unk_id}
         return {key: self.spelling(id) for key, id in ids.items() if id is not None} | self.named_tokens
 
@@ -259,7 +254,7 @@ def threads(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
 
 
-def mend(text: str) -> str:
+def fix_surrogates(text: str) -> str:
     """The text with U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
     try:
         text.encode()
@@ -284,19 +279,13 @@ def cut_text(text: str) -> Iterator[str]:
 
 
 def load_tokenizer(folder: Path | str) -> Tokenizer:
-    """The tokenizer in one of our folders or in a Hugging Face one."""
-    from harness.tokenizer.vocabularies import from_file, read_spec
-
-    folder = Path(folder)
-    if not (folder / INFO).exists():
-        return from_file(folder / "tokenizer.json")
-    info = read_json(folder / INFO, FORMAT)
+    """The tokenizer in one of our folders, in a Hugging Face one, or in a file."""
+    path = Path(folder) if Path(folder).is_file() else Path(folder) / "tokenizer.json"
+    if path.name != "tokenizer.json" or not path.with_name(INFO).exists():
+        return Tokenizer(**read_published(path))
+    info = read_json(path.with_name(INFO), FORMAT)
     del info["format"]
-    return Tokenizer(spec=read_spec(folder / "tokenizer.json"), **info)
+    return Tokenizer(spec=read_spec(path), **info)
 
 
-def check_tokenizer(name: str | None) -> None:
-    """Refuse a name that means nothing, without downloading or training anything."""
-    from harness.tokenizer.vocabularies import kind_of
-
-    kind_of(name)
+compat.keep_old_names(globals())

@@ -11,13 +11,13 @@ import numpy as np
 import tokenizers
 
 from harness.errors import UserError
-from harness.tokenizer import OWN_TEMPLATE, Tokenizer, mend
+from harness.tokenizer import OWN_TEMPLATE, Tokenizer, fix_surrogates
 
 Messages = Sequence[dict[str, str]]  # each has a role and a content, and an answer may have thinking
 Rendered = tuple[str, list[tuple[int, int]]]  # a conversation's text, and where its answers start and end
 
 # Unicode sets these code points aside for a program's own use.
-ESCAPE = "\ufdd0\ufdef"  # breaks up a marker's spelling in a message; dropped once the real markers are found
+ESCAPE = "\ufdd0\ufdef"  # breaks up a special token's spelling in a message; dropped once the real ones are found
 SEAM = "\ufdd1\ufdef"  # keeps a token from spanning the end of a prompt
 THOUGHT, ANSWER = "\ufdd2\ufdef", "\ufdd3\ufdef"  # stand-ins that show where a template puts those two
 TODAY = date(2024, 7, 26)  # for templates that print the date: the same chats must give the same tokens tomorrow
@@ -41,7 +41,7 @@ def compile_template(source: str) -> Any:
 
 
 def plain_text(messages: Messages) -> str:
-    """Our format without its markers: what a new tokenizer learns from."""
+    """Our format without its special tokens: what a new tokenizer learns from."""
     return compile_template(OWN_TEMPLATE).render(messages=messages, eos_token="")
 
 
@@ -51,7 +51,7 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not tokenizer.chat_template and tokenizer.eos_id is None:
             raise UserError(
-                f"the {tokenizer.name} tokenizer has no chat template and no end marker, so it cannot end an answer.\n"
+                f"the {tokenizer.name} tokenizer has no chat template and no end token, so it cannot end an answer.\n"
                 "Use a model or a tokenizer that has one, such as bpe2048."
             )
         self.tokenizer, self.source = tokenizer, tokenizer.chat_template or OWN_TEMPLATE
@@ -81,11 +81,11 @@ class ChatFormat:
             ) from None
 
     def turn(self, role: str, content: str, thinking: str = "") -> dict[str, str]:
-        """A message as templates read it, with nothing in it that could pass for a marker."""
+        """A message as templates read it, with nothing in it that could pass for a special token."""
         inline = role == "assistant" and not thinking and self.thinks and self.source != OWN_TEMPLATE
         if inline and (match := re.match(r"\s*<think>(.*?)</think>(.*)", content, re.DOTALL)):
             thinking, content = match[1].strip("\n"), match[2].lstrip("\n")
-        content, thinking = (self.control.sub(rf"\1{ESCAPE}", mend(text)) for text in (content, thinking))
+        content, thinking = (self.control.sub(rf"\1{ESCAPE}", fix_surrogates(text)) for text in (content, thinking))
         if thinking and not self.thinks:
             content, thinking = f"<think>{thinking}</think>\n{content}", ""
         return {"role": role, "content": content} | (
@@ -145,7 +145,7 @@ chat_format = lru_cache(maxsize=4)(ChatFormat)
 
 
 def render_chat(tokenizer: Tokenizer, messages: Messages) -> tuple[list[int], list[bool]]:
-    """A conversation's ids, and a mask that is true on the answers, their thinking and their end markers."""
+    """A conversation's ids, and a mask that is true on the answers, their thinking and their end tokens."""
     format = chat_format(tokenizer)
     ids, mask = format.encode([format.render(messages)])[0]
     return ids.tolist(), mask.tolist()

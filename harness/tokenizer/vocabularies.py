@@ -3,9 +3,12 @@
 import json
 import math
 import re
-import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
+from itertools import chain
+from multiprocessing import TimeoutError
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +19,17 @@ from harness.errors import UserError
 from harness.files import read_json
 from harness.hf import hub
 from harness.settings.cli import suggest
-from harness.tokenizer import BYTE_OF, HUB_FILES, INFO, SEAM, Tokenizer, load_tokenizer, mend
+from harness.tokenizer import BYTE_OF, HUB_FILES, SEAM, Tokenizer, fix_surrogates, load_tokenizer
 
 DEFAULT = "bpe2048"
-MARKERS = ["<pad>", "<unk>", "<bos>", "<eos>"]  # ids 0 to 3 of every tokenizer made here
+SPECIAL = ["<pad>", "<unk>", "<bos>", "<eos>"]  # ids 0 to 3 of every tokenizer made here
 TRAINED = ("char", "word", "bpe", "unigram", "wordpiece")
-SIZES = range(len(MARKERS) + 256, 2**20 + 1)  # of a subword vocabulary, which holds every byte
+SIZES = range(len(SPECIAL) + 256, 2**20 + 1)  # of a subword vocabulary, which holds every byte
 MOST_WORDS = 2**15
 TIKTOKEN = ("gpt2", "r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base")
 TIKTOKEN_TIMEOUT = 30  # seconds
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 WORDS = r"[\p{L}\p{M}\p{N}]+|\s+|[^\s\p{L}\p{M}\p{N}]"
-# How published vocabularies spell their markers, likeliest first.
-DOCUMENT_ENDS = ["<|endoftext|>", "<|end_of_text|>"]
-USUAL = {
-    "eos_token": [*DOCUMENT_ENDS, "</s>", "<eos>", "[EOS]", "[SEP]"],
-    "bos_token": ["<|begin_of_text|>", "<s>", "<bos>", "[BOS]", "[CLS]"],
-    "pad_token": ["<pad>", "[PAD]"],
-    "unk_token": ["<unk>", "[UNK]"],
-}
-TURN_ENDS = ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"]
 
 
 def kind_of(name: str | None) -> str:
@@ -47,7 +41,7 @@ def kind_of(name: str | None) -> str:
         if int(match[2]) not in SIZES:
             raise UserError(
                 f"tokenizer={name} has a size out of range.\nIt must be from {SIZES[0]} (every byte and "
-                f"{len(MARKERS)} markers) to {SIZES[-1]:,}, as in {match[1]}2048."
+                f"{len(SPECIAL)} special tokens) to {SIZES[-1]:,}, as in {match[1]}2048."
             )
         return match[1]
     if name in TIKTOKEN:
@@ -70,30 +64,23 @@ def kind_of(name: str | None) -> str:
 def make_tokenizer(name: str | None, texts: Iterable[str] = ()) -> Tokenizer:
     """The tokenizer of this name. Only the TRAINED kinds read `texts`."""
     name, kind = name or DEFAULT, kind_of(name)
-    if kind == "file":
-        path = Path(name).expanduser()
-        ours = path.name == "tokenizer.json" and path.with_name(INFO).exists()
-        return load_tokenizer(path) if path.is_dir() else load_tokenizer(path.parent) if ours else from_file(path)
-    if kind == "hub":
-        return from_file(hub.fetch(name, HUB_FILES) / "tokenizer.json")
+    if kind in ("file", "hub"):
+        return load_tokenizer(hub.fetch(name, HUB_FILES) if kind == "hub" else Path(name).expanduser())
     if kind == "tiktoken":
         return from_tiktoken(name)
-    texts = map(mend, texts)
+    texts = map(fix_surrogates, texts)
     if kind == "char":
-        seen: set[str] = set()
-        for text in texts:
-            seen.update(text)
-        backend = listed([*MARKERS, *sorted(seen)], unk_token="<unk>")
+        backend = listed([*SPECIAL, *sorted(set(chain.from_iterable(texts)))], unk_token="<unk>")
     elif kind == "byte":
-        backend = byte_level(listed([*MARKERS, *sorted(BYTE_OF, key=BYTE_OF.__getitem__)]))
+        backend = byte_level(listed([*SPECIAL, *sorted(BYTE_OF, key=BYTE_OF.__getitem__)]))
     elif kind == "word":
         backend = tokenizers.Tokenizer(models.WordLevel(unk_token="<unk>"))
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex(WORDS), "isolated"), decoders.Fuse()
-        trainer = trainers.WordLevelTrainer(vocab_size=MOST_WORDS, special_tokens=MARKERS, show_progress=False)
+        trainer = trainers.WordLevelTrainer(vocab_size=MOST_WORDS, special_tokens=SPECIAL, show_progress=False)
         backend.train_from_iterator(texts, trainer)
     else:
         backend = train_subwords(kind, int(name.removeprefix(kind)), texts)
-    backend.add_special_tokens(MARKERS)
+    backend.add_special_tokens(SPECIAL)
     return Tokenizer(name, backend.to_str(), pad_id=0, unk_id=1, bos_id=2, eos_id=3, stop_ids=[3])
 
 
@@ -123,17 +110,16 @@ def train_subwords(kind: str, size: int, texts: Iterable[str]) -> tokenizers.Tok
         rf" ?(?:\p{{L}}\p{{M}}{{0,4}}){{1,{n}}}| ?\p{{N}}{{1,3}}|{SEAM}| ?[^\s\p{{L}}\p{{N}}]{{1,{n}}}"
         rf"|\s{{1,{n}}}(?!\S)|\s"
     )
-    options: dict[str, Any] = {"vocab_size": size, "special_tokens": MARKERS, "initial_alphabet": list(BYTE_OF)}
-    options["show_progress"] = False
+    options: dict[str, Any] = {"vocab_size": size, "special_tokens": SPECIAL, "initial_alphabet": list(BYTE_OF)}
     unigram = kind == "unigram"
     backend = byte_level(tokenizers.Tokenizer(models.Unigram() if unigram else models.BPE()), pattern)
-    trainer = trainers.UnigramTrainer(unk_token="<unk>", **options) if unigram else trainers.BpeTrainer(**options)
-    backend.train_from_iterator(texts, trainer)
+    trainer = partial(trainers.UnigramTrainer, unk_token="<unk>") if unigram else trainers.BpeTrainer
+    backend.train_from_iterator(texts, trainer(**options, show_progress=False))
     if unigram:  # the trainer's order, and the scores of bytes that it never saw, change from run to run
-        scores = dict(json.loads(backend.to_str())["model"]["vocab"][len(MARKERS) :])
+        scores = dict(json.loads(backend.to_str())["model"]["vocab"][len(SPECIAL) :])
         floor = min(scores.values()) + 0.03
         ranked = sorted((-round(max(score, floor), 4), token) for token, score in scores.items())
-        backend.model = models.Unigram([(token, 0.0) for token in MARKERS] + [(t, -cost) for cost, t in ranked], 1)
+        backend.model = models.Unigram([(token, 0.0) for token in SPECIAL] + [(t, -cost) for cost, t in ranked], 1)
     if kind == "wordpiece":  # the library learns these by BPE's merges too; what differs is the longest-first match
         backend.model = models.WordPiece(
             backend.get_vocab(), unk_token="<unk>", continuing_subword_prefix="", max_input_chars_per_word=1 + 20 * n
@@ -142,35 +128,24 @@ def train_subwords(kind: str, size: int, texts: Iterable[str]) -> tokenizers.Tok
 
 
 def from_characters(characters: list[str]) -> Tokenizer:
-    """nanoGPT's character tokenizer: these ids, and no markers."""
+    """nanoGPT's character tokenizer: these ids, and no special tokens."""
     return Tokenizer("char", listed(characters).to_str())
 
 
 def from_tiktoken(name: str) -> Tokenizer:
-    problem = None
+    import tiktoken
+
     if name in ("gpt2", "r50k_base"):  # the hub has the same vocabulary, and is blocked less often than tiktoken's host
-        try:
+        with suppress(UserError):
             model = read_json(hub.fetch("gpt2", HUB_FILES) / "tokenizer.json")["model"]
             merges = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
             return from_merges(name, model["vocab"], merges, ["<|endoftext|>"], GPT2_PATTERN)
-        except UserError as error:
-            problem = error
-    import tiktoken
-
-    def download() -> None:
-        with suppress(OSError, ValueError):
-            found.append(tiktoken.get_encoding(name))
-
-    found: list[Any] = []
-    thread = threading.Thread(target=download, daemon=True)  # tiktoken sets no timeout of its own
-    thread.start()
-    thread.join(TIKTOKEN_TIMEOUT)
-    if not found:
-        raise problem or UserError(
-            f"tiktoken cannot download {name}.\n"
-            "Check the network, point TIKTOKEN_CACHE_DIR at a copy, or use a hub id or a tokenizer.json."
-        )
-    return from_encoding(name, found[0])
+    with ThreadPool(1) as pool, suppress(OSError, ValueError, TimeoutError):  # tiktoken sets no timeout of its own
+        return from_encoding(name, pool.apply_async(tiktoken.get_encoding, [name]).get(TIKTOKEN_TIMEOUT))
+    raise UserError(
+        f"tiktoken cannot download {name}.\n"
+        "Check the network and HF_HUB_OFFLINE, point TIKTOKEN_CACHE_DIR at a copy, or use a hub id or a tokenizer.json."
+    )
 
 
 def from_encoding(name: str, encoding: Any) -> Tokenizer:
@@ -195,85 +170,10 @@ def from_encoding(name: str, encoding: Any) -> Tokenizer:
     return from_merges(name, vocabulary, merges, list(encoding._special_tokens), pattern)
 
 
-def from_merges(
-    name: str, vocabulary: dict[str, int], merges: list[Any], markers: list[str], pattern: str
-) -> Tokenizer:
+def from_merges(name: str, vocab: dict[str, int], merges: list[Any], special: list[str], pattern: str) -> Tokenizer:
     # To the tokenizers library, {1,3}+ repeats the group and $ ends any line.
     split = pattern.replace("{1,3}+", "{1,3}").replace("++$", r"++\z")
-    backend = byte_level(tokenizers.Tokenizer(models.BPE(vocabulary, merges)), split)
-    backend.add_special_tokens(markers)
-    end = vocabulary["<|endoftext|>"]
+    backend = byte_level(tokenizers.Tokenizer(models.BPE(vocab, merges)), split)
+    backend.add_special_tokens(special)
+    end = vocab["<|endoftext|>"]
     return Tokenizer(name, backend.to_str(), bos_id=end, eos_id=end, stop_ids=[end], tiktoken_pattern=pattern)
-
-
-def read_spec(path: Path) -> str:
-    try:
-        spec = path.read_text("utf-8-sig")
-        tokenizers.Tokenizer.from_str(spec)
-    except FileNotFoundError:
-        raise UserError(
-            f"{path.parent} has no {path.name}.\nIf it has an older kind of tokenizer, load that with transformers' "
-            "AutoTokenizer and call save_pretrained, which writes one."
-        ) from None
-    except Exception as error:  # the library raises nothing more specific
-        raise UserError(f"{path} is not a tokenizer.json ({error}).\nGive a file that `tokenizers` saved.") from None
-    return spec
-
-
-def from_file(path: Path) -> Tokenizer:
-    """A published tokenizer.json, with the markers and the chat template that the files beside it name."""
-
-    def beside(file: str) -> dict[str, Any]:
-        return read_json(path.with_name(file)) if path.with_name(file).exists() else {}
-
-    backend = tokenizers.Tokenizer.from_str(read_spec(path))
-    backend.no_truncation()
-    backend.no_padding()
-    config, vocabulary = beside("special_tokens_map.json") | beside("tokenizer_config.json"), backend.get_vocab()
-    model, named = beside("config.json"), {}
-    for key, usual in USUAL.items():
-        token = config.get(key, next((token for token in usual if token in vocabulary), None))
-        if (token := token["content"] if isinstance(token, dict) else token) in vocabulary:
-            named[key] = token
-    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-    backend.add_special_tokens([token for token in named.values() if token not in special])
-    ids = {key: vocabulary[token] for key, token in named.items()}
-
-    # A chat model's own eos ends a turn, and its bos may start one. Documents keep the markers of pretraining.
-    eos = next((vocabulary[token] for token in DOCUMENT_ENDS if token in special), ids.get("eos_token"))
-    probe = backend.encode("a")
-    bos = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else ids.get("bos_token")
-    if bos is not None and backend.id_to_token(bos) == "<|im_start|>":
-        bos = None
-    if "bos_token" not in config and bos is None and model.get("model_type") == "gpt2":
-        bos = eos
-
-    template = config.get("chat_template")
-    if path.with_name("chat_template.jinja").exists():
-        template = path.with_name("chat_template.jinja").read_text("utf-8")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    generation = beside("generation_config.json")
-    model_ids = {
-        f"{key}_id": model[f"{key}_id"] for key in ("bos_token", "eos_token", "pad_token") if f"{key}_id" in model
-    }
-    ends = (generation or model_ids).get("eos_token_id")
-    stops = [eos, ids.get("eos_token"), *(ends if isinstance(ends, list) else [ends])]
-    stops += [vocabulary[token] for token in TURN_ENDS if token in special]
-
-    spec = backend.to_str()
-    core = json.loads(spec)["model"]
-    cached = re.search(r"models--([\w.-]+?)--([\w.-]+).snapshots", str(path))  # the hub's cache
-    return Tokenizer(
-        "/".join(cached.groups()) if cached else str(path.parent if path.name == "tokenizer.json" else path),
-        spec,
-        bos_id=bos,
-        eos_id=eos,
-        pad_id=ids.get("pad_token"),
-        unk_id=core.get("unk_id", vocabulary.get(core.get("unk_token"))),
-        stop_ids=[id for id in dict.fromkeys(stops) if id is not None and id >= 0 and backend.id_to_token(id)],
-        chat_template=template,
-        named_tokens=named,
-        model_ids=model_ids,
-        generation=generation,
-    )
