@@ -11,12 +11,13 @@ from harness.errors import UserError, note
 from harness.settings import Config
 from harness.tokenizer import Tokenizer, load_tokenizer
 from harness.tokenizer.vocabularies import kind_of
+from prepare.bins.foreign import open_foreign
+from prepare.bins.stream import Stream
+from prepare.bins.write import part_folder
 from prepare.dataset import find_dataset, is_foreign, read_meta
-from prepare.foreign import open_foreign
 from prepare.recipe import digest, weighted_sources
-from prepare.sources import is_remote, list_files
-from prepare.stream import Stream
-from prepare.writing import part_folder
+from prepare.sources import is_remote
+from prepare.sources.find import list_files
 
 
 def check_source(cfg: Config) -> None:
@@ -30,11 +31,15 @@ def check_source(cfg: Config) -> None:
 
 
 def open_corpus(
-    cfg: Config, tokenizer: Tokenizer | None = None, bookmarks: list[Any] | None = None, produce: bool = True
+    cfg: Config,
+    tokenizer: Tokenizer | None = None,
+    bookmarks: list[Any] | None = None,
+    produce: bool = True,
+    fingerprint: str | None = None,
 ) -> Corpus:
     """The corpus that these settings ask for, prepared first if need be.
 
-    `tokenizer` is an imported model's or a checkpoint's, and `bookmarks` are a checkpoint's.
+    `tokenizer` is an imported model's or a checkpoint's, and `bookmarks` and `fingerprint` are a checkpoint's.
     Of a run's processes, only one is to `produce` a stream's shards.
     """
     return open_folder(find_dataset(cfg, tokenizer), cfg, tokenizer, bookmarks, produce)

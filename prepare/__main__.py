@@ -13,15 +13,15 @@ from harness.settings.cli import parse_args
 from harness.settings.defaults import context_length
 from harness.tokenizer import Tokenizer
 from prepare import check_source, open_folder
+from prepare.bins.pack import LOSS, PADDING, START
+from prepare.bins.split import SPLITS
 from prepare.dataset import find_dataset, is_foreign
-from prepare.packing import LOSS, PADDING, START
-from prepare.split import SPLITS
 
 CHUNK = 2**16  # tokens read at once
 
 
 def documents(bin: Bin, tokenizer: Tokenizer) -> Iterator[tuple[list[int], list[int]]]:
-    """Each document's ids, and which carry loss. Running text is told apart by its markers, and chats by their mask."""
+    """Each document's ids, and which carry loss. Running text is cut at its end tokens, and chats by their mask."""
     ids: list[int] = []
     loss: list[int] = []
     for start in range(0, bin.tokens, CHUNK):
@@ -39,7 +39,7 @@ def documents(bin: Bin, tokenizer: Tokenizer) -> Iterator[tuple[list[int], list[
 
 
 def spell(ids: Sequence[int], tokenizer: Tokenizer) -> str:
-    """Like decode, but a marker inside a document is shown."""
+    """Like decode, but a special token inside a document is shown."""
     decoder = tokenizer.decoder()
     texts = [decoder.step(id) if tokenizer.piece(id) else tokenizer.spelling(id) for id in ids]
     return "".join(texts) + decoder.flush()

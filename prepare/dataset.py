@@ -13,10 +13,10 @@ from harness.files import draft_of, read_json, write_json
 from harness.settings import Config
 from harness.tokenizer import Tokenizer, load_tokenizer
 from harness.tokenizer.vocabularies import DEFAULT, TRAINED, kind_of, make_tokenizer
-from prepare.foreign import find_bins
-from prepare.plan import make_plans, train_tokenizer
+from prepare.bins.foreign import find_bins
+from prepare.bins.preview import make_plans, train_tokenizer
+from prepare.bins.write import UNFINISHED, install, summarize, write_parts
 from prepare.recipe import OURS, dataset_name, for_chats, make_recipe
-from prepare.writing import UNFINISHED, install, summarize, write_parts
 
 
 def is_ours(folder: Path) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.errors import RunError, UserError
 from harness.settings import Config
-from prepare.documents import read_text
+from prepare.readers.documents import read_text
 
 
 def read_excerpts(cfg: Config) -> dict[str, str]:

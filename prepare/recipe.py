@@ -10,7 +10,8 @@ from harness.errors import UserError
 from harness.files import sha256
 from harness.settings import STDLIB, Config
 from harness.tokenizer import INFO
-from prepare.sources import File, is_remote, list_files
+from prepare.sources import File, is_remote
+from prepare.sources.find import list_files
 
 KEYS = ("text_field", "encoding", "val_fraction", "max_tokens", "max_chars", "on_bad_record")
 HASHED = 2**28  # bytes; a larger source is known by its files' sizes and times, since reading it would delay every run

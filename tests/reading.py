@@ -2,8 +2,8 @@
 
 import json
 
-from prepare.documents import Reader
-from prepare.sources import list_files
+from prepare.readers.documents import Reader
+from prepare.sources.find import list_files
 
 
 def reader(source, **options):

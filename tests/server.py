@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+NOT_FOUND = (404, {"X-Error-Code": "RepoNotFound"})
+
 
 @dataclass
 class Request:
@@ -38,6 +40,8 @@ class Server:
         self.busy_headers = {"Retry-After": "0"}
         self.down = False  # every connection is closed unanswered, until this is unset
         self.down_after = None  # bytes sent in all, after which `down` sets itself
+        self.stalls = None  # a request with this in its path is never answered
+        self.stopped = threading.Event()
         self.http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.http.owner = self
 
@@ -58,6 +62,7 @@ class Server:
     def stop(self):
         """Go down for good: new connections are refused."""
         self.down = True
+        self.stopped.set()
         self.http.shutdown()
         self.http.server_close()
 
@@ -83,6 +88,8 @@ class Handler(BaseHTTPRequestHandler):
         path = unquote(url.path)
         self.entry = Request(path, {name.lower(): value for name, value in self.headers.items()})
         server.log.append(self.entry)
+        if server.stalls and server.stalls in path:
+            server.stopped.wait()
         if server.down:
             return
         if server.busy:
@@ -90,9 +97,15 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(429, server.busy_headers)
         elif path in server.redirects:
             self.answer(302, {"Location": server.redirects[path]})
+        elif repo := re.fullmatch(r"/api/datasets/([^/]+/[^/]+)(/revision/main)?", path):
+            self.answer(*((200, {}) if server.tree(repo[1], "", False) else NOT_FOUND), b'{"id": "a/b"}')
         elif listing := re.fullmatch(r"/api/datasets/([^/]+/[^/]+)/tree/main/?(.*)", path):
             entries = server.tree(listing[1], listing[2], "recursive=true" in url.query.lower())
-            self.answer(200 if entries else 404, {}, json.dumps(entries).encode())
+            self.answer(
+                200 if entries else 404,
+                {} if entries else {"X-Error-Code": "EntryNotFound"},
+                json.dumps(entries).encode(),
+            )
         elif path in server.files:
             self.send_file(server.files[path])
         else:

@@ -7,9 +7,9 @@ from reading import jsonl, parquet, read, reader, zstd
 from server import Server
 
 from harness.errors import RunError, UserError
-from prepare import download
-from prepare.documents import Reader
-from prepare.sources import list_files
+from prepare.readers.documents import Reader
+from prepare.sources import download, find
+from prepare.sources.find import list_files
 
 RECORDS = [{"text": random.Random(index).randbytes(500).hex(), "id": index} for index in range(600)]
 TEXTS = [record["text"] for record in RECORDS]
@@ -82,13 +82,12 @@ def test_a_dropped_download_resumes_where_it_stopped(server):
     assert server.sent == len(FILES["a.jsonl"])
 
 
-@pytest.mark.parametrize("header", ["seconds", "date", "hub"])
+@pytest.mark.parametrize("header", ["seconds", "date"])
 def test_a_429_is_waited_out_for_as_long_as_it_asks(server, clock, header):
     server.busy = 1
     server.busy_headers = {
         "seconds": {"Retry-After": "55"},
         "date": {"Retry-After": formatdate(time.time() + 55, usegmt=True)},
-        "hub": {"RateLimit": '"resolvers";r=0;t=55'},
     }[header]
     assert read(server.url("a.jsonl")) == TEXTS
     assert 45 < clock.now <= 55 and len(server.log) == 2
@@ -181,6 +180,29 @@ def test_hub_paths_name_files_folders_and_globs(hub, path, names):
 def test_a_hub_listing_waits_out_a_429(hub):
     hub.busy = 2
     assert len(list_files("hf://datasets/owner/corpus/train")) == 3
+
+
+def test_a_hub_listing_that_never_comes_is_given_up(hub, monkeypatch):
+    monkeypatch.setattr(find, "LISTING", 0.5)
+    hub.stalls = "/tree/"
+    with pytest.raises(RunError, match="did not list"):
+        list_files("hf://datasets/owner/corpus/train")
+
+
+def test_offline_mode_keeps_away_from_the_hub(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE"):
+        read("hf://datasets/owner/corpus/val.jsonl")
+    assert not hub.log
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_hub_files_of_any_format_are_read_with_the_token_whatever_netrc_says(hub, name, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("default login someone password made-up\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    hub.files[f"{REPO}/{name}"] = FILES[name]
+    assert read(f"hf://datasets/owner/corpus/{name}") == TEXTS
+    assert {request.headers["authorization"] for request in hub.log} == {"Bearer hf_made_up"}
 
 
 def test_a_wrong_hub_path_is_named(hub):

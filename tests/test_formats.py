@@ -11,8 +11,8 @@ import pytest
 from reading import jsonl, parquet, read, reader, save, zstd
 
 from harness.errors import UserError
-from prepare import formats
-from prepare.documents import read_records
+from prepare.readers import formats
+from prepare.readers.documents import read_records
 
 TEXTS = ['Déjà, "vu"; twice', "two\n\nlines\twith a tab", "ไทย 🤗 \u2028 </user>", " [1, 2] "]
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]

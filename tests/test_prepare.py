@@ -18,12 +18,13 @@ from data import IGNORE
 from harness.errors import UserError
 from harness.tokenizer import PIECE
 from harness.tokenizer.vocabularies import from_characters, make_tokenizer
-from prepare import foreign, open_corpus
+from prepare import open_corpus
 from prepare.__main__ import main
+from prepare.bins import foreign
+from prepare.bins.pieces import read_pieces
 from prepare.dataset import find_dataset
-from prepare.documents import Reader
-from prepare.pieces import read_pieces
-from prepare.sources import list_files
+from prepare.readers.documents import Reader
+from prepare.sources.find import list_files
 
 ROOT = Path(__file__).parent.parent
 

@@ -8,7 +8,8 @@ from reading import jsonl, read, reader, save
 
 from harness.errors import UserError
 from harness.settings import STDLIB
-from prepare.sources import is_remote, list_files
+from prepare.sources import is_remote
+from prepare.sources.find import list_files
 
 
 def names(source, root):
@@ -120,5 +121,5 @@ def test_the_standard_library_reads_quietly_as_one_document_a_file(capsys):
 
 
 def test_reading_local_text_imports_nothing_heavy():
-    code = "import sys, prepare.documents; sys.exit(bool({'torch', 'pyarrow', 'requests'} & set(sys.modules)))"
+    code = "import sys, prepare.readers.documents; sys.exit(bool({'torch', 'pyarrow', 'requests'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent.parent).returncode == 0

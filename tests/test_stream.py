@@ -14,7 +14,7 @@ from data import IGNORE
 from harness.errors import RunError, UserError
 from prepare import open_corpus
 from prepare.__main__ import main
-from prepare.stream import AHEAD
+from prepare.bins.stream import AHEAD
 
 ROWS = texts(400, 800)
 STEP = 12  # rows

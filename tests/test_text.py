@@ -7,9 +7,9 @@ from reading import jsonl, read, reader, save
 
 from harness.encoding import read_text_file
 from harness.errors import UserError
-from prepare.documents import read_text
-from prepare.pieces import read_pieces
-from prepare.text import MARGIN, PIECE
+from prepare.bins.pieces import read_pieces
+from prepare.readers.documents import read_text
+from prepare.readers.text import MARGIN, PIECE
 
 FRENCH = "Longtemps, je me suis couché de bonne heure. «\xa0Déjà l'été\xa0»\nÀ Noël, où ça?\n"
 THAI = "ภาษาไทยเป็นภาษาที่มีวรรณยุกต์ และมีสระหลายตัว\n"

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from harness.errors import RunError, Stopped
 from harness.settings.cli import parse_run_args
-from prepare.stream import Stream
+from prepare.bins.stream import Stream
 from train import train
 
 CHAT = ["--init_from=base", "--source=chats.jsonl", "--device=cpu", "--block_size=256", "--batch_size=2"]

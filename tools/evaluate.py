@@ -29,8 +29,8 @@ from harness.settings import Config
 from harness.settings.cli import parse_args
 from harness.tokenizer import Tokenizer
 from model import load_model
-from prepare.documents import read_records, read_text
 from prepare.excerpts import read_excerpt
+from prepare.readers.documents import read_records, read_text
 
 Encode = Callable[[str, str], Answer]
 

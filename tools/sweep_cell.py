@@ -21,8 +21,8 @@ from harness.settings.cli import FIELDS
 from harness.tokenizer.vocabularies import kind_of, make_tokenizer
 from model import load_model
 from prepare import open_corpus
+from prepare.bins.preview import make_plans
 from prepare.dataset import find_dataset
-from prepare.plan import make_plans
 from prepare.recipe import identity
 from sample import generate, read_start
 from train import train

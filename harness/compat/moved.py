@@ -23,6 +23,13 @@ MODULES = {
     #
     # Preparing data.
     "prepare.decoding": "harness.encoding",
+    "prepare.download": "harness.compat.preparing prepare.sources.download",
+    "prepare.packing": "prepare.bins.pack",
+    "prepare.plan": "prepare.bins.preview",
+    "prepare.sources": "prepare.sources.find",
+    "prepare.writing": "prepare.bins.write",
+    **{f"prepare.{old}": f"prepare.bins.{old}" for old in ("foreign", "pieces", "split", "stream")},
+    **{f"prepare.{old}": f"prepare.readers.{old}" for old in ("contents", "documents", "formats", "records", "text")},
     # (end of preparing)
     #
     # Tools.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from harness.errors import UserError
 from harness.tokenizer import PIECE
-from prepare.pieces import Piece
+from prepare.bins.pieces import Piece
 
 SPLITS = ("train", "val")
 ENOUGH = 100  # held-out documents, from which on chance alone gives nearly the right share

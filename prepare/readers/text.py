@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 PIECE = 2**16  # characters
-MARGIN = 1000  # how far past a piece we look, so that no marker is cut in two
+MARGIN = 1000  # how far past a piece we look, so that no line that ends a book is cut in two
 WRAPPING = 40_000  # Gutenberg's licence and the next book's header, together, are shorter than this
 
 START = re.compile(

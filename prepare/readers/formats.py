@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from harness.encoding import Unusable
 from harness.errors import UserError
-from prepare.text import Window
+from prepare.readers.text import Window
 
 MAX_RECORD = 2**26  # characters
 MAX_DEPTH = 100
@@ -113,7 +113,7 @@ def json_values(window: Window, name: str) -> Iterator[Row]:
     def refuse(number: int, cause: str) -> UserError:
         # Settings with comments, such as tsconfig.json, lie in many a folder of source code.
         kind = Unusable if not (in_array or after_value) and text.startswith("{\n", at) else UserError
-        return kind(f"{name} line {number}: {cause}.\nMend the file. Only in JSON Lines can a record be skipped.")
+        return kind(f"{name} line {number}: {cause}.\nFix the file. Only in JSON Lines can a record be skipped.")
 
     while True:
         start = SPACE.match(text, at).end()  # type: ignore[union-attr]

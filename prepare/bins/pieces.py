@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from harness.tokenizer import PIECE, cut_text
-from prepare.documents import Reader
+from prepare.readers.documents import Reader
 
 
 class Place(NamedTuple):

@@ -1,26 +1,25 @@
 """From a source (a file, folder, glob, URL or hf:// path) to its files, in the same order on every machine."""
 
 import difflib
-import fnmatch
 import glob
 import os
 import re
 import sysconfig
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote, urlsplit
 
-from harness.errors import UserError
+from harness.errors import RunError, UserError
 from harness.settings import STDLIB
+from prepare.sources import RECORD_SUFFIXES, File, is_remote
+from prepare.sources.download import Downloader, Unreachable, hub
 
 EXPECTED = """A source holds text files, or records such as these, one a line in a .jsonl file:
   {"text": "..."}
   {"question": "...", "answer": "..."}                      (a chat; "system" and "thinking" are optional)
   {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}"""
-COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
-RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".jsonlines", ".csv", ".tsv", ".tab", ".parquet", ".pq"}
 PAPERWORK = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog)([._-].*)?|sources\.md|\w*(sums|checksums?)(\.txt)?"
     r"|.*\.(md5|sha\d+)|(dataset_infos?|dataset_dict|state|meta|metadata|manifest)\.(json|ya?ml)"
@@ -29,39 +28,15 @@ NOT_STDLIB = re.compile(  # other people's code, test suites, and generated tabl
     r"(site|dist)-packages|tests?|idlelib|encodings|pydoc_data|config-.*"
     r"|(_sysconfigdata.*|sitecustomize|entities|stringprep|this)\.py"
 )
-HUB_PATH = re.compile(r"hf://(?:(dataset|space|model)s/)?([\w.-]+/[\w.-]+)(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*))?")
 WILDCARD = re.compile(r"[*?[]")
-
-
-@dataclass(frozen=True)
-class File:
-    name: str  # a path or URL, as messages show it
-    size: int | None  # bytes as stored; None for a URL, which listing does not visit
-    stamp: str  # changes when the file does, as far as that shows without reading it
-    url: str | None = None  # where a remote file is fetched
-    named: bool = True  # the user named this very file, so it is never left out
-    paperwork: bool = False  # a README, licence or index that came with record files
-
-    @property
-    def basename(self) -> str:
-        """In lower case, without a compressor's suffix."""
-        path = unquote(urlsplit(self.url).path) if self.url else self.name
-        return COMPRESSED.sub("", Path(path).name.lower())
-
-    @property
-    def suffix(self) -> str:
-        return Path(self.basename).suffix
-
-
-def is_remote(source: str) -> bool:
-    return source.lower().startswith(("http://", "https://", "hf://"))
+LISTING = 330.0  # seconds that listing a hub path may take; the hub counts requests in five-minute windows
 
 
 def list_files(source: str | list[str]) -> list[File]:
     """The files of one source or several. One that comes up twice is listed once."""
     files: dict[str, File] = {}
     for name in [source] if isinstance(source, str) else source:
-        for file in mark_paperwork(files_of(name)):
+        for file in mark_paperwork(expand(name)):
             key = file.url or os.path.realpath(file.name)
             if key not in files or file.named:
                 files[key] = file
@@ -70,11 +45,11 @@ def list_files(source: str | list[str]) -> list[File]:
     return list(files.values())
 
 
-def files_of(source: str) -> list[File]:
+def expand(source: str) -> list[File]:
     if source == STDLIB:
         return stdlib_files()
     if source.lower().startswith("hf://"):
-        return hub_files(source)
+        return hub_files("hf" + source[2:].rstrip("/"))
     if is_remote(source):
         return [File(source, None, source, url=source)]
     if not source.strip() or re.match(r"\w{2,}://", source):
@@ -156,50 +131,34 @@ def stdlib_files() -> list[File]:
 
 
 def hub_files(source: str) -> list[File]:
-    from huggingface_hub import hf_hub_url
-
-    from prepare.download import Unreachable, hub_endpoint, hub_tree
-
-    if not (match := HUB_PATH.fullmatch("hf" + source[2:])):
+    if not re.match(r"hf://((dataset|space|model)s/)?+[\w.-]+/[\w.-]+", source):
         raise UserError(f"{source} names no repository.\nWrite it as hf://datasets/OWNER/NAME/PATH.")
-    kind, repo, revision = match[1] or "model", match[2], match[3] and unquote(match[3])
-    wanted = PurePosixPath(match[4] or "")
-    prefix = (match[0][: match.start(4)] if match[4] else match[0]).rstrip("/")
+    source, system = source.replace("hf://models/", "hf://"), hub()
 
-    def hub_file(path: PurePosixPath, size: int | None = None, stamp: str = "") -> File:
-        url = hf_hub_url(repo, str(path), repo_type=kind, revision=revision, endpoint=hub_endpoint())
-        return File(f"{prefix}/{path}", size, stamp or url, url, named=path == wanted)
+    def listing() -> list[File]:
+        path = system.resolve_path(source).unresolve()
+        found = system.glob(path, detail=True)
+        for name in [name for name, entry in found.items() if entry["type"] == "directory"]:
+            found |= system.find(name, detail=True)
+        names = [str(name) for name in sorted(map(PurePosixPath, found), key=by_name)]
+        files = [
+            File(f"hf://{name}", found[name]["size"], found[name]["blob_id"], f"hf://{name}", named=name == path)
+            for name in names
+            if found[name]["type"] == "file" and (name == path or not any(map(is_hidden, name.split("/"))))
+        ]
+        if not files:
+            near = not WILDCARD.search(path) and nearest(path, system.glob(f"{path.rpartition('/')[0]}/*"))
+            raise UserError(f"no files in {source}.\n" + (f"Did you mean hf://{near}?" if near else "Check the path."))
+        return files
 
-    # Only the folder that can hold matches is listed: some repositories have a million files.
-    folder = next(path for path in [wanted, *wanted.parents] if not WILDCARD.search(str(path)))
-    if folder == wanted and wanted.name:  # a file or a folder: its parent knows which
-        try:
-            siblings = hub_tree(source, kind, repo, revision, wanted.parent, recursive=False)
-        except Unreachable:
-            if not wanted.suffix:
-                raise
-            return [hub_file(wanted)]  # an earlier run may have kept a copy
-        if wanted not in siblings:
-            near = nearest(wanted.name, [path.name for path in siblings])
-            cure = f"Did you mean {prefix}/{wanted.with_name(near)}?" if near else "Check the path."
-            raise UserError(f"no file or folder {source}.\n{cure}")
-        if entry := siblings[wanted]:
-            return [hub_file(wanted, *entry)]
-    tree = hub_tree(source, kind, repo, revision, folder, recursive=True)
-    files = [
-        hub_file(path, *entry)
-        for path in sorted(tree, key=by_name)
-        if (entry := tree[path]) and matches(path.parts, wanted.parts) and not any(map(is_hidden, path.parts))
-    ]
-    if not files:
-        raise UserError(f"no files in {source}.\nCheck the path against the repository's list of files.")
-    return files
-
-
-def matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Whether a glob matches this path, or a folder above it."""
-    if not pattern:
-        return True
-    if pattern[0] == "**":
-        return any(matches(parts[skip:], pattern[1:]) for skip in range(len(parts) + 1))
-    return bool(parts) and fnmatch.fnmatchcase(parts[0], pattern[0]) and matches(parts[1:], pattern[1:])
+    with ThreadPool(1) as pool:  # the library's listing has no timeout, and this thread dies with the process
+        job = pool.apply_async(Downloader(None, LISTING).retry, (source, listing))
+        job.wait(LISTING)
+    if not job.ready():
+        raise RunError(f"the hub did not list {source} in {LISTING:.0f} s.\nTry again later, or name a narrower path.")
+    try:
+        return job.get()
+    except Unreachable:
+        if WILDCARD.search(source) or not PurePosixPath(source).suffix:
+            raise
+        return [File(source, None, source, source)]  # an earlier run may have kept a copy

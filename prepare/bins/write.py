@@ -18,12 +18,12 @@ from harness.errors import UserError, note, warn
 from harness.files import sync
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
-from prepare.packing import Block, Encoded, Encoder, batch_chars
-from prepare.pieces import Piece, batches
-from prepare.plan import Plan
+from prepare.bins.pack import Block, Encoded, Encoder, batch_chars
+from prepare.bins.pieces import Piece, batches
+from prepare.bins.preview import Plan
+from prepare.bins.split import SPLITS
+from prepare.bins.stream import start_stream
 from prepare.recipe import OURS, digest
-from prepare.split import SPLITS
-from prepare.stream import start_stream
 
 TOTALS = ("tokens", "documents", "chars", "bytes", "unknown")  # that meta.json gives for each split
 UNFINISHED = ".unfinished"  # in a folder whose files are being replaced

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from harness.tokenizer import fix_surrogates
-from prepare.formats import MAX_RECORD, TOO_LONG, Broken, parse_line
+from prepare.readers.formats import MAX_RECORD, TOO_LONG, Broken, parse_line
 
 Message = dict[str, str]  # role (system, user or assistant), content, and sometimes thinking
 

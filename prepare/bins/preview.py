@@ -11,12 +11,12 @@ from harness.settings import Config
 from harness.tokenizer import Tokenizer
 from harness.tokenizer.chat import plain_text
 from harness.tokenizer.vocabularies import DEFAULT, TRAINED, kind_of, make_tokenizer
-from prepare.documents import Reader
-from prepare.packing import Encoder
-from prepare.pieces import Piece, batches, read_pieces
+from prepare.bins.pack import Encoder
+from prepare.bins.pieces import Piece, batches, read_pieces
+from prepare.bins.split import Split, Survey
+from prepare.readers.documents import Reader
 from prepare.recipe import files_of, weighted_sources
 from prepare.sources import File
-from prepare.split import Split, Survey
 
 CHARS_PER_TOKEN = 64  # more than any tokenizer averages: max_tokens bounds the reading too
 SAMPLE = range(2**22, 2**26)  # characters that train a tokenizer: within these bounds, 2,000 for each entry
@@ -60,7 +60,7 @@ class Plan:
         return (part for piece in self.pieces() for side, part in self.split.sides(piece) if side == split)
 
     def rooms(self, fraction: float) -> dict[str, float]:
-        """The tokens that each split may take. Four hold a word between two markers."""
+        """The tokens that each split may take. Four hold a word between two special tokens."""
         if not self.max_tokens:
             return {"train": math.inf, "val": math.inf}
         val = max(4, round(self.max_tokens * fraction))

@@ -23,13 +23,13 @@ from harness.errors import RunError, UserError, note
 from harness.files import read_json, write_file, write_json
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
-from prepare.documents import Reader
-from prepare.packing import PADDING, Block, Encoder, batch_chars
-from prepare.pieces import Place, batches, read_pieces
-from prepare.plan import Plan, make_reader
+from prepare.bins.pack import PADDING, Block, Encoder, batch_chars
+from prepare.bins.pieces import Place, batches, read_pieces
+from prepare.bins.preview import Plan, make_reader
+from prepare.bins.split import Split
+from prepare.readers.documents import Reader
 from prepare.recipe import digest, files_of
 from prepare.sources import File
-from prepare.split import Split
 
 AHEAD = 3  # shards that are made before they are asked for
 LEASE = 3600  # seconds after its last step for which a run's shards are safe from other runs that share the folder
@@ -219,11 +219,7 @@ class Stream:
                 "Restore it, or start a new run on a new dataset."
             )
         reader = make_reader(files, self.cfg)
-        if any(file.url for file in files):
-            from prepare.download import Downloader
-
-            reader.downloader = Downloader(reader.cache_dir, reader.patience)
-            reader.downloader.reached = True  # it gave the first part, so silence now is an outage and not a typo
+        reader.downloader.reached = True  # it gave the first part, so silence now is an outage and not a typo
         return reader
 
     def work(self) -> None:

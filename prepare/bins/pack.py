@@ -1,4 +1,4 @@
-"""Pieces in, tokens out: running text with its markers, or chats packed whole into rows."""
+"""Pieces in, tokens out: running text with its special tokens, or chats packed whole into rows."""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -13,7 +13,7 @@ from harness.errors import UserError
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
 from harness.tokenizer.chat import Rendered, chat_format
-from prepare.pieces import Piece
+from prepare.bins.pieces import Piece
 
 LOSS, START, PADDING = 1, 2, 4  # the bits of a .mask byte: carries loss, starts a document, fills up a row
 
@@ -41,7 +41,7 @@ class Encoder:
 
     def __post_init__(self) -> None:
         bos, eos = self.tokenizer.bos_id, self.tokenizer.eos_id
-        self.opening = np.array([] if bos in (None, eos) else [bos], np.uint32)  # one marker between two is enough
+        self.opening = np.array([] if bos in (None, eos) else [bos], np.uint32)  # one between two texts is enough
         self.closing = np.array([] if eos is None else [eos], np.uint32)
 
     def encode(self, pieces: Sequence[Piece]) -> Block:
@@ -97,7 +97,7 @@ class Encoder:
             return "", []
 
     def admit_text(self, item: Encoded) -> Encoded:
-        """The piece, or as many of its characters as fit before the closing marker."""
+        """The piece, or as many of its characters as fit before the end token."""
         piece = item.piece
         if len(item.ids) + len(self.closing) * (not piece.last) <= self.room:
             return item

@@ -6,18 +6,26 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from harness.encoding import Unusable, check_encoding
 from harness.errors import UserError, note
-from prepare.contents import Contents
-from prepare.formats import Broken, Row
-from prepare.records import Empty, Message, NoField, field_names, lower_keys, read_record, unwrap, wanted_columns
-from prepare.sources import File, list_files
-from prepare.text import pieces
-
-if TYPE_CHECKING:
-    from prepare.download import Downloader
+from prepare.readers.contents import Contents
+from prepare.readers.formats import Broken, Row
+from prepare.readers.records import (
+    Empty,
+    Message,
+    NoField,
+    field_names,
+    lower_keys,
+    read_record,
+    unwrap,
+    wanted_columns,
+)
+from prepare.readers.text import pieces
+from prepare.sources import File
+from prepare.sources.download import Downloader
+from prepare.sources.find import list_files
 
 SEARCH = 1000  # a file whose first records all lack a usable field is taken to have none
 MAX_NOTES = 20  # about single files; the counts in `left_out` go on
@@ -53,7 +61,7 @@ class Reader:
         self.left_out: Counter[str] = Counter()  # by reason, in the latest pass
         self.sizes = {file: file.size for file in files if file.size is not None}
         self.told: set[str] = set()
-        self.downloader: Downloader | None = None
+        self.downloader = Downloader(cache_dir, patience)
 
     def tell(self, message: str) -> None:
         if message not in self.told and len(self.told) <= MAX_NOTES:
@@ -66,9 +74,6 @@ class Reader:
                 return Path(file.name).open("rb")
             except OSError as error:
                 raise UserError(f"cannot read {file.name}: {error.strerror}.\nCheck the file's permissions.") from None
-        from prepare.download import Downloader
-
-        self.downloader = self.downloader or Downloader(self.cache_dir, self.patience)
         stream, size = self.downloader.open(file)
         if size is not None:
             self.sizes[file] = size
@@ -153,7 +158,7 @@ class Reader:
                             raise self.no_field(contents.file, list(fields)) from None
                 except Broken as broken:
                     if self.on_bad_record != "skip":
-                        cure = "Mend the record, or pass --on_bad_record=skip."
+                        cure = "Fix the record, or pass --on_bad_record=skip."
                         raise UserError(f"{contents.where(number)}: {broken.cause}.\n{cure}") from None
                     left_out["broken records"] += 1
                 else:
@@ -209,7 +214,7 @@ def read_records(
                 for number, value in rows:
                     for record in value if isinstance(value, list) else [value]:
                         if isinstance(record, Broken):
-                            raise UserError(f"{contents.where(number)}: {record.cause}.\nMend the record.")
+                            raise UserError(f"{contents.where(number)}: {record.cause}.\nFix the record.")
                         yield contents.where(number), lower_keys(record) if isinstance(record, dict) else {}
         except Unusable as error:
             if file.named:

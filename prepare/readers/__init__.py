@@ -1,0 +1,1 @@
+"""From the bytes of a file to its records, and from those to documents."""

@@ -1,0 +1,38 @@
+"""The files of a source, wherever they lie: find.py lists them, and download.py opens the remote ones."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from harness import compat
+
+COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
+RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".jsonlines", ".csv", ".tsv", ".tab", ".parquet", ".pq"}
+
+
+@dataclass(frozen=True)
+class File:
+    name: str  # a path or URL, as messages show it
+    size: int | None  # bytes as stored; None for a URL, which listing does not visit
+    stamp: str  # changes when the file does, as far as that shows without reading it
+    url: str | None = None  # where a remote file is fetched
+    named: bool = True  # the user named this very file, so it is never left out
+    paperwork: bool = False  # a README, licence or index that came with record files
+
+    @property
+    def basename(self) -> str:
+        """In lower case, without a compressor's suffix."""
+        path = unquote(urlsplit(self.url).path) if self.url else self.name
+        return COMPRESSED.sub("", Path(path).name.lower())
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.basename).suffix
+
+
+def is_remote(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://", "hf://"))
+
+
+compat.keep_old_names(globals())
