@@ -8,4 +8,4 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 class Hook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version != "editable":
-            build_data["force_include"]["tools/packaging/nanomill.py"] = "nanomill/__init__.py"
+            build_data["force_include"]["tools/packaging/nanomill.py"] = "__init__.py"  # `sources` adds nanomill/
