@@ -28,9 +28,7 @@ test-slow: .venv/installed-dev
 # Installs nothing, so that it needs no network: it uses .venv if there is one, which needs `pip install -e ".[dev]"`.
 gpu-check: READY := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
-	@$(READY) -c "from harness import devices, errors; errors.run_command(lambda: devices.pick_device('$(DEVICE)'))"
-	NANOMILL_DEVICE=$(DEVICE) $(READY) -m pytest -m gpu -n $(if $(filter cuda%,$(DEVICE)),4,2) tests/test_gpu.py
-	$(READY) -m tools.bench fineweb qwen --device=$(DEVICE) --uncompiled $(if $(filter cuda%,$(DEVICE)),,--toy)
+	$(READY) -m tools.bench --check --device=$(DEVICE)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

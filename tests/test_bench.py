@@ -6,16 +6,19 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import finish, start, write_corpus
+import torch
+from helpers import finish, flags, start, write_corpus
 from hf_models import write_model
 
-from harness.errors import UserError
+import train
+from harness.errors import RunError, UserError
 from tools import bench
-from tools.bench_turns import Job, JobFailed, take_turns
+from tools.bench import cases
+from tools.bench.workers import Job, JobFailed, Turns, our_run, take_turns
 
-CONTENDER = """
+WORKER = """
 import sys
-from tools.bench_turns import serve
+from tools.bench.workers import serve
 
 def count(turns, name, steps, fail=False):
     print("chatter, which must not be taken for a result")
@@ -50,24 +53,24 @@ model = Uniform()
 
 
 @pytest.fixture
-def contender(workspace, monkeypatch):
-    Path("contender.py").write_text(CONTENDER)
+def worker(workspace, monkeypatch):
+    Path("worker.py").write_text(WORKER)
     monkeypatch.setenv("PYTHONPATH", str(workspace))
-    return lambda **arguments: Job("contender", "count", arguments)
+    return lambda **arguments: Job("worker", "count", arguments)
 
 
-def test_contenders_work_strictly_in_turns(contender):
-    results = take_turns({"a": contender(name="a", steps=4), "b": contender(name="b", steps=2)})
+def test_workers_work_strictly_in_turns(worker):
+    results = take_turns({"a": worker(name="a", steps=4), "b": worker(name="b", steps=2)})
     assert Path("order.txt").read_text() == "abababaa"
     assert [len(result["seconds"]) for result in results.values()] == [4, 2]
 
 
-def test_a_contender_that_fails_is_named_with_its_last_words(contender):
+def test_a_worker_that_fails_is_named_with_its_last_words(worker):
     with pytest.raises(JobFailed, match=r"(?s)b ended with status 1.*out of flour"):
-        take_turns({"a": contender(name="a", steps=9), "b": contender(name="b", steps=1, fail=True)})
+        take_turns({"a": worker(name="a", steps=9), "b": worker(name="b", steps=1, fail=True)})
 
 
-@pytest.mark.parametrize(("word", "cause"), [("smolm", "unknown contest"), ("--nanogpt=.", "not a checkout")])
+@pytest.mark.parametrize(("word", "cause"), [("smolm", "unknown case"), ("--nanogpt=.", "not a checkout")])
 def test_a_mistake_is_refused_before_anything_runs(workspace, monkeypatch, word, cause):
     monkeypatch.setattr(sys, "argv", ["bench", word])
     with pytest.raises(UserError, match=cause):
@@ -75,15 +78,71 @@ def test_a_mistake_is_refused_before_anything_runs(workspace, monkeypatch, word,
     assert not Path("out").exists()
 
 
+def measure(monkeypatch, case, answer):
+    """A case's rows, had its workers answered so."""
+    monkeypatch.setattr(cases, "take_turns", lambda jobs: {name: answer(name) for name in jobs})
+    folders = {"scratch": Path.cwd(), "nanogpt": Path("peer"), "source": "corpus.txt", "model": "base"}
+    setup = cases.Bench(torch.device("cpu"), torch.float32, 1e9, 1e9, **folders, compiled=False, toy=True)
+    return list(cases.CASES[case][1](setup))
+
+
+def test_a_racer_gets_a_ratio_only_if_it_reaches_nanogpts_loss(workspace, monkeypatch):
+    def answer(name):
+        loss, seconds = {"nanoGPT": (1.9, 60), "speedrun-1": (1.8, 2), "speedrun_adamw-1": (1.9, 20)}.get(name, (2, 1))
+        return {"val_loss": loss, "train_s": seconds, "process_s": 99, "tokens": 1000}
+
+    assert [row.get("speed_ratio") for row in measure(monkeypatch, "race", answer)] == [None, 30, None, 3, None]
+
+
+def test_ratios_are_of_median_steps_and_only_between_equal_models(workspace, monkeypatch):
+    results = {
+        "transformers": {"seconds": [4, 90, 3], "memory_gb": 0.8, "params": 5000},
+        "nanomill": {"seconds": [0.1, 2, 3], "memory_gb": 0.2, "params": 5000},
+    }
+    theirs, mine = measure(monkeypatch, "smollm", results.get)
+    assert (theirs["tokens_per_s"], mine["speed_ratio"], mine["memory_ratio"]) == (2 * 64 / 4, 2, 0.25)
+    results["nanomill"]["params"] = 4000
+    with pytest.raises(RunError, match="the two models differ"):
+        measure(monkeypatch, "smollm", results.get)
+
+
+class Clock(Turns):
+    """One that moves only when a test says so."""
+
+    def __init__(self):
+        self.now = self.woke = self.rests = 0
+
+    def clock(self):
+        return self.now
+
+    def rest(self):
+        self.rests += 1
+
+
+def test_the_time_of_our_loop_leaves_out_its_first_step_and_its_evaluations(workspace, monkeypatch):
+    def costing(function, seconds):
+        def call(*args, **keywords):
+            clock.now += seconds
+            return function(*args, **keywords)
+
+        return call
+
+    clock = Clock()
+    monkeypatch.setattr(train, "evaluate", costing(train.evaluate, 100))
+    monkeypatch.setattr(train, "clip_gradients", costing(train.clip_gradients, 1))
+    assert our_run(clock, flags(max_iters=7, eval_interval=3), every_step=True)["loop_s"] == 6
+    assert clock.rests == 7
+
+
 def run_bench(*args, status=0):
-    output = finish(start(*args, "--toy", "--device=cpu", script="tools/bench.py"), status)
+    output = finish(start(*args, "--toy", "--device=cpu", script="tools/bench/__main__.py"), status)
     assert Path("out/bench/chart.png").read_bytes().startswith(b"\x89PNG")
-    contests = json.loads(Path("out/bench/results.json").read_text())["contests"]
-    return output, {name: contest["rows"] for name, contest in contests.items()}
+    measured = json.loads(Path("out/bench/results.json").read_text())["contests"]
+    return output, {name: case["rows"] for name, case in measured.items()}
 
 
 @pytest.mark.slow
-def test_every_contest_reports_ratios_of_what_it_measured(workspace):
+def test_every_case_runs_beside_its_peer(workspace):
     write_model(workspace / "base", "qwen3")
     write_corpus(workspace / "corpus.txt", sentences=1000)
     Path("peer/config").mkdir(parents=True)
@@ -95,15 +154,9 @@ def test_every_contest_reports_ratios_of_what_it_measured(workspace):
     theirs, *racers = rows["race"]
     assert theirs["loss"] == pytest.approx(math.log(len(set(Path("corpus.txt").read_text(encoding="utf-8")))))
     assert any("speed_ratio" in row for row in racers)
-    for row in racers:
-        assert 0 < row["train_s"] < row["process_s"]
-        assert row.get("speed_ratio") == (theirs["train_s"] / row["train_s"] if row["loss"] <= theirs["loss"] else None)
-    for name in ("smollm", "softcap", "generate"):
-        theirs, mine = rows[name][:2]
-        assert mine["speed_ratio"] == mine["tokens_per_s"] / theirs["tokens_per_s"]
-        assert f"{mine['speed_ratio']:.2f}x" in output
-    bare, whole = rows["overhead"]
-    assert whole["overhead"] == 1 - bare["train_s"] / whole["train_s"]
+    assert all(0 < row["train_s"] < row["process_s"] for row in racers)
+    assert all(f"{rows[name][1]['speed_ratio']:.2f}x" in output for name in ("smollm", "softcap", "generate"))
+    assert f"{rows['overhead'][1]['overhead']:.1%}" in output
 
 
 @pytest.mark.slow
@@ -113,6 +166,6 @@ def test_both_sides_are_measured_compiled_too(workspace):
 
 
 @pytest.mark.slow
-def test_a_contest_that_cannot_run_fails_the_benchmark_but_not_the_others(workspace):
+def test_a_case_that_cannot_run_fails_the_benchmark_but_not_the_others(workspace):
     output, rows = run_bench("race", "smollm", "--source=missing.txt", "--uncompiled", status=2)
     assert "missing.txt" in output and not rows["race"] and len(rows["smollm"]) == 2

@@ -1,4 +1,4 @@
-"""What only a real device can show. `make gpu-check` runs this on a card; CI runs it with NANOMILL_DEVICE=cpu."""
+"""What only a real device can show. `python -m tools.bench --check` runs this on a GPU, and in CI on a CPU."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import assert_same_run, events, finish, flags, losses, random_model, start
 from test_model import random_ids
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import devices, parallel
 from harness.runs import checkpoints
@@ -24,7 +25,7 @@ DEVICE = os.environ.get("NANOMILL_DEVICE", "cuda")
 @pytest.fixture
 def device():
     torch.compiler.reset()
-    yield devices.pick_device(DEVICE)  # a missing card is an error, so the check cannot pass by skipping
+    yield devices.pick_device(DEVICE)  # a missing GPU is an error, so the check cannot pass by skipping
     torch.set_float32_matmul_precision("highest")
 
 
@@ -43,9 +44,20 @@ def test_attention_takes_a_fused_kernel(device, arch, n_kv_head):
     dtype = devices.pick_dtype(None, device)
     with devices.autocast(device, dtype):
         used = {name for name in operators(lambda: model(ids, ids)) if name.startswith("aten::_scaled_dot_product")}
-    flash = dtype == torch.bfloat16 and not model.config.window  # it takes no mask, and needs a card that has bf16
+    flash = dtype == torch.bfloat16 and not model.config.window  # it takes no mask, and needs a GPU that has bf16
     allowed = ["flash", "cudnn"] + ["efficient"] * (not flash)  # cuDNN's kernel is its own flash attention
     assert used and all(any(kind in name for kind in allowed) for name in used), used
+
+
+class RefusingToWait(TorchDispatchMode):
+    """Fails at any operator whose result, or its shape, torch marks as depending on a tensor's values."""
+
+    def __torch_dispatch__(self, operator, types, args=(), keywords=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
+        if operator is torch.ops.aten.index.Tensor:
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        assert not waits, f"{operator} waits for the device"
+        return operator(*args, **keywords or {})
 
 
 @pytest.mark.parametrize("arch", PRESETS)
@@ -57,11 +69,15 @@ def test_the_passes_and_clipping_never_wait_for_the_device(device, arch):
         with devices.autocast(device, dtype):
             loss = model(ids, ids)
         loss.backward()
-        clip_gradients(optimizer, 1.0, scale=1 / ids.sum())
+        return clip_gradients(optimizer, 1.0, scale=1 / ids.sum())
 
-    used = operators(step)
-    assert "aten::mm" in used and not used & {"aten::nonzero", "aten::masked_select"}
-    if device.type == "cuda":
+    step()  # the first may wait
+    with RefusingToWait():
+        grad_norm = step()
+        for wait in (grad_norm.item, lambda: ids[ids > 0]):
+            with pytest.raises(AssertionError, match="waits for the device"):
+                wait()
+    if device.type == "cuda":  # which also sees copies, and the optimizer
         torch.cuda.set_sync_debug_mode("error")
         try:
             step()

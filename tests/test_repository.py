@@ -35,7 +35,7 @@ def test_imports_point_one_way_and_the_root_has_five_files():
             modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
             imported = {module.split(".")[0] for module in modules}
             assert imported & MAY_IMPORT.keys() <= allowed | {name}, path
-            assert "transformers" not in imported or path.stem.startswith("bench"), path
+            assert "transformers" not in imported or path.parent.name == "bench", path
 
 
 def test_a_mistake_exits_2_without_a_traceback(workspace):

@@ -21,8 +21,9 @@ from harness.run import Run
 from harness.settings import Config
 from model import load_model
 from sample import generate
-from tools import sweep, sweep_cell
-from tools.sweep_report import draw_heatmap, format_table, ranked, width
+from tools import sweep
+from tools.sweep import cell as sweep_cell
+from tools.sweep.report import draw_heatmap, format_table, ranked, width
 
 TINY = {
     "corpora": "corpus.txt", "schemes": "char,byte", "out_dir": "grid", "device": "cpu", "compile": False,
@@ -71,10 +72,10 @@ def test_every_scheme_is_scored_on_all_the_same_characters():
         model, tokenizer = load_model(saved), saved.tokenizer()
         ids = torch.tensor([tokenizer.bos_id, *tokenizer.encode(held), tokenizer.eos_id])
         windows = [ids[None, start : start + 17] for start in range(0, len(ids) - 1, 16)]
-        nats = sum(model(window[:, :-1], window[:, 1:]).item() for window in windows)
-        assert cell["val_loss"] == pytest.approx(nats / (len(ids) - 1), rel=1e-5)
-        assert cell["bits_per_char"] == pytest.approx(nats / math.log(2) / len(held), rel=1e-5)
-        assert cell["bpb"] == pytest.approx(nats / math.log(2) / len(held.encode()), rel=1e-5)
+        loss_sum = sum(model(window[:, :-1], window[:, 1:]).item() for window in windows)
+        assert cell["val_loss"] == pytest.approx(loss_sum / (len(ids) - 1), rel=1e-5)
+        assert cell["bits_per_char"] == pytest.approx(loss_sum / math.log(2) / len(held), rel=1e-5)
+        assert cell["bpb"] == pytest.approx(loss_sum / math.log(2) / len(held.encode()), rel=1e-5)
         assert (cell["tokens_per_char"], cell["vocab_size"]) == ((len(ids) - 2) / len(held), tokenizer.vocab_size)
     assert [cell["rank"] for cell in sorted(cells.values(), key=lambda cell: cell["bits_per_char"])] == [1, 2, 3]
 

@@ -37,7 +37,7 @@ Encode = Callable[[str, str], Answer]
 
 def text_in(row: dict[str, Any], key: str) -> str:
     if not isinstance(text := row.get(key), str):
-        raise UserError(f"{key} is missing or is not text; the row has {', '.join(row) or 'nothing'}.\nMend the row.")
+        raise UserError(f"{key} is missing or is not text; the row has {', '.join(row) or 'nothing'}.\nFix the row.")
     return text
 
 
@@ -48,7 +48,7 @@ def read_continuation(row: dict[str, Any], encode: Encode) -> Answer:
 def read_question(row: dict[str, Any], encode: Encode) -> tuple[list[Answer], int]:
     choices, gold = row.get("choices"), row.get("gold")
     if not isinstance(choices, list) or not choices or not all(isinstance(choice, str) for choice in choices):
-        raise UserError("choices is missing or is not a list of texts.\nMend the row.")
+        raise UserError("choices is missing or is not a list of texts.\nFix the row.")
     if str(gold) not in map(str, range(len(choices))):
         raise UserError(f"gold is {json.dumps(gold, default=str)}.\nIt must be from 0 to {len(choices) - 1}.")
     return [encode(text_in(row, "query"), choice) for choice in choices], int(str(gold))

@@ -33,6 +33,12 @@ MODULES = {
     # (end of preparing)
     #
     # Tools.
+    "tools.bench_contests": "tools.bench.cases",
+    "tools.bench_report": "tools.bench.report",
+    "tools.bench_steps": "tools.bench.workers",
+    "tools.bench_turns": "tools.bench.workers",
+    "tools.sweep_cell": "tools.sweep.cell",
+    "tools.sweep_report": "tools.sweep.report",
     #
     # (end of tools)
 }

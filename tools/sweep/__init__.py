@@ -24,7 +24,7 @@ from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock, Timeout
 
-from harness.errors import RunError, UserError, explain, note, run_command
+from harness.errors import RunError, UserError, explain, note
 from harness.files import read_json, write_file
 from harness.settings import Config
 from harness.settings.cli import (
@@ -38,8 +38,8 @@ from harness.settings.cli import (
     suggest,
 )
 from prepare.sources import is_remote
-from tools.sweep_cell import FORMAT, RECORD, SHARED, Cell, held_out, values
-from tools.sweep_report import draw_heatmap, format_table, ranked
+from tools.sweep.cell import FORMAT, RECORD, SHARED, Cell, held_out, values
+from tools.sweep.report import draw_heatmap, format_table, ranked
 
 QUICK = {"max_iters": 200, "max_chars": 400_000}
 RESULTS, HEATMAP = "results.json", "heatmap.png"
@@ -208,8 +208,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         note(f"{RESULTS} and {HEATMAP} are in {cfg.out_dir}")
     if failures:
         error = UserError if set(failures.values()) == {2} else RunError
-        raise error(f"no new result for {', '.join(failures)}.\nMend the causes above, and run the sweep again.")
-
-
-if __name__ == "__main__":
-    run_command(main)
+        raise error(f"no new result for {', '.join(failures)}.\nFix the causes above, and run the sweep again.")

@@ -1,11 +1,13 @@
-"""What the benchmark shows: the machine and its limits, a table for each contest, and a chart."""
+"""What the benchmark shows: the machine and its limits, a table for each case, and a chart."""
 
 import io
 import platform
+import re
 import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,7 @@ COLUMNS = {
 
 
 def hardware(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """The machine, with its limits as measured now. A card's published peak is used where known, as MFU has it."""
+    """The machine, with its limits as measured now. A GPU's published peak is used where known, as MFU has it."""
 
     def fastest(work: Callable[[], torch.Tensor]) -> float:
         times: list[float] = []
@@ -42,12 +44,14 @@ def hardware(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     square, long = torch.rand(size, size, dtype=dtype, device=device), torch.ones(2**27, device=device)
     product = torch.empty_like(square)
     measured = 2 * size**3 / fastest(lambda: torch.mm(square, square, out=product))
-    facts = provenance()
+    facts, info = provenance(), Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    processor = names[0] if names else platform.processor() or platform.machine()
     with suppress(PackageNotFoundError):
         facts["versions"]["transformers"] = version("transformers")
     facts |= {
         "device": devices.device_name(device),
-        "processor": f"{processor()} ({torch.backends.cpu.get_cpu_capability()})",
+        "processor": f"{processor} ({torch.backends.cpu.get_cpu_capability()})",
         "system": platform.platform(terse=True),
         "dtype": str(dtype).removeprefix("torch."),
         "measured_flops": measured,
@@ -56,14 +60,8 @@ def hardware(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     }
     if device.type == "cuda":
         square = long = product = torch.empty(0)
-        torch.cuda.empty_cache()  # the contenders need the room
+        torch.cuda.empty_cache()  # the workers need the room
     return facts
-
-
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
-    return lines[0].partition(":")[2].strip() if lines else platform.processor() or platform.machine()
 
 
 def describe(facts: dict[str, Any]) -> str:
@@ -86,28 +84,27 @@ def table(contest: dict[str, Any]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     text = ["  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in lines]
     failed = ["  failed"] * ("error" in contest)
-    return "\n".join([f"{contest['title']} (target: {contest['target']})", *filter(None, text), *failed])
+    return "\n".join([contest["title"], *filter(None, text), *failed])
 
 
 def chart(results: dict[str, Any], to: Path) -> None:
-    """The race as loss against time, and the other contests as bars of their ratios."""
+    """The race as loss against time, and the other cases as bars of their ratios."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator
 
-    contests = results["contests"].values()
-    racers = [row for contest in contests for row in contest["rows"] if "loss" in row]
-    pairs = [(contest["title"], row) for contest in contests for row in contest["rows"] if "loss" not in row]
-    pairs = [(title, row) for title, row in pairs if "speed_ratio" in row or "overhead" in row]
+    rows = [(case["title"], row) for case in results["contests"].values() for row in case["rows"]]
+    racers = [row for _, row in rows if "loss" in row]
+    pairs = [(title, row) for title, row in rows if "loss" not in row and row.keys() & {"speed_ratio", "overhead"}]
     figure = Figure(figsize=(12 if racers and pairs else 7, 4.6), layout="constrained")
     panels = list(figure.subplots(1, max(1, bool(racers) + bool(pairs)), squeeze=False)[0])
     for panel in panels:
         panel.spines[["top", "right"]].set_visible(False)
     if racers:
         panel = panels.pop(0)
-        for row, marker in zip(racers, "Xos^D"[-len(racers) :], strict=True):
+        for row, shape in zip(racers, cycle("Xos^Dv")):
             label = f"{row['name']}: {row['loss']:.3f} in {row['train_s']:.1f} s"
             colour = "C0" if row["name"].startswith("nanomill") else "0.35"
-            panel.plot(row["train_s"], row["loss"], marker, color=colour, markersize=9, label=label)
+            panel.plot(row["train_s"], row["loss"], shape, color=colour, markersize=9, label=label)
         panel.set(xscale="log", xlabel="training time (s)", ylabel="validation loss (nats a character)")
         panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         panel.xaxis.set_major_formatter("{x:g}")

@@ -1,10 +1,11 @@
-"""The benchmark's contests. Each runs nanomill and a peer in turns, and yields a row for each of them."""
+"""The benchmark's cases. Each runs nanomill and a peer in turns, and yields a row for each of them."""
 
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -23,11 +24,19 @@ from harness.settings.cli import BUNDLED, parse_args
 from harness.settings.defaults import micro_batches
 from model import Transformer, empty_model, model_config
 from prepare import open_corpus
-from tools.bench_turns import Job, Result, take_turns
+from tools.bench import workers
+from tools.bench.workers import Job, Result, take_turns
 
 Row = dict[str, Any]
 PROMPT = "The miller looked at the river, and"
 TOY = "--n_layer=1 --n_embd=32 --n_head=2 --n_kv_head=2 --block_size=64 --batch_size=2 --gradient_accumulation_steps=1"
+ADAMW = "--optimizer=adamw --learning_rate=1e-4 --batch_size=1 --tie_embeddings"
+SMOLLM = f"{ADAMW} --arch=llama --n_layer=30 --n_embd=576 --n_hidden=1536 --n_head=9 --n_kv_head=3 --block_size=1024"
+SMOLLM += " --tokenizer=bpe49152"
+QWEN = f"{ADAMW} --arch=qwen3 --tokenizer=bpe151936"
+SOFTCAP = f"{QWEN} --n_layer=4 --n_embd=256 --n_hidden=768 --n_head=4 --n_kv_head=2 --block_size=2048 --softcap=30"
+QWEN += " --n_layer=28 --n_embd=2048 --n_hidden=6144 --n_head=16 --n_kv_head=8 --block_size=8192"
+QWEN += " --gradient_accumulation_steps=4 --activation_checkpointing"
 RACERS = {  # a bundled config, and its seeds
     "nanomill, any shape": ("speedrun", (1, 2, 3)),
     "nanomill, nanoGPT's shape": ("shakespeare_char", (1, 2, 3)),
@@ -38,7 +47,7 @@ RACERS = {  # a bundled config, and its seeds
 
 @dataclass
 class Bench:
-    """What the contests share."""
+    """What the cases share."""
 
     device: torch.device
     dtype: torch.dtype
@@ -63,14 +72,14 @@ class Bench:
         return [*flags, *folders, f"--device={self.device}", *toy]
 
 
-def ours(function: str, **arguments: Any) -> Job:
-    return Job("tools.bench_ours", function, arguments)
+def ours(function: Callable[..., Result], **arguments: Any) -> Job:
+    return Job(workers.__file__, function.__name__, arguments)
 
 
-def peer(function: str, **arguments: Any) -> Job:
+def peer(function: Callable[..., Result], **arguments: Any) -> Job:
     """A peer gets the user's environment, without the defaults that importing nanomill adds."""
     env = {key: value for key, value in os.environ.items() if key not in harness.ADDED_TO_ENVIRONMENT}
-    return Job("tools.bench_peers", function, arguments, env)
+    return Job(workers.__file__, function.__name__, arguments, env)
 
 
 def race(bench: Bench) -> Iterator[Row]:
@@ -81,17 +90,16 @@ def race(bench: Bench) -> Iterator[Row]:
         for config, seeds in RACERS.values()
         for seed in seeds[: 1 if bench.toy else None]
     }
-    jobs = {name: ours("whole_run", args=args) for name, args in runs.items()}
+    jobs = {name: ours(workers.our_run, args=args) for name, args in runs.items()}
     dataset = bench.scratch / "nanogpt"
     vocab_size = write_for_nanogpt(parse_args(runs["speedrun-1"]), dataset)  # which also prepares ours, untimed
     if bench.nanogpt:
         length = 4 if bench.toy else 2000
-        jobs["nanoGPT"] = peer("nanogpt", checkout=str(bench.nanogpt), dataset=str(dataset), length=length)
+        jobs["nanoGPT"] = peer(workers.nanogpt, checkout=str(bench.nanogpt), dataset=str(dataset), length=length)
     results = bench.run(jobs)
 
     def row(name: str, cfg: Config, seeds: list[Result]) -> Row:
-        seconds = median(result["train_s"] + result.get("compile_s", 0) for result in seeds)
-        tokens = seeds[0]["steps"] * cfg.batch_size * (cfg.block_size or 0)
+        seconds, tokens = median(result["train_s"] for result in seeds), seeds[0]["tokens"]
         return {
             "name": name,
             "loss": median(result["val_loss"] for result in seeds),
@@ -103,9 +111,9 @@ def race(bench: Bench) -> Iterator[Row]:
 
     theirs = None
     if bench.nanogpt:
-        yield (theirs := row("nanoGPT", Config(arch="gpt2", block_size=64, batch_size=12), [results["nanoGPT"]]))
+        yield (theirs := row("nanoGPT", Config(arch="gpt2", block_size=64), [results["nanoGPT"]]))
     else:
-        note("no ratios in this contest without --nanogpt=PATH, a checkout of karpathy/nanoGPT")
+        note("no ratios in this case without --nanogpt=PATH, a checkout of karpathy/nanoGPT")
     for name, (config, _) in RACERS.items():
         seeds = [results[run] for run in runs if run.startswith(f"{config}-")]
         mine = row(name, parse_args(runs[f"{config}-1"]), seeds)
@@ -115,7 +123,7 @@ def race(bench: Bench) -> Iterator[Row]:
 
 
 def write_for_nanogpt(cfg: Config, folder: Path) -> int:
-    """Our very splits in nanoGPT's format, without our markers, as its own script writes them. Returns the size."""
+    """Our very splits in nanoGPT's format, without special tokens, as its own script writes them. Returns the size."""
     with closing(open_corpus(cfg)) as corpus:
         train, val = (bin.read(0, bin.tokens) for bin in (corpus.parts[0].train[0], corpus.parts[0].val[0]))
         train, val = (ids[corpus.tokenizer.token_bytes()[ids] > 0] for ids in (train, val))
@@ -150,16 +158,16 @@ def training(bench: Bench, flags: str) -> Iterator[Row]:
     planned = planner.memory(cfg, 1)["total"]
     needed = planned + 12 * np.prod(work["shape"][1:]) * model.config.vocab_size  # the peer holds its logits thrice
     if needed > (devices.memory_bytes(bench.device) or needed):
-        warn(f"skipped: this contest needs about {needed / GB:.0f} GB, which is more than {bench.device} has")
+        warn(f"skipped: this case needs about {needed / GB:.0f} GB, which is more than {bench.device} has")
         return
-    planned_gb = (planned - RUNTIME["cuda"] * (bench.device.type == "cuda")) / GB  # on a card, only tensors are counted
+    planned_gb = (planned - RUNTIME["cuda"] * (bench.device.type == "cuda")) / GB  # on a GPU, only tensors are counted
     pairs = [(parallel.should_compile(None, bench.device, 0), False), *[(True, True)] * bench.compiled]
     for compile_ours, compile_theirs in pairs:
         names = ["transformers" + ", compiled" * compile_theirs, "nanomill" + ", compiled" * compile_ours]
         like_ours = {"config": config, "softcap": model.softcap, "recompute": cfg.activation_checkpointing}
         jobs = (
-            peer("steps", compiled=compile_theirs, **like_ours, **work),
-            ours("steps", args=args, compiled=compile_ours, **work),
+            peer(workers.their_steps, compiled=compile_theirs, **like_ours, **work),
+            ours(workers.our_steps, args=args, compiled=compile_ours, **work),
         )
         results = bench.run(dict(zip(names, jobs, strict=True)))
         sizes = [result["params"] for result in results.values()]
@@ -168,7 +176,6 @@ def training(bench: Bench, flags: str) -> Iterator[Row]:
             raise RunError(f"the two models differ: they have {sizes[0]:,} and {sizes[1]:,} parameters")
         theirs, mine = (
             speed_row(name, result, int(np.prod(work["shape"])), flops(model) / bench.peak_flops)
-            | {"memory_gb": result["memory_gb"]}
             for name, result in results.items()
         )
         yield theirs
@@ -183,24 +190,21 @@ def training(bench: Bench, flags: str) -> Iterator[Row]:
 
 def speed_row(name: str, result: Result, tokens: int, least_s_per_token: float) -> Row:
     speed = tokens / median(result["seconds"])
-    return {
-        "name": name,
-        "tokens_per_s": speed,
-        "share_of_peak": speed * least_s_per_token,
-        "seconds": result["seconds"],
-    }
+    row = {"name": name, "tokens_per_s": speed, "share_of_peak": speed * least_s_per_token}
+    return row | {key: result[key] for key in ("seconds", "memory_gb") if key in result}
 
 
 def generation(bench: Bench) -> Iterator[Row]:
     """Greedy decoding in fp32, which reads every weight for each token: the peak is that of memory."""
     prompt, tokens = find_model(bench.model).tokenizer().encode_prompt(PROMPT), 8 if bench.toy else 200
-    work = {"name": bench.model, "prompt": prompt, "tokens": tokens, "device": str(bench.device)}
+    work = {"name": bench.model, "tokens": tokens, "device": str(bench.device)}
     for count, repeats in [(1, 4), (4, 2)]:
         names = [f"{name}, {count} samples" if count > 1 else name for name in ("transformers", "nanomill")]
-        jobs = (side("generation", count=count, repeats=repeats, **work) for side in (peer, ours))
+        work |= {"prompts": [prompt] * count, "repeats": repeats}
+        jobs = peer(workers.their_generation, **work), ours(workers.our_generation, **work)
         theirs, mine = bench.run(dict(zip(names, jobs, strict=True))).values()
         if mine["tokens"] != theirs["tokens"]:
-            raise RunError(f"nanomill drew {mine['tokens']}, and transformers {theirs['tokens']}")
+            raise RunError(f"nanomill sampled {mine['tokens']}, and transformers {theirs['tokens']}")
         least = 4 * mine["params"] / bench.peak_bytes_per_s / count
         yield (first := speed_row(names[0], theirs, count * tokens, least))
         second = speed_row(names[1], mine, count * tokens, least)
@@ -213,11 +217,23 @@ def overhead(bench: Bench) -> Iterator[Row]:
     args = [*bench.flags("defaults", "--max_chars=2000000", "--compile=False"), f"--max_iters={steps + 1}"]
     model, work = step_work(bench, parse_args(args), steps)
     jobs = {
-        "bare": ours("steps", args=args, compiled=False, **work),
-        "whole": ours("whole_run", args=args, every_step=True),
+        "bare": ours(workers.our_steps, args=args, compiled=False, **work),
+        "whole": ours(workers.our_run, args=[*args, "--log_interval=1"], every_step=True),
     }
     results = bench.run(jobs)
-    bare, whole = (sum(result["seconds"][-steps:]) for result in results.values())  # neither's first step
+    bare, whole = sum(results["bare"]["seconds"]), results["whole"]["loop_s"]  # neither's first step
     least = steps * np.prod(work["shape"]) * flops(model) / bench.peak_flops
     yield {"name": "the bare model and optimizer", "train_s": bare, "share_of_peak": least / bare}
     yield {"name": "train.py", "train_s": whole, "share_of_peak": least / whole, "overhead": 1 - bare / whole}
+
+
+CASES: dict[str, tuple[str, Callable[[Bench], Iterator[Row]]]] = {  # a title, and what yields its table's rows
+    "race": ("Time to nanoGPT's loss", race),
+    "smollm": ("SmolLM2-135M, length 1024", partial(training, flags=SMOLLM)),
+    "softcap": ("Qwen3's vocabulary, softcap", partial(training, flags=SOFTCAP)),
+    "generate": ("Greedy generation, the same tokens", generation),
+    "overhead": ("Data, guards, logging and checkpoints", overhead),
+    "fineweb": ("The FineWeb config", partial(training, flags="fineweb.py")),
+    "qwen": ("Qwen3-1.7B, length 8192", partial(training, flags=QWEN)),
+}
+GPU_CASES = ["fineweb", "qwen"]  # CUDA's by default; other devices get the rest

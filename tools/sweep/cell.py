@@ -107,22 +107,22 @@ class Cell:
         device, tokenizer = pick_device(cfg.device), saved.tokenizer()
         model, generator = load_model(saved, device), torch.Generator(device).manual_seed(cfg.seed)
         prompt = tokenizer.encode_prompt(read_start(cfg.start, cfg.encoding))
-        nats, tokens = 0.0, 0
+        loss_sum, tokens = 0.0, 0
         with closing(open_corpus(cfg, tokenizer)) as corpus, autocast(device, pick_dtype(cfg.dtype, device)):
             rows = corpus.fixed_rows("val")
             for start in range(0, rows.count, cfg.batch_size):
                 inputs, targets = rows.batch(range(rows.count)[start : start + cfg.batch_size])
-                nats += model(to_device(inputs, device), to_device(targets, device)).item()
+                loss_sum += model(to_device(inputs, device), to_device(targets, device)).item()
                 tokens += int((targets != IGNORE).sum())
             sample = [token for [token] in generate(model, prompt, cfg, generator, tokenizer.vocab_size)]
 
         text, encoded = "".join(texts), tokenizer.encode_batch(texts)
-        decoded, bits = "".join(map(tokenizer.decode, encoded)), nats / math.log(2)
+        decoded, bits = "".join(map(tokenizer.decode, encoded)), loss_sum / math.log(2)
         size = len(text.encode(errors="surrogatepass"))
         return {
             "vocab_size": tokenizer.vocab_size,
             "tokens_per_char": sum(map(len, encoded)) / len(text),
-            "val_loss": nats / tokens,
+            "val_loss": loss_sum / tokens,
             "bits_per_char": bits / len(text),
             "bpb": bits / size,
             "sample": tokenizer.decode(prompt + sample),

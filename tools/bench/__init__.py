@@ -1,0 +1,103 @@
+"""Measure nanomill beside its peers, in turns, in processes of their own. Run nothing else meanwhile.
+
+python -m tools.bench --nanogpt=../nanoGPT     every case for this device
+python -m tools.bench smollm generate          some of them
+python -m tools.bench --check                  test a GPU, then measure it; needs no network
+"""
+
+import harness  # noqa: F401 (sets thread defaults, so it comes before torch)
+
+# isort: split
+import argparse
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from harness.devices import pick_device, pick_dtype
+from harness.errors import RunError, UserError, note, warn
+from harness.files import write_json
+from harness.settings.cli import choose
+from tools.bench import report
+from tools.bench.cases import CASES, GPU_CASES, Bench
+from tools.bench.workers import ROOT, JobFailed
+
+FORMAT = 1  # of results.json
+
+
+def parse() -> argparse.Namespace:
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__, formatter_class=layout)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)} (the device's own)")
+    parser.add_argument("--nanogpt", type=Path, metavar="PATH", help="a checkout of nanoGPT, to race on the CPU")
+    parser.add_argument("--source", help="the text to race on (Tiny Shakespeare, downloaded)")
+    parser.add_argument("--model", default="openai-community/gpt2", help="the model that generates (%(default)s)")
+    parser.add_argument("--device", help="cpu, cuda, cuda:N or mps (the best there is; with --check, cuda)")
+    parser.add_argument("--uncompiled", action="store_true", help="leave out the rows with transformers compiled")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, which test the benchmark and measure nothing")
+    parser.add_argument("--check", action="store_true", help="run tests/test_gpu.py, then a GPU's cases --uncompiled")
+    parser.add_argument("--out_dir", type=Path, default=Path("out/bench"), help="for the results (%(default)s)")
+    args = parser.parse_intermixed_args()
+    for name in args.cases:
+        choose("case", name, CASES)
+    if args.check:
+        args.device, args.cases, args.uncompiled = args.device or "cuda", args.cases or GPU_CASES, True
+        args.toy |= not args.device.startswith("cuda")
+    if args.nanogpt:
+        if args.device not in (None, "cpu"):
+            raise UserError("nanoGPT's recipe is for a CPU.\nLeave out --device, or --nanogpt.")
+        args.device, args.nanogpt = "cpu", args.nanogpt.expanduser().resolve()
+        if not all((args.nanogpt / name).is_file() for name in ("train.py", "config/train_shakespeare_char.py")):
+            raise UserError(f"{args.nanogpt} is not a checkout of nanoGPT.\nClone karpathy/nanoGPT, and name it.")
+    return args
+
+
+def run_gpu_tests(device: str) -> None:
+    if not (ROOT / "tests").is_dir() or not importlib.util.find_spec("pytest"):
+        raise UserError('--check needs pytest and a clone of the repository.\nIn one, run: pip install -e ".[dev]"')
+    workers = [f"-n={4 if device.startswith('cuda') else 2}"] if importlib.util.find_spec("xdist") else []
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", *workers, "tests/test_gpu.py"]
+    if subprocess.run(command, cwd=ROOT, env=os.environ | {"NANOMILL_DEVICE": device}).returncode:
+        raise RunError(f"the tests failed on {device}; the causes are above.")
+
+
+def main() -> None:
+    args = parse()
+    device = pick_device(args.device)
+    names = args.cases or [name for name in CASES if (name in GPU_CASES) == (device.type == "cuda")]
+    if args.check:
+        run_gpu_tests(args.device)
+    if set(names) - {"race", "overhead"} and not importlib.util.find_spec("transformers"):
+        raise UserError("the benchmark's peer, transformers, is not installed.\nRun: pip install transformers")
+    folder, dtype = args.out_dir.expanduser().resolve(), pick_dtype(None, device)
+    folder.mkdir(parents=True, exist_ok=True)
+    hardware = report.hardware(device, dtype)
+    print(report.describe(hardware), flush=True)
+    cases: dict[str, Any] = {}
+    results, failed = {"format": FORMAT, "toy": args.toy, "hardware": hardware, "contests": cases}, {}
+    with tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(scratch, "compiled"))  # nobody starts with a warm cache
+        choices = {key: getattr(args, key) for key in ("nanogpt", "source", "model", "toy")}
+        peaks = {key: hardware[key] for key in ("peak_flops", "peak_bytes_per_s")}
+        bench = Bench(device, dtype, scratch=Path(scratch), compiled=not args.uncompiled, **choices, **peaks)
+        for name in dict.fromkeys(names):
+            note(f"\nrunning {name}")
+            title, measure = CASES[name]
+            cases[name] = {"title": title, "rows": []}
+            try:
+                for row in measure(bench):
+                    cases[name]["rows"].append(row)
+            except (JobFailed, RunError, UserError) as error:  # the others may still run, offline or on a small GPU
+                cases[name]["error"], failed[name] = str(error), error
+                warn(f"{name} failed: {error}")
+            print(f"\n{report.table(cases[name])}", flush=True)
+            write_json(folder / "results.json", results)
+    report.chart(results, folder / "chart.png")
+    note(f"\nwrote results.json and chart.png in {folder}")
+    if failed:
+        kind = UserError if all(isinstance(error, UserError) for error in failed.values()) else RunError
+        cure = "\nWithout a network, --source and --model take local copies." * (kind is UserError)
+        raise kind(f"{', '.join(failed)} failed; the causes are above.{cure}")

@@ -1,0 +1,297 @@
+"""The benchmark's processes. They work in turns, so that a slow minute on the machine slows them all alike.
+
+A worker writes an empty line to end each turn, and waits for one before the next. Its last line is its result.
+This file is run as a script, and each worker imports its own library, so nothing of nanomill's helps a peer.
+"""
+
+import io
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor, nn
+
+Result = dict[str, Any]
+ROOT = Path(__file__).resolve().parents[2]
+TURNS = 20  # in a whole training run, however long
+SHORTEST_S = 0.7  # of such a turn: waking costs tens of milliseconds, which would tell against a short run
+SETTLE_S = 0.03  # idle threads spin for a while, and must not do so in another's turn
+# The CPU recipe in nanoGPT's README, but for its length.
+NANOGPT_RECIPE = "config/train_shakespeare_char.py --device=cpu --compile=False --eval_iters=20 --log_interval=1"
+NANOGPT_RECIPE += " --block_size=64 --batch_size=12 --n_layer=4 --n_head=4 --n_embd=128 --dropout=0.0"
+
+
+@dataclass
+class Job:
+    module: str  # the name or the path of one that calls `serve`
+    function: str
+    arguments: dict[str, Any]
+    env: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
+
+
+class JobFailed(Exception):
+    """A worker's name, and the end of what it printed."""
+
+
+def take_turns(jobs: dict[str, Job]) -> dict[str, Result]:
+    """Every job's result, with `process_s`: its time from start to exit, less its waits for the others."""
+    results, spent = {}, dict.fromkeys(jobs, 0.0)
+    started: dict[str, tuple[Any, IO[str]]] = {}
+    with ExitStack() as stack:
+        while waiting := [name for name in jobs if name not in results]:
+            for name in waiting:
+                began = time.perf_counter()
+                if name in started:
+                    print(file=started[name][0].stdin, flush=True)
+                else:
+                    started[name] = start(jobs[name], stack)
+                process, log = started[name]
+                if (line := process.stdout.readline()) != "\n":
+                    if process.wait() or not line:
+                        log.seek(0)
+                        last = log.read().strip().splitlines()[-4:]
+                        raise JobFailed("\n".join([f"{name} ended with status {process.returncode}:", *last]))
+                    results[name] = json.loads(line)
+                spent[name] += time.perf_counter() - began
+                time.sleep(SETTLE_S)
+    return {name: results[name] | {"process_s": spent[name]} for name in jobs}
+
+
+def start(job: Job, stack: ExitStack) -> tuple[Any, IO[str]]:
+    log = stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace"))  # noqa: SIM115
+    script = [job.module] if job.module.endswith(".py") else ["-m", job.module]
+    command = [sys.executable, "-P", *script, job.function, json.dumps(job.arguments)]
+    env = job.env | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), job.env.get("PYTHONPATH")]))}
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=env, text=True)
+    stack.enter_context(process)
+    stack.callback(process.kill)
+    return process, log
+
+
+class Turns:
+    """The worker's side. Whatever else it prints goes to standard error."""
+
+    def __init__(self) -> None:
+        self.channel = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+        self.waited, self.woke, self.rests = 0.0, 0.0, 0
+
+    def clock(self) -> float:
+        """Seconds, standing still while the others work."""
+        return time.perf_counter() - self.waited
+
+    def rest(self) -> None:
+        began = time.perf_counter()
+        print(file=self.channel, flush=True)
+        if not sys.stdin.readline():  # the benchmark is gone
+            os._exit(1)
+        self.waited += time.perf_counter() - began
+        self.woke, self.rests = self.clock(), self.rests + 1
+
+    def keep_pace(self, done: float) -> None:
+        """Spread a run over all the turns, given the fraction of it that is done."""
+        if self.clock() - self.woke > SHORTEST_S:
+            while self.rests <= done * TURNS:
+                self.rest()
+
+    def time(self, work: Callable[[], object], count: int) -> list[float]:
+        """The seconds of `count` calls, a turn each, after one that pays for compiling and for fresh memory."""
+        self.returned = work()
+        seconds = []
+        for _ in range(count):
+            self.rest()
+            began = self.clock()
+            work()
+            seconds.append(self.clock() - began)
+        return seconds
+
+
+class Listener(io.StringIO):
+    """Stands for a trainer's output. It times each line since the one before, and rests after those of steps."""
+
+    def __init__(self, turns: Turns, step: str, steps: int, every_step: bool = False) -> None:
+        super().__init__()
+        self.turns, self.step, self.steps, self.every_step = turns, step, steps, every_step
+        self.lines: list[tuple[str, float]] = []
+        self.last = turns.clock()
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            self.lines.append((text, self.turns.clock() - self.last))
+            self.last = self.turns.clock()
+        if step := re.match(self.step, text):
+            if self.every_step:
+                self.turns.rest()
+            else:
+                self.turns.keep_pace(int(step[1]) / self.steps)
+        return os.write(2, text.encode(errors="replace"))
+
+
+def time_steps(
+    turns: Turns,
+    model: nn.Module,
+    mean_loss: Callable[[Tensor], Tensor],
+    optimizer: torch.optim.Optimizer,
+    shape: list[int],
+    vocab_size: int,
+    dtype: str,
+    steps: int,
+) -> Result:
+    """Bare training steps on random tokens of `shape`: micro-batches, rows, and the context's length."""
+    device, half = next(model.parameters()).device, dtype != "float32"
+
+    def step() -> None:
+        for ids in torch.randint(vocab_size, shape, device=device):
+            with torch.autocast(device.type, getattr(torch, dtype) if half else None, enabled=half):
+                loss = mean_loss(ids)
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if not loss.isfinite():  # arithmetic on NaN runs at another speed. Asking also waits for a GPU
+            raise FloatingPointError("the loss is not finite")
+
+    seconds, params = turns.time(step, steps), sum(map(torch.numel, model.parameters()))
+    return {"seconds": seconds, "memory_gb": peak_bytes(device) / 1e9, "params": params}
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    if sys.platform == "linux":  # getrusage would count the peak of the process that started this one
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def our_steps(turns: Turns, args: list[str], compiled: bool, device: str, **work: Any) -> Result:
+    from harness import devices, parallel
+    from harness.checkpoints.tensors import load_tensors
+    from harness.settings.cli import parse_args
+    from harness.settings.defaults import unit_scale, with_rates
+    from model import empty_model, model_config
+    from optim import build_optimizer
+
+    cfg, place = parse_args(args), devices.pick_device(device)
+    devices.configure(place, deterministic=False)
+    model = empty_model(model_config(cfg), work["vocab_size"]).to_empty(device=place)
+    load_tensors(model.state_dict(), model.initial_weights(cfg.seed, unit_scale(cfg)))
+    optimizer = build_optimizer(model, with_rates(cfg, model.config.n_embd))
+    parallel.speed_up(model, cfg.activation_checkpointing, compiled)
+    return time_steps(turns, model, lambda ids: model(ids, ids.roll(-1, dims=1)) / ids.numel(), optimizer, **work)
+
+
+def their_steps(
+    turns: Turns, config: dict[str, Any], softcap: float, recompute: bool, compiled: bool, device: str, **work: Any
+) -> Result:
+    """transformers with SDPA and fused AdamW."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.set_float32_matmul_precision("highest" if device == "cpu" else "high")
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), attn_implementation="sdpa").train()
+    if recompute:
+        model.gradient_checkpointing_enable()
+
+    def head_loss(hidden: Tensor, ids: Tensor) -> Tensor:
+        logits = model.lm_head(hidden)
+        logits = softcap * torch.tanh(logits.float() / softcap) if softcap else logits
+        return model.loss_function(logits, ids, model.config.vocab_size)
+
+    if compiled:  # by layers: traced whole, it builds a dense mask, and loses the flash kernel
+        for layer in model.model.layers:
+            layer.compile()
+    finish = torch.compile(head_loss) if compiled else head_loss
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    return time_steps(turns, model, lambda ids: finish(model.model(ids, use_cache=False)[0], ids), optimizer, **work)
+
+
+def our_generation(turns: Turns, name: str, prompts: list[list[int]], tokens: int, device: str, repeats: int) -> Result:
+    from harness.checkpoints.models import find_model
+    from harness.settings import Config
+    from model import load_model
+    from sample import generate
+
+    model, cfg = load_model(find_model(name), device), Config(temperature=0, max_new_tokens=tokens)
+
+    def sample() -> list[Any]:
+        columns = generate(model, prompts[0], cfg, torch.Generator(device), model.config.vocab_size, len(prompts))
+        return list(zip(*columns, strict=True))
+
+    return {"seconds": turns.time(sample, repeats), "tokens": turns.returned, "params": model.count_parameters()}
+
+
+def their_generation(
+    turns: Turns, name: str, prompts: list[list[int]], tokens: int, device: str, repeats: int
+) -> Result:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa").to(device)
+    model.generation_config.eos_token_id = None
+    ids = torch.tensor(prompts, device=device)
+
+    def sample() -> list[Any]:
+        whole = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False)
+        return whole[:, ids.size(1) :].tolist()
+
+    return {"seconds": turns.time(sample, repeats), "tokens": turns.returned}
+
+
+def our_run(turns: Turns, args: list[str], every_step: bool = False) -> Result:
+    """`train`, unchanged. If it compiles, its set-up counts. `loop_s` is from first step to last, less evaluations."""
+    from harness.settings.cli import parse_args
+    from train import train
+
+    cfg = parse_args(args)
+    with redirect_stderr(output := Listener(turns, r"step (\d+)/", cfg.max_iters or 1, every_step)):
+        result = train(cfg)
+    lines, seconds = zip(*output.lines, strict=True)
+    steps, evaluations = ([i for i, line in enumerate(lines) if re.match(rf"step \d+{end}", line)] for end in "/:")
+    loop_s = sum(seconds[i] for i in range(steps[0] + 1, steps[-1] + 1) if i not in evaluations)
+    compiled = any(line.startswith("compiling") for line in lines)
+    return result | {"train_s": result["train_s"] + compiled * sum(seconds[: evaluations[0] + 1]), "loop_s": loop_s}
+
+
+def nanogpt(turns: Turns, checkout: str, dataset: str, length: int) -> Result:
+    """The checkout's own train.py, unchanged. Evaluations are left out, and in its favour so is a step that saved."""
+    os.chdir(checkout)
+    sys.path.insert(0, checkout)
+    sys.dont_write_bytecode = True
+    sys.argv = ["train.py", *NANOGPT_RECIPE.split(), f"--max_iters={length}", f"--lr_decay_iters={length}"]
+    sys.argv += [f"--dataset={dataset}", f"--out_dir={dataset}"]
+    with redirect_stdout(output := Listener(turns, r"iter (\d+)", length)):
+        model = runpy.run_path("train.py", run_name="__main__")["model"].eval()
+    pairs = pairwise([("", 0.0), *output.lines])
+    train_s = sum(s for (before, _), (line, s) in pairs if line.startswith("iter") and not before.startswith("saving"))
+    if not train_s:
+        raise RuntimeError(f"{checkout}/train.py did not report its steps as nanoGPT does")
+    ids = torch.from_numpy(np.fromfile(Path(dataset, "val.bin"), np.uint16).astype(np.int64))
+    with torch.no_grad():
+        windows = zip(ids[:-1].split(64), ids[1:].split(64), strict=True)
+        loss_sum = sum(model(inputs[None], targets[None])[1].item() * len(targets) for inputs, targets in windows)
+    return {"train_s": train_s, "val_loss": loss_sum / (len(ids) - 1), "tokens": length * 12 * 64}
+
+
+def serve(functions: Iterable[Callable[..., Result]]) -> None:
+    turns, function = Turns(), {function.__name__: function for function in functions}[sys.argv[1]]
+    print(json.dumps(function(turns, **json.loads(sys.argv[2]))), file=turns.channel, flush=True)
+
+
+if __name__ == "__main__":
+    serve([our_steps, their_steps, our_generation, their_generation, our_run, nanogpt])
