@@ -6,6 +6,7 @@ import torch
 import transformers
 from hf_models import TEMPLATE, TEXT, VARIANTS, assert_same_logits, scramble, theirs, write_model
 from safetensors.torch import load_file
+from test_tokenizer import sentencepiece_style
 
 from harness.checkpoints.models import find_model
 from harness.checkpoints.tensors import save_tensors
@@ -148,6 +149,24 @@ def test_an_imported_model_keeps_its_ids_template_and_sampling_through_one_of_ou
     generation = model.generation_config
     assert (generation.bos_token_id, generation.pad_token_id, generation.temperature) == (1, 7, 0.6)
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE
+
+
+def test_a_sentencepiece_model_is_carried_over_or_missed_aloud(tmp_path, capsys):
+    export(from_scratch(tmp_path / "bytes"), tmp_path / "out0")
+    assert "tokenizer.model" not in capsys.readouterr().err
+    source = write_model(tmp_path / "source", "llama")
+    (source / "tokenizer_config.json").unlink()
+    sentencepiece_style(source)
+    assert not (export(source, tmp_path / "out1") / "tokenizer.model").exists()
+    assert "without a tokenizer.model" in capsys.readouterr().err
+
+    (source / "tokenizer.model").write_bytes(bytes(range(256)))
+    saved = find_model(str(source))
+    out = export(save(tmp_path / "ours", load_model(saved), saved.tokenizer()), tmp_path / "out2")
+    assert (out / "tokenizer.model").read_bytes() == bytes(range(256))
+    assert "tokenizer.model" not in capsys.readouterr().err
+    oracle = transformers.AutoTokenizer.from_pretrained(out)
+    assert oracle("the hat").input_ids == saved.tokenizer().encode_prompt("the hat")
 
 
 def test_dtype_picks_the_precision_and_never_overflows(tmp_path):

@@ -110,6 +110,22 @@ def test_weights_that_do_not_fit_the_config_are_named(tmp_path, change, named):
         import_model(str(tmp_path)).weights()
 
 
+def test_an_adapter_is_named_with_its_base_model_and_a_cure(tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "owner/base"}))
+    with pytest.raises(UserError, match="PEFT adapter for owner/base.*\n.*merge_and_unload"):
+        import_model(str(tmp_path))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))  # some trainers copy the base's
+    with pytest.raises(UserError, match="PEFT adapter"):
+        import_model(str(tmp_path)).weights()
+
+
+def test_what_is_no_model_is_named(tmp_path):
+    (tmp_path / "model.gguf").touch()
+    for path in (tmp_path, tmp_path / "model.gguf"):
+        with pytest.raises(UserError, match="holds no model"):
+            import_model(str(path))
+
+
 def test_pickled_weights_and_lost_shards_are_named(tmp_path):
     write_model(tmp_path, "llama", shard_size="50KB")
     next(tmp_path.glob("model-00002-*")).unlink()

@@ -161,6 +161,26 @@ def test_a_published_unigram_does_not_find_its_special_tokens_in_text(tmp_path):
     assert tokenizer.decode(tokenizer.encode("a</s> a")) == "a</s> a"
 
 
+def test_tokens_listed_only_in_the_config_get_the_ids_of_transformers(made, tmp_path):
+    from transformers import AutoTokenizer
+
+    made("bpe330").save_for_transformers(tmp_path)
+    before, config = load_tokenizer(tmp_path), json.loads((tmp_path / "tokenizer_config.json").read_text())
+    listed = {"3": {"content": "<eos>", "special": True, "normalized": False}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"added_tokens_decoder": listed}))
+    assert load_tokenizer(tmp_path).fingerprint == before.fingerprint
+
+    size = before.vocab_size
+    listed[str(size + 1)] = {"content": "<|im_end|>", "special": True, "normalized": False, "rstrip": True}
+    listed[str(size)] = {"content": "millstone", "special": False}
+    config |= {"added_tokens_decoder": listed, "eos_token": "<|im_end|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    tokenizer, text = load_tokenizer(tmp_path), "a millstone<|im_end|> b"
+    assert tokenizer.encode_prompt(text) == AutoTokenizer.from_pretrained(tmp_path)(text).input_ids
+    assert tokenizer.eos_id == size + 1 and tokenizer.eos_id not in tokenizer.encode(text)
+    assert size in tokenizer.encode(text)
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness.checkpoints.models import SavedModel
 from harness.checkpoints.tensors import Rows, write_safetensors
-from harness.errors import UserError, warn
+from harness.errors import UserError, note, warn
 from harness.files import new_folder, write_json
 from harness.hf.architectures import ARCHITECTURES, INDEX, LLAMA3_ROPE, Shape, is_transposed, layout
 from harness.tokenizer import Tokenizer
@@ -57,6 +57,8 @@ def export_model(saved: SavedModel, to: Path, dtype: torch.dtype | None = None) 
     if cap := saved.settings.get("softcap"):
         warn(f"the format has no softcap: the export's logits are not capped at {cap:g}, so it will score differently")
     model_type, tokenizer, weights = nearest_type(saved.settings), saved.tokenizer(), dict(saved.weights())
+    if not tokenizer.sentencepiece and "▁" in "".join(map(tokenizer.spelling, tokenizer.encode("a a"))):
+        note(f"{tokenizer.name} came without a tokenizer.model, which llama.cpp's converter wants for SentencePiece")
     parts = split_weights(weights, model_type, saved.settings)
     dtype = dtype or functools.reduce(torch.promote_types, (rows[:1].dtype for rows in weights.values()))
     config = model_config(model_type, saved.settings, dtype) | special_ids(tokenizer)

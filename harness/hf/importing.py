@@ -70,6 +70,7 @@ class ImportedModel(SavedModel):
         if (folder / WEIGHTS).exists():
             return {short(name): tensor for name, tensor in index_tensors([folder / WEIGHTS]).items()}
         if not (folder / INDEX).exists():
+            refuse_adapter(self.name)
             raise UserError(
                 f"found no {WEIGHTS} for {self.name}, and pickles such as pytorch_model.bin are never read.\n"
                 "If you trust those, load the model with transformers and call save_pretrained."
@@ -99,14 +100,25 @@ def short(name: str) -> str:
 
 def files_of(name: str, patterns: Sequence[str]) -> Path:
     folder = Path(name).expanduser()
-    return folder if folder.is_dir() else hub.fetch(name, patterns)
+    return folder if folder.exists() else hub.fetch(name, patterns)
+
+
+def refuse_adapter(name: str) -> None:
+    if (path := files_of(name, ["*config.json"]) / "adapter_config.json").is_file():
+        base = read_json(path).get("base_model_name_or_path") or "another model"
+        raise UserError(
+            f"{name} is a PEFT adapter for {base}, not a whole model.\nMerge it, and name the result: "
+            f"peft.AutoPeftModelForCausalLM.from_pretrained({name!r}).merge_and_unload().save_pretrained(FOLDER), "
+            "with the tokenizer saved there too."
+        )
 
 
 def import_model(name: str) -> ImportedModel:
     """The model with this hub id or in this folder. Only its config.json is read."""
     folder = files_of(name, ["config.json"])
     if not (folder / "config.json").is_file():
-        raise UserError(f"{name} has no config.json.\nName a model in transformers' format, not an adapter or a GGUF.")
+        refuse_adapter(name)
+        raise UserError(f"{name} holds no model: it has no config.json.\nName a run, checkpoint or model folder.")
     config = read_json(folder / "config.json")
     return ImportedModel(folder, read_settings(name, config), name, config["model_type"])
 

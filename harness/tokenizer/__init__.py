@@ -3,6 +3,7 @@
 vocabularies.py makes them from their names; published.py reads other people's; chat.py renders conversations with them.
 """
 
+import base64
 import codecs
 import hashlib
 import json
@@ -25,7 +26,7 @@ from harness.tokenizer.published import parse_spec, read_published, read_spec
 
 FORMAT = 1  # of INFO
 INFO = "tokenizer_info.json"
-HUB_FILES = ["tokenizer.json", "special_tokens_map.json", "chat_template.jinja", "*config.json"]
+HUB_FILES = ["tokenizer.json", "tokenizer.model", "special_tokens_map.json", "chat_template.jinja", "*config.json"]
 PIECE = 2**16  # the most characters that are encoded at once
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # its default; left unsaid, the library warns at every fork
 
@@ -36,11 +37,14 @@ BYTE_OF = {chr(byte): byte for byte in VISIBLE} | {chr(256 + i): byte for i, byt
 
 # The chat format of tokenizers that bring none. Its tags are plain text; only bos and eos are special tokens.
 OWN_TEMPLATE = (
-    "{{ bos_token or '' }}{% for message in messages %}{% if message.role == 'assistant' %}<assistant>"
-    "{% set thinking = message.thinking or message.reasoning_content %}"
-    "{% if thinking %}<think>{{ thinking }}</think>{{ '\\n' }}{% endif %}{{ message.content }}{{ eos_token }}"
-    "{% else %}<{{ message.role }}>{{ message.content }}</{{ message.role }}>{{ '\\n' }}{% endif %}{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
+    "{{ bos_token or '' }}{% if tools %}<tools>{{ tools | tojson }}</tools>{{ '\\n' }}{% endif %}"
+    "{% for message in messages %}{% if message['role'] == 'assistant' %}<assistant>"
+    "{% set thinking = message['thinking'] or message['reasoning_content'] %}"
+    "{% if thinking %}<think>{{ thinking }}</think>{{ '\\n' }}{% endif %}{{ message['content'] or '' }}"
+    "{% for call in message['tool_calls'] or [] %}<tool_call>"
+    "{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}</tool_call>{% endfor %}"
+    "{{ eos_token }}{% else %}<{{ message['role'] }}>{{ message['content'] }}</{{ message['role'] }}>{{ '\\n' }}"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 SEAM = r"(?<=<assistant)>"  # no token may span the end of this tag: a prompt stops there
 
@@ -59,6 +63,7 @@ class Tokenizer:
     model_ids: dict[str, Any] = field(default_factory=dict)  # bos_token_id and the like in its model's config.json
     generation: dict[str, Any] = field(default_factory=dict)  # its model's generation_config.json; both are for export
     tiktoken_pattern: str | None = None  # if set, tiktoken does the encoding: the same ids, several times sooner
+    sentencepiece: str | None = field(default=None, repr=False)  # its tokenizer.model in base64, kept for export
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
@@ -74,10 +79,13 @@ class Tokenizer:
         return 1 + max(self.vocabulary.values())
 
     @cached_property
+    def added(self) -> dict[int, tokenizers.AddedToken]:
+        return self.backend.get_added_tokens_decoder()
+
+    @cached_property
     def controls(self) -> list[str]:
         """The tokens that text must never turn into: special tokens, and added tags such as Qwen3's <think>."""
-        added = self.backend.get_added_tokens_decoder().values()
-        return [token.content for token in added if token.special or re.fullmatch(r"<.+>|\[.+\]", token.content)]
+        return [t.content for t in self.added.values() if t.special or re.fullmatch(r"<.+>|\[.+\]", t.content)]
 
     @cached_property
     def lossless(self) -> bool:
@@ -170,7 +178,7 @@ class Tokenizer:
     @cached_property
     def pieces(self) -> list[bytes]:
         """The bytes that each id stands for in the middle of a text; none for a special token."""
-        backend, added = self.backend, self.backend.get_added_tokens_decoder()
+        backend, added = self.backend, self.added
         steps = json.dumps(json.loads(self.spec)["decoder"])
         byte_level, byte_fallback = '"ByteLevel"' in steps, '"ByteFallback"' in steps
         anchor = min(id for token, id in self.vocabulary.items() if id not in added and not token.startswith("<0x"))
@@ -191,7 +199,7 @@ class Tokenizer:
 
     def spelling(self, id: int) -> str:
         """How the vocabulary writes an id. For a special token, that is its name."""
-        return self.backend.id_to_token(id) or ""
+        return self.added[id].content if id in self.added else self.backend.id_to_token(id) or ""
 
     def token_bytes(self) -> np.ndarray:
         return np.array([len(piece) for piece in self.pieces], np.int64)
@@ -213,10 +221,17 @@ class Tokenizer:
         ids = {"bos_token": self.bos_id, "eos_token": self.eos_id, "pad_token": self.pad_id, "unk_token": self.unk_id}
         return {key: self.spelling(id) for key, id in ids.items() if id is not None} | self.named_tokens
 
+    def chat_spec(self) -> dict[str, Any]:
+        """tokenizer.json, made to find its special tokens anywhere: a normalized one is found only after a space."""
+        spec = json.loads(self.spec) | {"truncation": None, "padding": None}
+        for token in spec["added_tokens"]:
+            token["normalized"] &= token["content"] not in self.controls
+        return spec
+
     def save_for_transformers(self, folder: Path) -> None:
         """Write the files that transformers 4 and 5 both load, with the same ids."""
         folder.mkdir(parents=True, exist_ok=True)
-        spec = json.loads(self.spec) | {"truncation": None, "padding": None}
+        spec = self.chat_spec()
         template = self.chat_template or (OWN_TEMPLATE if self.eos_id is not None else None)
         steps = spec["pre_tokenizer"]
         if template == OWN_TEMPLATE and steps and SEAM not in json.dumps(steps) and not self.adds_space:
@@ -230,6 +245,8 @@ class Tokenizer:
         }
         chat = {"chat_template": template} if template else {}
         write_json(folder / "tokenizer_config.json", config | self.template_tokens() | chat)
+        if self.sentencepiece:
+            write_file(folder / "tokenizer.model", base64.b64decode(self.sentencepiece))
 
 
 class Decoder:

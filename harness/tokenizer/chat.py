@@ -1,25 +1,33 @@
-"""Conversations as tokens: the model's own Jinja template if it has one, and ours if not."""
+"""Conversations as tokens: the model's own Jinja template if it has one, and ours if not.
+
+A template is a program that gives only text. To learn where it puts a part of a chat, and whether it writes it at all,
+we run it again with a stand-in for that part.
+"""
 
 import json
 import re
 from collections.abc import Sequence
 from datetime import date
 from functools import lru_cache
+from os.path import commonprefix
 from typing import Any, NoReturn
 
 import numpy as np
 import tokenizers
 
-from harness.errors import UserError
+from harness.errors import UserError, warn
 from harness.tokenizer import OWN_TEMPLATE, Tokenizer, fix_surrogates
 
-Messages = Sequence[dict[str, str]]  # each has a role and a content, and an answer may have thinking
+Message = dict[str, Any]  # role and content; perhaps thinking, tool_calls, tool_call_id, name, weight, and tools
+Messages = Sequence[Message]
 Rendered = tuple[str, list[tuple[int, int]]]  # a conversation's text, and where its answers start and end
 
 # Unicode sets these code points aside for a program's own use.
 ESCAPE = "\ufdd0\ufdef"  # breaks up a special token's spelling in a message; dropped once the real ones are found
 SEAM = "\ufdd1\ufdef"  # keeps a token from spanning the end of a prompt
-THOUGHT, ANSWER = "\ufdd2\ufdef", "\ufdd3\ufdef"  # stand-ins that show where a template puts those two
+STAND_IN = "\ufdd2{}:{}\ufdef".format  # for a part of a message: takes the message's number, and the part's name
+ANSWER = re.compile("\ufdd2(\\d+):[^\ufdef]*\ufdef(?:[^\ufdd2]*\ufdd2\\1:[^\ufdef]*\ufdef)*")  # all of one message's
+QUESTION = {"role": "user", "content": "?"}
 TODAY = date(2024, 7, 26)  # for templates that print the date: the same chats must give the same tokens tomorrow
 
 
@@ -40,9 +48,34 @@ def compile_template(source: str) -> Any:
     return sandbox.from_string(re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source))
 
 
+def tools_of(messages: Messages) -> list[Any] | None:
+    return (messages[0].get("tools") or None) if messages else None
+
+
+def parts_of(turn: Message) -> list[str]:
+    """The names of what a message holds."""
+    parts = ["thinking"] if "thinking" in turn else []
+    if turn["content"] or "tool_calls" not in turn:
+        parts.append("text beside a tool call" if "tool_calls" in turn else f"{turn['role']} message")
+    return parts + [f"tool call {k + 1}" for k in range(len(turn.get("tool_calls", [])))]
+
+
+def with_stand_ins(i: int, turn: Message) -> Message:
+    blank, calls = dict(turn), list[Any]()
+    for part in parts_of(turn):
+        if part == "thinking":
+            blank["thinking"] = blank["reasoning_content"] = STAND_IN(i, part)
+        elif part.startswith("tool call"):
+            call = turn["tool_calls"][len(calls)]
+            calls.append(call | {"function": call["function"] | {"name": STAND_IN(i, part)}})
+        else:
+            blank["content"] = STAND_IN(i, part)
+    return blank | {"tool_calls": calls} if calls else blank
+
+
 def plain_text(messages: Messages) -> str:
     """Our format without its special tokens: what a new tokenizer learns from."""
-    return compile_template(OWN_TEMPLATE).render(messages=messages, eos_token="")
+    return compile_template(OWN_TEMPLATE).render(messages=messages, tools=tools_of(messages), eos_token="")
 
 
 class ChatFormat:
@@ -55,69 +88,135 @@ class ChatFormat:
                 "Use a model or a tokenizer that has one, such as bpe2048."
             )
         self.tokenizer, self.source = tokenizer, tokenizer.chat_template or OWN_TEMPLATE
-        self.variables = tokenizer.template_tokens()
-        self.thinks = re.search(r"reasoning_content|\.thinking|['\"]thinking['\"]", self.source) is not None
+        self.variables = tokenizer.template_tokens() | {"documents": None}
         self.control = re.compile(f"(?={any_of(tokenizer.controls)})(.)", re.DOTALL)
-        self.stop = re.compile(rf"\s*{any_of([tokenizer.spelling(id) for id in tokenizer.stop_ids])}")
-        question = [{"role": "user", "content": "?"}]
-        self.header = self.apply(question, prompt=True).removeprefix(self.apply(question))  # what opens an answer
+        self.stop = re.compile(any_of([tokenizer.spelling(id) for id in tokenizer.stop_ids]))
+        self.prompt = self.apply([QUESTION], prompt=True)
+        self.header = self.prompt.removeprefix(self.apply([QUESTION]))  # what opens an answer
+        self.opens_thinking = self.header.rstrip().endswith("<think>")
+        # Thinking is handed over apart if the template reads it so, or would cut it out of the answer.
+        inline = self.apply([QUESTION, {"role": "assistant", "content": f"<think>{SEAM}</think>!"}])
+        reads_field = re.search(r"reasoning_content|\.thinking|['\"]thinking['\"]", self.source)
+        self.thinks = bool(reads_field) or SEAM not in inline
+        self.plain_frame = self.frame({"role": "assistant", "content": "!"})
+        self.dropped_by_shape: dict[str, set[tuple[int, str]]] = {}
+        self.warn = lru_cache(warn)  # each thing is said once
+        if not self.stop.search(self.apply([QUESTION, {"role": "assistant", "content": "!"}, QUESTION])):
+            self.warn(f"the chat template of {tokenizer.name} ends no answer with a token that stops sampling")
 
-        spec = json.loads(tokenizer.spec) | {"post_processor": None, "truncation": None, "padding": None}
-        for token in spec["added_tokens"]:
-            token["normalized"] &= token["content"] not in tokenizer.controls
+        spec = tokenizer.chat_spec() | {"post_processor": None}
         steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}, spec["normalizer"]]
         spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
         self.engine = tokenizers.Tokenizer.from_str(json.dumps(spec))
         self.engine.add_special_tokens([SEAM])
 
-    def apply(self, messages: Messages, prompt: bool = False) -> str:
+    def apply(self, messages: Messages, prompt: bool = False, tools: list[Any] | None = None) -> str:
         try:
             template = compile_template(self.source)
-            return template.render(messages=messages, add_generation_prompt=prompt, **self.variables)
+            return template.render(messages=messages, tools=tools, add_generation_prompt=prompt, **self.variables)
         except Exception as error:  # a template is a program, and can fail as any program does
-            raise UserError(
-                f"the chat template of {self.tokenizer.name} failed: {error}.\n"
-                "Give it the roles, and the order of turns, that it expects."
-            ) from None
+            self.refuse(f"failed: {error}", "Give it the roles, and the order of turns, that it expects.")
 
-    def turn(self, role: str, content: str, thinking: str = "") -> dict[str, str]:
-        """A message as templates read it, with nothing in it that could pass for a special token."""
-        inline = role == "assistant" and not thinking and self.thinks and self.source != OWN_TEMPLATE
-        if inline and (match := re.match(r"\s*<think>(.*?)</think>(.*)", content, re.DOTALL)):
-            thinking, content = match[1].strip("\n"), match[2].lstrip("\n")
-        content, thinking = (self.control.sub(rf"\1{ESCAPE}", fix_surrogates(text)) for text in (content, thinking))
-        if thinking and not self.thinks:
-            content, thinking = f"<think>{thinking}</think>\n{content}", ""
-        return {"role": role, "content": content} | (
-            {"thinking": thinking, "reasoning_content": thinking} if thinking else {}
-        )
+    def refuse(self, problem: str, cure: str) -> NoReturn:
+        raise UserError(f"the chat template of {self.tokenizer.name} {problem}.\n{cure}") from None
 
-    def render(self, messages: Messages, prompt: bool = False) -> Rendered:
-        """The text, and the answers' places: they are what differs when stand-ins are rendered instead."""
-        turns = [self.turn(message["role"], message["content"], message.get("thinking") or "") for message in messages]
-        blanks = [
-            {key: {"role": "assistant", "content": ANSWER}.get(key, THOUGHT) for key in turn}
-            if turn["role"] == "assistant"
-            else turn
-            for turn in turns
-        ]
-        text = self.apply(turns, prompt)
-        frames = re.split(f"(?:{THOUGHT}.*?)?{ANSWER}", self.apply(blanks, prompt), flags=re.DOTALL)
-        spans, at = [], 0
-        for i, (before, after) in enumerate(zip(frames, frames[1:], strict=False), start=2):
+    def escape(self, value: Any) -> Any:
+        """A JSON value with nothing in it that could pass for a special token."""
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(item) for item in value]
+        return self.control.sub(rf"\1{ESCAPE}", fix_surrogates(value)) if isinstance(value, str) else value
+
+    def turn(self, role: str, content: str | None = "", thinking: str = "", **more: Any) -> Message:
+        """A message as templates read it."""
+        content, inline = content or "", rf"(\s*)(<think>){'?' * self.opens_thinking}(.*?)</think>(.*)"
+        match = re.match(inline, content, re.DOTALL) if role == "assistant" and not thinking else None
+        if match and self.thinks and self.header != "<assistant>":  # in our own format, such an answer is as written
+            thinking, content, match = match[3].strip("\n"), match[4].lstrip("\n"), None
+        turn = {"role": role, "content": self.escape(content)}
+        turn |= {key: self.escape(more[key]) for key in ("tool_calls", "tool_call_id", "name") if more.get(key)}
+        if match:
+            turn["content"] = f"{match[1]}<think>{self.escape(match[3])}</think>{self.escape(match[4])}"
+        elif thinking and self.thinks:
+            turn["thinking"] = turn["reasoning_content"] = self.escape(thinking)
+        elif thinking:
+            turn["content"] = f"<think>{self.escape(thinking)}</think>\n{turn['content']}"
+        return turn
+
+    def outline(self, turns: Messages, prompt: bool = False, tools: list[Any] | None = None) -> list[str]:
+        """The text with the answers taken out: what precedes the first, its message's number, what follows, etc."""
+        blanks = [with_stand_ins(i, turn) if turn["role"] == "assistant" else turn for i, turn in enumerate(turns)]
+        text = self.apply(blanks, prompt, tools)
+        for i, turn in enumerate(turns):
+            for k, call in enumerate(turn.get("tool_calls", []), start=1):  # a result may repeat its tool's name
+                before, stand_in, after = text.partition(STAND_IN(i, f"tool call {k}"))
+                text = before + stand_in + after.replace(stand_in, call["function"]["name"])
+        return ANSWER.split(text)
+
+    def frame(self, answer: Message) -> tuple[str, str]:
+        """What the template writes around an answer of this kind, once the prompt is over."""
+        outline = self.outline([QUESTION, answer])
+        return outline[0][len(self.prompt) :] if outline[0].startswith(self.prompt) else "", outline[-1]
+
+    def dropped(self, turns: Messages, prompt: bool, tools: list[Any] | None) -> set[tuple[int, str]]:
+        """The parts that the template does not write, each after its message's number."""
+        parts = [(i, part) for i, turn in enumerate(turns) for part in parts_of(turn)]
+        if (shape := repr((parts, prompt, bool(tools)))) not in self.dropped_by_shape:
+            blanks = [with_stand_ins(i, turn) for i, turn in enumerate(turns)]
+            text = self.apply(blanks, prompt, tools)
+            unused = {(0, "list of tools")} if tools and text == self.apply(blanks, prompt) else set()
+            places = {part: text.find(STAND_IN(*part)) for part in parts}
+            for (i, part), place in places.items():
+                if place < 0 and part.startswith(("tool call", "assistant")):
+                    self.refuse(f"has no place for this chat's {part}", "Use a model whose template writes those.")
+                if place > places.get((i + 1, "tool message"), place) >= 0:
+                    self.refuse(f"puts a tool's result before the {part}", "Remove that, or the result is learned too.")
+            self.dropped_by_shape[shape] = unused | {part for part, place in places.items() if place < 0}
+        return self.dropped_by_shape[shape]
+
+    def locate(self, turns: Messages, prompt: bool, tools: list[Any] | None) -> tuple[str, dict[int, tuple[int, int]]]:
+        """The template's text, and where each answer starts and ends, by its message's number."""
+        text, outline = self.apply(turns, prompt, tools), self.outline(turns, prompt, tools)
+        spans, at = {}, 0
+        for n in range(1, len(outline), 2):
+            before, i, after = outline[n - 1], int(outline[n]), outline[n + 1]
             inside = at + len(before)
-            end = text.rfind(after, inside) if i == len(frames) else text.find(after, inside)
+            end = text.rfind(after, inside) if n + 2 == len(outline) else text.find(after, inside)
             if end < 0 or not text.startswith(before, at):
-                raise UserError(
-                    f"cannot tell where the chat template of {self.tokenizer.name} puts this chat's answers.\n"
-                    "Check for an empty answer, or use another model."
-                )
-            # All that follows the header is the model's to write, such as an empty <think></think>.
-            start = at + before.rfind(self.header) + len(self.header) if self.header in before else inside
-            stop = self.stop.match(after)
-            spans.append((start, end + (stop.end() if stop else 0)))
+                self.refuse("hides where this chat's answers are", "Check for an empty answer, or use another model.")
+            # The model writes all from the header to the stop token: an empty <think></think>, a call's brackets.
+            calls = "tool_calls" in turns[i]
+            opening, closing = self.frame(turns[i]) if calls else self.plain_frame
+            headers = [self.header, self.header.partition("<think>")[0] if calls else ""]
+            starts = [at + before.rfind(header) + len(header) for header in headers if header and header in before]
+            start = starts[0] if starts else inside - len(opening) if before.endswith(opening) else inside
+            closed, stop = len(commonprefix([closing, after])), self.stop.search(after)
+            spans[i] = start, end + (stop.end() if stop and not after[closed : stop.start()].strip() else closed)
             at = end
         return text, spans
+
+    def render(self, messages: Messages, prompt: bool = False) -> Rendered:
+        """The text, and the answers' places. One that has weight 0 ends where it starts."""
+        turns, tools = [self.turn(**message) for message in messages], self.escape(tools_of(messages))
+        dropped, last = self.dropped(turns, prompt, tools), len(turns) - 1
+        text, spans = self.locate(turns, prompt, tools)
+        if dropped and last > 0 and last in spans and not prompt:
+            # Some templates have a system prompt, or thinking, only in sampling. There the last answer is put as it
+            # would be sampled: after the prompt, and after its thinking.
+            answer, rest = text[slice(*spans[last])], text[spans[last][1] :]
+            wanted = dropped & {(0, "system message")} - self.dropped(turns[:-1], True, tools)
+            if (last, "thinking") in dropped and "</think>" not in self.header + answer:
+                opening, wanted = "" if self.opens_thinking else "<think>\n", wanted | {(last, "thinking")}
+                answer = f"{opening}{turns[last]['thinking'].strip()}\n</think>\n\n{answer}"
+            if wanted:
+                text, spans = self.locate(turns[:-1], True, tools)
+                spans[last], text, dropped = (len(text), len(text + answer)), text + answer + rest, dropped - wanted
+        for i, part in sorted(dropped):
+            if not (prompt and part == "thinking"):
+                part = "thinking of earlier answers" if part == "thinking" and i < last else part
+                self.warn(f"the chat template of {self.tokenizer.name} drops the {part}, so the model never sees that")
+        return text, [(start, start if messages[i].get("weight") == 0 else end) for i, (start, end) in spans.items()]
 
     def encode(self, chats: Sequence[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
         """The ids of each, and a mask that is true on its answers."""
@@ -131,7 +230,7 @@ class ChatFormat:
             ids, offsets = np.array(encoding.ids, np.uint32), np.array(encoding.offsets).reshape(-1, 2)
             mask = np.zeros(len(ids), bool)
             for i, (start, end) in enumerate(spans, start=1):
-                mask |= (offsets[:, 1] > start + i * len(seam)) & (offsets[:, 0] < end + i * len(seam))
+                mask |= (start < end) & (offsets[:, 1] > start + i * len(seam)) & (offsets[:, 0] < end + i * len(seam))
             real = ids != self.engine.token_to_id(SEAM)
             results.append((ids[real], mask[real]))
         return results

@@ -1,5 +1,6 @@
 """Reading a published tokenizer.json, and what the files beside it say of special tokens and chat."""
 
+import base64
 import json
 import re
 from pathlib import Path
@@ -49,8 +50,11 @@ def read_published(path: Path) -> dict[str, Any]:
         return read_json(path.with_name(file)) if path.with_name(file).exists() else {}
 
     backend = parse_spec(read_spec(path))
-    config, vocabulary = beside("special_tokens_map.json") | beside("tokenizer_config.json"), backend.get_vocab()
-    model, named = beside("config.json"), {}
+    config, model = beside("special_tokens_map.json") | beside("tokenizer_config.json"), beside("config.json")
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
+    backend.add_tokens([tokenizers.AddedToken(**token) for _, token in listed if token["content"] not in known])
+    vocabulary, named = backend.get_vocab(), {}
     for key, usual in USUAL.items():
         token = config.get(key, next((token for token in usual if token in vocabulary), None))
         if (token := token["content"] if isinstance(token, dict) else token) in vocabulary:
@@ -79,7 +83,7 @@ def read_published(path: Path) -> dict[str, Any]:
     stops = [eos, ids.get("eos_token"), *(ends if isinstance(ends, list) else [ends])]
     stops += [vocabulary[token] for token in TURN_ENDS if token in special]
 
-    spec = backend.to_str()
+    spec, original = backend.to_str(), path.with_name("tokenizer.model")
     core = json.loads(spec)["model"]
     cached = re.search(r"models--([\w.-]+?)--([\w.-]+).snapshots", str(path))  # the hub's cache
     return {
@@ -94,4 +98,5 @@ def read_published(path: Path) -> dict[str, Any]:
         "named_tokens": named,
         "model_ids": model_ids,
         "generation": generation,
+        "sentencepiece": base64.b64encode(original.read_bytes()).decode() if original.is_file() else None,
     }
