@@ -1,24 +1,24 @@
-"""The Transformer. Every architecture is a preset of its settings; `forward` never asks for one by name.
+"""The Transformer, in plain torch. An architecture is a preset of its settings; `forward` never asks for one by name.
 
 Shapes: B sequences, T positions, C width, H heads of size D, V vocabulary.
+`@faster` runs a kernel in a function's place for as long as the two agree, so an edited function runs as written.
 """
 
 import math
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from harness.checkpoints.models import SavedModel
-from harness.checkpoints.tensors import load_tensors
-from harness.errors import UserError, warn
-from harness.kernels import Linear, attention, cross_entropy_, linear, logit_rows, rms_norm, rotate, swiglu
-from harness.settings import Config
-from harness.settings.cli import choose, indivisible
+from harness import compat, kernels
+from harness.errors import UserError, choose, indivisible
+from harness.kernels import faster
+
+IGNORE = -1  # a target that carries no loss
 
 PRESETS: dict[str, dict[str, Any]] = {
     "gpt": {"qk_norm": True, "norm_gain": False},
@@ -47,37 +47,40 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 @dataclass
 class ModelConfig:
-    """What a model folder's config.json holds. A new field's default must leave older models as they were."""
+    """Each field is a flag too, with its comment as help. A new one's default must leave older models as they were."""
 
     vocab_size: int
     block_size: int  # the longest context
-    n_layer: int = 4
-    n_head: int = 4
-    n_embd: int = 128
-    n_kv_head: int = 0  # these three follow from the others when 0
-    head_dim: int = 0
-    n_hidden: int = 0
-    mixer: str = "attention"  # a key of MIXERS
-    mlp: str = "swiglu"  # a key of MLPS
-    positions: str = "rope"  # or "learned"
-    rope_theta: float = 10_000.0
-    rope_scaling: dict[str, float] | None = None  # Llama 3's: see `rotation`
-    norm: str = "rms"  # or "layer"
-    norm_eps: float = 1e-6
-    norm_gain: bool = True
-    qk_norm: bool = False
-    bias: bool = False
-    qkv_bias: bool = False  # Qwen2 has this bias alone
-    tie_embeddings: bool = False
-    window: int = 0
+    n_layer: int = 4  # blocks
+    n_head: int = 4  # attention heads
+    n_embd: int = 128  # width
+    n_kv_head: int = 0  # key and value heads (0: n_head)
+    head_dim: int = 0  # the size of a head (0: n_embd / n_head)
+    n_hidden: int = 0  # the MLP's width (0: 4 n_embd for GELU, and about 8/3 for SwiGLU)
+    mixer: str = "attention"  # what mixes positions: a key of MIXERS in model.py
+    mlp: str = "swiglu"  # what mixes channels: a key of MLPS
+    positions: Literal["rope", "learned", "none"] = "rope"  # how the model tells positions apart
+    rope_theta: float = 10_000.0  # the base of rotary positions
+    rope_scaling: dict[str, float] | None = None  # Llama 3's stretching of them: see `rotation`
+    norm: Literal["rms", "layer"] = "rms"  # RMSNorm or LayerNorm
+    norm_eps: float = 1e-6  # added under the norms' square roots
+    norm_gain: bool = True  # norms learn a gain for each channel
+    qk_norm: bool = False  # normalise each head's queries and keys
+    bias: bool = False  # biases in linear layers and LayerNorm
+    qkv_bias: bool = False  # a bias on queries, keys and values alone, as in Qwen2
+    tie_embeddings: bool = False  # the head shares the embedding's weights
+    window: int = 0  # each position attends to this many (0: all)
     softcap: float = 0.0
-    token_shift: int = 0
-    bigram_rows: int = 0
-    soliton_n_modes: int = 0
-    rg_period: int = 0
+    token_shift: int = 0  # mix in this many earlier positions; not exportable
+    bigram_rows: int = 0  # rows that embed pairs of tokens; not exportable
+    soliton_n_modes: int = 0  # modes of Φ-Mind's soliton filter
+    rg_period: int = 0  # layers to each of Φ-Mind's coarse-grainings (0: none)
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
+        for key in ("n_layer", "n_head", "n_embd", "rope_theta", "norm_eps"):
+            if getattr(self, key) <= 0:
+                raise UserError(f"{key}={getattr(self, key)} is out of range.\nIt must be above 0.")
         choose("mixer", self.mixer, MIXERS)
         choose("mlp", self.mlp, MLPS)
         if not self.head_dim and self.n_embd % self.n_head:
@@ -94,24 +97,6 @@ class ModelConfig:
                 f"rotary positions need an even head size, and it is {self.head_dim}.\n"
                 "Change --n_embd or --n_head, or set --head_dim."
             )
-
-
-def model_config(cfg: Config, base: SavedModel | None = None) -> ModelConfig:
-    """The model that these settings ask for: a preset's, or `base`'s if the run starts from one."""
-    given = {f.name: value for f in fields(ModelConfig) if (value := getattr(cfg, f.name, None)) is not None}
-    if cfg.hrr_local_window is not None:
-        given["window"] = cfg.hrr_local_window
-    given.pop("vocab_size", None)  # only a hint: the tokenizer will say
-    if base is None:
-        return ModelConfig(**{"block_size": 128, "vocab_size": 0} | choose("arch", cfg.arch, PRESETS) | given)
-    config = ModelConfig(**base.settings)
-    context = max(config.block_size, given.pop("block_size"))
-    if context > config.block_size and config.positions == "learned":
-        raise UserError(f"{cfg.init_from} has only {config.block_size} positions.\nLower --block_size to that.")
-    config = replace(config, block_size=context, dropout=cfg.dropout, softcap=given.get("softcap", config.softcap))
-    if ignored := [f"{key}={value}" for key, value in given.items() if value != getattr(config, key)]:
-        warn(f"the model's shape is that of {cfg.init_from}; ignoring {', '.join(ignored)}")
-    return config
 
 
 class Cache:
@@ -139,15 +124,37 @@ def with_history(x: Tensor, n: int, cache: Cache | None, key: Any) -> Tensor:
     return x
 
 
+def blank(rows: int, columns: int) -> nn.Parameter:
+    """A matrix that `init_weights` or a checkpoint will fill. Memory is taken only once it is written."""
+    weight = torch.empty(rows, columns)
+    weight[0, 0] = math.nan  # the mark of a blank one: a matrix that you fill yourself loses it, and is left alone
+    return nn.Parameter(weight)
+
+
+class Linear(nn.Linear):
+    """nn.Linear with a blank weight, so that a process can shard a model larger than its memory before filling it."""
+
+    def reset_parameters(self) -> None:
+        self.weight = blank(self.out_features, self.in_features)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.linear(x, self.weight, self.bias)  # F.linear, but quicker at decoding on a CPU
+
+
+@faster(kernels.rms_norm)
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    x = x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps)
+    return x if weight is None else x * weight
+
+
 class Norm(nn.Module):
     def __init__(self, config: ModelConfig, size: int) -> None:
         super().__init__()
         self.centre, self.eps = config.norm == "layer", config.norm_eps
-        self.weight = nn.Parameter(torch.empty(size)) if config.norm_gain else None
-        self.bias = nn.Parameter(torch.empty(size)) if self.centre and config.bias else None
-
-    def starts(self) -> dict[str, Any]:
-        return {"weight": 1.0}
+        self.weight = nn.Parameter(torch.ones(size)) if config.norm_gain else None
+        self.bias = nn.Parameter(torch.zeros(size)) if self.centre and config.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = (None if p is None else p.float() for p in (self.weight, self.bias))
@@ -161,16 +168,13 @@ class TokenShift(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.lags, self.width = config.token_shift, config.n_embd
-        self.shares = nn.Parameter(torch.empty(self.lags, self.width)) if self.lags else None  # the oldest first
-
-    def starts(self) -> dict[str, Any]:
-        lag = torch.arange(self.lags, 0, -1)[:, None]  # channels that differ from the start show bigrams at once
-        return {"shares": torch.cos(lag * torch.arange(self.width)) / lag}
+        lag = torch.arange(config.token_shift, 0, -1)[:, None]  # the oldest first
+        start = torch.cos(lag * torch.arange(config.n_embd)) / lag  # channels that differ show bigrams at once
+        self.shares = nn.Parameter(start) if config.token_shift else None
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         if self.shares is not None:
-            past, T = with_history(x, self.lags, cache, self), x.size(1)
+            past, T = with_history(x, len(self.shares), cache, self), x.size(1)
             for i, share in enumerate(self.shares):
                 x = torch.addcmul(x, share, past[:, i : i + T])
         return x
@@ -189,6 +193,13 @@ def rotation(config: ModelConfig, positions: Tensor) -> Tensor:
     return torch.stack([torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)])
 
 
+@faster(kernels.rotate)
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """RoPE: turn each pair of channels (i, i + D/2) of x, (B, T, H, D), by its position's angle."""
+    cos, signed_sin = rope
+    return (x * cos + x.roll(x.size(-1) // 2, dims=-1) * signed_sin).type_as(x)
+
+
 def windowed_attention(q: Tensor, k: Tensor, v: Tensor, start: int, dropout: float) -> Tensor:
     """Attention over the last W positions in O(T W). q is (B, H, T, D) from position `start`; k and v have W more."""
     B, H, T, D = q.shape
@@ -201,7 +212,7 @@ def windowed_attention(q: Tensor, k: Tensor, v: Tensor, start: int, dropout: flo
     t = start + torch.arange(blocks * size, device=q.device).view(1, blocks, size, 1)
     s = t[:, :, :1] + torch.arange(-W, size, device=q.device)
     mask = (s >= 0) & (s <= t) & (s > t - W)
-    y = attention(q.view(B * H, blocks, size, D), k, v, mask, dropout, causal=False)
+    y = kernels.attention(q.view(B * H, blocks, size, D), k, v, mask, dropout, causal=False)
     return y.reshape(B, H, blocks * size, D)[:, :, :T]
 
 
@@ -232,7 +243,7 @@ class Attention(nn.Module):
         if cache:
             k, v = cache.extend((self, "k"), k), cache.extend((self, "v"), v)
         mask = q.new_ones(T, start + T, dtype=torch.bool).tril(start) if start and T > 1 else None
-        return attention(q, k, v, mask, dropout, causal=not start).transpose(1, 2)
+        return kernels.attention(q, k, v, mask, dropout, causal=not start).transpose(1, 2)  # torch's SDPA
 
 
 def fading_sum(writes: Tensor, rate: Tensor, before: Tensor | None) -> Tensor:
@@ -261,13 +272,10 @@ class HolographicAttention(Attention):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.spans = math.log((config.window or config.block_size) / 2), math.log(config.block_size)
+        spans = math.log((config.window or config.block_size) / 2), math.log(config.block_size)
         self.gates = Linear(config.n_embd, 2 * config.n_head, False)  # to write, and to read
-        self.log_span = nn.Parameter(torch.empty(config.n_head))  # of the positions over which a write fades
-        self.read_gain = nn.Parameter(torch.empty(config.n_head, config.head_dim))
-
-    def starts(self) -> dict[str, Any]:
-        return {"log_span": torch.linspace(*self.spans, len(self.log_span)), "read_gain": 0.1}
+        self.log_span = nn.Parameter(torch.linspace(*spans, config.n_head))  # positions over which a write fades
+        self.read_gain = nn.Parameter(torch.full((config.n_head, config.head_dim), 0.1))
 
     def forward(self, x: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
         q, k, v = self.project(x)
@@ -298,19 +306,16 @@ class SolitonFilter(nn.Module):
         super().__init__()
         self.window, modes = config.window or config.block_size, config.soliton_n_modes
         self.down, self.out = Linear(config.n_embd, modes, False), Linear(modes, config.n_embd, False)
-        self.log_lag, self.log_width = (nn.Parameter(torch.empty(modes)) for _ in range(2))
-
-    def starts(self) -> dict[str, Any]:
-        log_lag = torch.linspace(0, math.log(self.window / 2), len(self.log_lag))
-        return {"log_lag": log_lag, "log_width": log_lag - math.log(2)}
+        log_lag = torch.linspace(0, math.log(self.window / 2), modes)
+        self.log_lag, self.log_width = nn.Parameter(log_lag), nn.Parameter(log_lag - math.log(2))
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         # No norm: it would make the filter drown embeddings of size 0.02, and the memory could not tell keys apart.
         z = with_history(self.down(x), self.window - 1, cache, self)
         lags = torch.arange(self.window - 1, -1, -1, device=x.device)
         y = 2 * (lags - self.log_lag.float().exp()[:, None]) / self.log_width.float().exp()[:, None]
-        kernels = (F.logsigmoid(y) + F.logsigmoid(-y)).softmax(dim=1)  # (M, W): sech², summing to 1
-        return self.out(F.conv1d(z.mT, kernels[:, None], groups=len(kernels)).mT)
+        pulses = (F.logsigmoid(y) + F.logsigmoid(-y)).softmax(dim=1)  # (M, W): sech², summing to 1
+        return self.out(F.conv1d(z.mT, pulses[:, None], groups=len(pulses)).mT)
 
 
 class CoarseGraining(nn.Module):
@@ -319,11 +324,8 @@ class CoarseGraining(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.norm = Norm(config, config.n_embd)
-        self.shares = nn.Parameter(torch.empty(4, config.n_embd))
+        self.shares = nn.Parameter(torch.full((4, config.n_embd), 0.25))
         self.out = Linear(config.n_embd, config.n_embd, False)
-
-    def starts(self) -> dict[str, Any]:
-        return {"shares": 0.25}
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         means, mixed = with_history(self.norm(x), 15, cache, self), torch.zeros_like(x)
@@ -333,6 +335,12 @@ class CoarseGraining(nn.Module):
         return self.out(mixed)
 
 
+@faster(kernels.swiglu)
+def swiglu(x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, dim=-1)
+    return F.silu(gate) * value
+
+
 class SwiGLU(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -340,7 +348,7 @@ class SwiGLU(nn.Module):
         self.out = Linear(config.n_hidden, config.n_embd, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out(swiglu(self.up(x)))  # silu(first half) * second half
+        return self.out(swiglu(self.up(x)))
 
 
 class Phi4MLP(SwiGLU):
@@ -348,7 +356,7 @@ class Phi4MLP(SwiGLU):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.flow_time = nn.Parameter(torch.empty(config.n_hidden))
+        self.flow_time = nn.Parameter(torch.zeros(config.n_hidden))
 
     def forward(self, x: Tensor) -> Tensor:
         gate, value = self.up(x).chunk(2, dim=-1)
@@ -392,54 +400,40 @@ class Block(nn.Module):
         return x + self.drop(self.mlp(self.mlp_shift(self.mlp_norm(x), cache)))
 
 
-class HeadLoss(torch.autograd.Function):
-    """The head and the summed cross-entropy, a chunk of rows at a time. Negative targets are ignored.
+def soft_cap(logits: Tensor, softcap: float) -> Tensor:
+    return softcap * torch.tanh(logits / softcap) if softcap else logits
 
-    The loss is a scalar, so its gradients are known up to a factor as soon as a chunk's logits are. They are
-    taken there and then: the (N, V) logits are never all held, and never computed twice.
+
+def loss_terms(logits: Tensor, targets: Tensor, softcap: float) -> dict[str, Tensor]:
+    """What training minimises. It gets (N, V) logits a chunk at a time, so a term is a sum over rows, not a mean.
+
+    Training logs the total as its loss, and any term that you add under its name. Evaluations score "loss" alone.
     """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, softcap: float, rows: int, learn: bool) -> Tensor:
-        loss, w = x.new_zeros((), dtype=torch.float32), weight.type_as(x)
-        grad_x, grad_w = (torch.empty_like(t, dtype=torch.float32) if learn else loss for t in (x, w))
-        buffer = x.new_empty(min(rows, len(x)), len(w))  # reused: fresh pages cost as much as the arithmetic
-        for start in range(0, len(x), rows):
-            chunk = x[start : start + rows]
-            logits = torch.mm(chunk, w.T, out=buffer[: len(chunk)]).float()
-            loss += cross_entropy_(logits, targets[start : start + rows, None], softcap, learn)
-            if learn:
-                grad = logits.type_as(x)
-                grad_x[start : start + rows] = grad @ w
-                if grad.dtype == grad_w.dtype:
-                    grad_w.addmm_(grad.T, chunk, beta=1 if start else 0)
-                else:  # half-precision products, summed in fp32
-                    grad_w = grad_w.add_(grad.T @ chunk) if start else (grad.T @ chunk).float()
-        ctx.save_for_backward(grad_x, grad_w)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x, grad_w = ctx.saved_tensors
-        return grad_x * factor, grad_w * factor, None, None, None, None
+    logits = soft_cap(logits, softcap)
+    return {
+        "loss": F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum"),
+    }
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, init: bool = True) -> None:
+        """Without `init`, the large matrices are left blank for the caller to fill."""
         super().__init__()
         self.config, self.softcap = config, config.softcap
         V, C = config.vocab_size, config.n_embd
-        self.embed = nn.Parameter(torch.empty(V, C))
-        self.place = nn.Parameter(torch.empty(config.block_size, C)) if config.positions == "learned" else None
-        self.bigrams = nn.Parameter(torch.empty(config.bigram_rows, C)) if config.bigram_rows else None
+        self.embed = blank(V, C)
+        self.place = blank(config.block_size, C) if config.positions == "learned" else None
+        self.bigrams = nn.Parameter(torch.zeros(config.bigram_rows, C)) if config.bigram_rows else None
         self.soliton = SolitonFilter(config) if config.soliton_n_modes else None
         self.shift, self.drop = TokenShift(config), nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config, 1 + i) for i in range(config.n_layer))
         self.norm = Norm(config, C)
-        self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(V, C))
-
-    def starts(self) -> dict[str, Any]:
-        return {"bigrams": 0.0}
+        self.head = None if config.tie_embeddings else blank(V, C)
+        self.fused_loss = kernels.FusedLoss(loss_terms)  # loss_terms(x @ head.T, ...), never holding all the logits
+        self.terms: dict[str, Tensor] = {}  # of the latest loss, for the log
+        if init:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+            self.load_state_dict(dict(self.init_weights(self.blanks(), seed)), strict=False)
 
     def forward(
         self, ids: Tensor, targets: Tensor | None = None, cache: Cache | None = None, keep: Any = ...
@@ -464,36 +458,34 @@ class Transformer(nn.Module):
         head = self.embed if self.head is None else self.head
         if targets is not None:
             return self.loss(x, head, targets)
-        logits = linear(self.norm(x[keep]), head).float()
-        return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
+        return soft_cap(kernels.linear(self.norm(x[keep]), head).float(), self.softcap)
 
     def loss(self, x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
-        kind = x.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        x = self.norm(x).flatten(0, 1).to(dtype)
-        rows = logit_rows(kind, len(head))
-        return HeadLoss.apply(x, head, targets.flatten(), self.softcap, rows, torch.is_grad_enabled())
+        loss_sum, self.terms = self.fused_loss(self.norm(x).flatten(0, 1), head, targets.flatten(), self.softcap)
+        return loss_sum if torch.is_grad_enabled() else self.terms["loss"]
 
-    def initial_weights(self, seed: int, unit_scale: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Fresh weights, one whole tensor at a time on the CPU, so they do not depend on device or sharding.
+    def blanks(self) -> list[str]:
+        """The matrices that have no values yet. Every other parameter, and every buffer, keeps its own."""
+        return [
+            name for name, p in self.named_parameters() if p.ndim == 2 and not p.is_meta and p[:1, :1].isnan().any()
+        ]
+
+    def init_weights(self, names: list[str], seed: int, unit_scale: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Values for these matrices, one whole tensor at a time on the CPU, so that device and sharding change nothing.
 
         GPT-2 starts everything at 0.02. `unit_scale` keeps activations near 1 instead and starts whatever writes
-        to the residual stream or the logits at zero, which with Muon learns several times sooner.
+        to the residual stream (a layer named `out`) or the logits at zero, which with Muon learns several times sooner.
         """
         generator = torch.Generator().manual_seed(seed)
-        for name, parameter in self.named_parameters():
-            owner, _, key = name.rpartition(".")
-            starts: dict[str, Any] = getattr(self.get_submodule(owner), "starts", dict)()  # a module may choose its own
-            if key in starts or parameter.ndim == 1:
-                yield name, torch.zeros(parameter.shape) + starts.get(key, 0)
-                continue
+        for name in names:
+            shape = self.get_parameter(name).shape
             if not unit_scale or (name in ("embed", "place") and self.head is None):
                 std = 0.02 / math.sqrt(2 * len(self.blocks)) if name.endswith("out.weight") else 0.02
             elif name == "head" or name.endswith("out.weight"):
                 std = 0.0
             else:
-                std = 1.0 if name in ("embed", "place") else parameter.size(1) ** -0.5
-            yield name, torch.randn(parameter.shape, generator=generator).mul_(std)
+                std = 1.0 if name in ("embed", "place") else shape[1] ** -0.5
+            yield name, torch.randn(shape, generator=generator, device="cpu").mul_(std)
 
     def reach(self) -> int:
         """How many positions one cache can read. Windows with rotary positions slide on for ever."""
@@ -510,20 +502,4 @@ class Transformer(nn.Module):
         return 6 * matrices + 12 * c.n_layer * c.n_head * c.head_dim * min(T, c.window or T)
 
 
-def empty_model(config: ModelConfig, tokens: int = 0) -> Transformer:
-    """A model without storage: shard it, give it a device with `to_empty`, then fill it with `load_tensors`.
-
-    A new one gets room for this many `tokens`: a round number if they are many, since GPUs multiply those faster.
-    """
-    config = replace(config, vocab_size=config.vocab_size or (tokens if tokens < 8192 else 64 * math.ceil(tokens / 64)))
-    with torch.device("meta"):
-        return Transformer(config)
-
-
-def load_model(
-    saved: SavedModel, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
-) -> Transformer:
-    """A saved model, ready to be sampled or scored."""
-    model = empty_model(ModelConfig(**saved.settings)).to(dtype).to_empty(device=device)
-    load_tensors(model.state_dict(), saved.weights())
-    return model.eval()
+compat.keep_old_names(globals())

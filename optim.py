@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from harness.checkpoints.tensors import local_rows, whole
+from harness import compat
+from harness.checkpoints.tensors import full_tensor, local_rows
 from harness.devices import has_fast_bf16
 from harness.settings import Config
 
@@ -44,13 +45,6 @@ class MuonAdamW(torch.optim.Optimizer):
                     step = torch.zeros(1, device=p.device)
                     self.state[p] = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": step}
 
-    def tensors(self) -> dict[str, Tensor]:
-        """The whole state, by name."""
-        named = (
-            pair for group in self.param_groups for pair in zip(group["param_names"], group["params"], strict=True)
-        )
-        return {f"{name}.{key}": tensor for name, p in named for key, tensor in self.state[p].items()}
-
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
@@ -66,7 +60,7 @@ class MuonAdamW(torch.optim.Optimizer):
         for (rows, columns), same in by_shape.items():
             size = max(1, BATCH_VALUES // (rows * columns))
             for batch in (same[i : i + size] for i in range(0, len(same), size)):
-                nesterov = torch.stack([whole(p.grad.lerp(self.state[p]["momentum"], beta)) for p in batch])
+                nesterov = torch.stack([full_tensor(p.grad.lerp(self.state[p]["momentum"], beta)) for p in batch])
                 for p, update in zip(batch, orthogonalize(nesterov, group["steps"]), strict=True):
                     mine, first = local_rows(p)
                     if group["weight_decay"]:
@@ -95,8 +89,11 @@ class MuonAdamW(torch.optim.Optimizer):
         )
 
 
-def build_optimizer(model: nn.Module, cfg: Config) -> MuonAdamW:
-    """Sort the weights into groups. `cfg` has its rates filled in (harness/settings/defaults.py)."""
+def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
+    """Sort the weights into groups. Any torch optimizer may be returned: it is scheduled, saved and restored alike.
+
+    `cfg` has its rates filled in (harness/settings/defaults.py).
+    """
     adam = {"betas": (cfg.beta1, cfg.beta2), "weight_decay": cfg.weight_decay}
     muon = {"momentum": cfg.muon_momentum, "steps": cfg.muon_steps, "weight_decay": cfg.muon_weight_decay}
     groups: dict[str, dict[str, Any]] = {
@@ -107,25 +104,20 @@ def build_optimizer(model: nn.Module, cfg: Config) -> MuonAdamW:
     }
     members = defaultdict(list)
     for name, p in model.named_parameters():
-        if name in (
-            "embed",
-            "place",
-            "bigrams",
-            "head",
-        ):  # a tied embedding is also the head, and needs the head's care
-            kind = "embedding" if name != "head" and model.head is not None else "head"
-        elif p.ndim == 2 and name.endswith(".weight"):
-            kind = "head" if ".gates." in name else "hidden"  # a gate's few outputs are read off, as logits are
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if name in ("embed", "place", "bigrams") or isinstance(owner, nn.Embedding | nn.EmbeddingBag):
+            kind = "head" if model.head is None else "embedding"  # a tied embedding needs the head's care
+        elif name == "head" or name.endswith(".gates.weight"):  # a gate's few outputs are read off, as logits are
+            kind = "head"
         else:
-            kind = "vector"
-        members[kind].append((name, p))
-    return MuonAdamW(
-        [groups[kind] | {"params": named, "peak_lr": groups[kind]["lr"]} for kind, named in members.items()]
-    )
+            kind = "hidden" if p.ndim == 2 and name.endswith(".weight") else "vector"
+        if p.requires_grad:
+            members[kind].append((name, p))
+    return MuonAdamW([groups[kind] | {"params": named} for kind, named in members.items()])
 
 
 def schedule(cfg: Config, step: int, steps: int) -> float:
-    """The share of its peak that each rate has in this step of `steps`, counted from 0."""
+    """The lr_scale, by which every peak rate is multiplied, in this step of `steps`, counted from 0."""
     if not cfg.decay_lr:
         return 1.0
     warmup = round((cfg.warmup_fraction or 0) * steps) if cfg.warmup_iters is None else cfg.warmup_iters
@@ -145,12 +137,15 @@ def schedule(cfg: Config, step: int, steps: int) -> float:
 
 def set_learning_rates(optimizer: torch.optim.Optimizer, share: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = group["peak_lr"] * share
+        group["lr"] = group.setdefault("peak_lr", group["lr"]) * share
 
 
 def clip_gradients(optimizer: torch.optim.Optimizer, limit: float, scale: Tensor | float = 1.0) -> Tensor:
     """Scale the gradients, then clip their norm to `limit` (0: don't). Return the unclipped norm over all processes."""
     grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    norm = whole(nn.utils.get_total_norm(grads)) * scale
+    norm = full_tensor(nn.utils.get_total_norm(grads)) * scale
     torch._foreach_mul_([local_rows(g)[0] for g in grads], scale * ((limit or math.inf) / (norm + 1e-6)).clamp(max=1))
     return norm
+
+
+compat.keep_old_names(globals())

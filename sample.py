@@ -1,34 +1,39 @@
 """Generate text from a model.
 
-python sample.py                                   the newest run under out/
-python sample.py --out_dir=RUN --start="Once"      a given run, from a prompt
-python sample.py --init_from=MODEL --chat=True     a hub id or a folder, in conversation
+python sample.py                        the newest run under out/
+python sample.py RUN --start="Once"     a run, checkpoint, model folder or hub id, from a prompt
+python sample.py MODEL --chat=True      in conversation
 """
 
-import harness  # noqa: F401 (sets thread defaults, so it comes before torch)
+from harness import compat  # harness sets thread defaults, so it comes before torch
 
 # isort: split
-import codecs
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.models import chosen_model
 from harness.devices import autocast, pick_device, pick_dtype
-from harness.errors import RunError, UserError, note, run_command
+from harness.encoding import read_text_file
+from harness.errors import RunError, UserError, note, printable, run_command
+from harness.scoring import score_text
 from harness.settings import Config
-from harness.settings.cli import parse_args
+from harness.settings.cli import checked_flags, parse_args
 from harness.tokenizer import Tokenizer
 from harness.tokenizer.chat import chat_prompt
-from model import Cache, Transformer, load_model
+from model import Cache, ModelConfig, Transformer
 
-Agree = Callable[[Tensor], Tensor]  # sees each draw: processes that sample together must all go on with the same one
+Broadcast = Callable[[Tensor], Tensor]  # processes that sample together must all go on with the same tokens
+Messages = list[dict[str, Any]]  # each has a role and a content
 
 
-def draw(logits: Tensor, cfg: Config, generator: torch.Generator) -> Tensor:
+def sample_next(logits: Tensor, cfg: Config, generator: torch.Generator) -> Tensor:
     """One token from each row of (B, V) logits."""
     if cfg.temperature == 0:
         return logits.argmax(dim=1)
@@ -47,7 +52,7 @@ def generate(
     generator: torch.Generator,
     vocab_size: int,
     count: int = 1,
-    agree: Agree = torch.clone,
+    agree: Broadcast = torch.clone,
 ) -> Iterator[list[int]]:
     """Yield the next token of each of `count` samples, max_new_tokens times. Ids from `vocab_size` on are padding."""
     context = model.reach()
@@ -60,7 +65,7 @@ def generate(
         logits = model(unread, cache=cache, keep=(slice(None), -1))[:, :vocab_size]
         if not logits.sum().isfinite():
             raise RunError("the model's logits are not finite.\nUse an earlier checkpoint, or --dtype=float32.")
-        unread = agree(draw(logits, cfg, generator))[:, None]
+        unread = agree(sample_next(logits, cfg, generator))[:, None]
         tokens = torch.cat([tokens, unread], dim=1)
         yield unread[:, 0].tolist()
 
@@ -72,9 +77,9 @@ def continue_text(
     cfg: Config,
     generator: torch.Generator,
     count: int = 1,
-    agree: Agree = torch.clone,
+    agree: Broadcast = torch.clone,
 ) -> Iterator[list[str]]:
-    """Yield what each sample gains, in whole characters, until all have reached an end marker."""
+    """Yield each sample's new text, in whole characters, until all have reached a stop token."""
     decoders, going = [tokenizer.decoder() for _ in range(count)], [True] * count
     for decoder in decoders:
         for token in prompt[-8:]:  # some tokenizers drop the space that starts a text, so this must not be the start
@@ -89,21 +94,69 @@ def continue_text(
     yield [decoder.flush() for decoder in decoders]
 
 
+def load_model(
+    saved: SavedModel, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+) -> Transformer:
+    """A saved model, ready to be sampled or scored."""
+    model = Transformer(ModelConfig(**saved.model_settings()), init=False)
+    saved.fill(model, model.blanks(), device, dtype)
+    return model.eval()
+
+
+class LanguageModel:
+    """What `load` returns. Each method takes settings, such as temperature=0, for that call."""
+
+    def __init__(self, cfg: Config) -> None:
+        self.cfg, self.device, saved = cfg, pick_device(cfg.device), chosen_model(cfg)
+        self.dtype, self.tokenizer = pick_dtype(cfg.dtype, self.device), saved.tokenizer()
+        self.model = load_model(saved, self.device, self.dtype)
+        self.generator = torch.Generator(self.device).manual_seed(cfg.seed)
+
+    def stream(self, ids: list[int], count: int = 1, **settings: Any) -> Iterator[list[str]]:
+        cfg = replace(self.cfg, **checked_flags(settings))
+        if "seed" in settings:
+            self.generator.manual_seed(cfg.seed)
+        with autocast(self.device, self.dtype):
+            yield from continue_text(self.model, self.tokenizer, ids, cfg, self.generator, count)
+
+    def generate(self, prompt: str = "", **settings: Any) -> str:
+        """The continuation, without the prompt."""
+        return "".join(deltas[0] for deltas in self.stream(self.tokenizer.encode_prompt(prompt), **settings))
+
+    def chat(self, messages: str | Messages, system: str | None = None, **settings: Any) -> str:
+        """The answer to one turn of the user's, or to a conversation."""
+        ids = chat_prompt(self.tokenizer, conversation(messages, system or self.cfg.system))
+        return "".join(deltas[0] for deltas in self.stream(ids, **settings))
+
+    def score(self, text: str, **settings: Any) -> dict[str, Any]:
+        """loss, perplexity, bpb and tokens, as tools.evaluate prints them."""
+        cfg, longest = replace(self.cfg, **checked_flags(settings)), self.model.config.block_size
+        if (cfg.block_size or 0) > longest:
+            raise UserError(f"the model has only {longest} positions.\nLower block_size to that, or leave it out.")
+        with autocast(self.device, self.dtype):
+            return score_text(self.model, self.tokenizer, text, cfg.block_size or longest, self.device, cfg.batch_size)
+
+
+def load(model: str | Path | None = None, **settings: Any) -> LanguageModel:
+    """A run, checkpoint, model folder, export or hub id; unset, the newest run under out/."""
+    return LanguageModel(Config(**checked_flags(settings | ({"init_from": model} if model else {}))))
+
+
 def show(samples: Iterator[list[str]], start: str = "") -> str:
     """Print the first sample as it comes, and the others, drawn in the same batch, after it. Return the first."""
-    print(start, end="", flush=True)
-    gains = []
-    for gain in samples:
-        print(gain[0], end="", flush=True)
-        gains.append(gain)
-    first, *others = ("".join(pieces) for pieces in zip(*gains, strict=True))
-    print("".join(f"\n{'-' * 15}\n{start}{text}" for text in others), flush=True)
+    print(printable(start), end="", flush=True)
+    steps = []
+    for deltas in samples:
+        print(printable(deltas[0]), end="", flush=True)
+        steps.append(deltas)
+    first, *others = ("".join(pieces) for pieces in zip(*steps, strict=True))
+    print(printable("".join(f"\n{'-' * 15}\n{start}{text}" for text in others)), flush=True)
     return first
 
 
 def converse(model: Transformer, tokenizer: Tokenizer, cfg: Config, generator: torch.Generator) -> None:
     """Answer each line of standard input, remembering the conversation."""
-    messages: list[dict[str, str]] = []
+    messages: Messages = []
     typed = sys.stdin.isatty()
     while True:
         print("> " * typed, end="", file=sys.stderr, flush=True)
@@ -112,7 +165,7 @@ def converse(model: Transformer, tokenizer: Tokenizer, cfg: Config, generator: t
         if not line.strip():
             continue
         try:
-            tokenizer.encode(line.strip(), strict=True)
+            tokenizer.check(line.strip())
         except UserError as error:
             if not typed:
                 raise
@@ -120,42 +173,39 @@ def converse(model: Transformer, tokenizer: Tokenizer, cfg: Config, generator: t
             continue
         messages.append({"role": "user", "content": line.strip()})
         room = model.config.block_size - min(cfg.max_new_tokens, model.config.block_size // 4)
-        while len(prompt := chat_prompt(tokenizer, messages)) > room and len(messages) > 1:
+        while len(prompt := chat_prompt(tokenizer, conversation(messages, cfg.system))) > room and len(messages) > 1:
             del messages[:2]  # forget the oldest exchange whole
         answer = show(continue_text(model, tokenizer, prompt, cfg, generator))
         messages.append({"role": "assistant", "content": answer})
 
 
+def conversation(messages: str | Messages, system: str | None) -> Messages:
+    """A text is one turn of the user's. The system prompt goes first, in place of any that is there."""
+    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+    if not turns or not all(isinstance(turn, dict) and turn.keys() >= {"role", "content"} for turn in turns):
+        raise UserError('these are not messages.\nGive a text, or a list of {"role": ..., "content": ...}.')
+    return [{"role": "system", "content": system}, *turns[turns[0]["role"] == "system" :]] if system else turns
+
+
 def read_start(start: str, encoding: str | None) -> str:
-    if not start.startswith("FILE:"):
-        return start
-    path = Path(start.removeprefix("FILE:")).expanduser()
-    try:
-        wide = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return path.read_text(encoding or ("utf-16" if wide else "utf-8-sig"))
-    except (OSError, UnicodeError, LookupError) as error:
-        raise UserError(
-            f"cannot read the prompt in {path}: {error}.\nCheck the path, or pass its --encoding."
-        ) from None
+    return (
+        read_text_file(Path(start.removeprefix("FILE:")).expanduser(), encoding) if start.startswith("FILE:") else start
+    )
 
 
 def main() -> None:
-    cfg = parse_args(about=__doc__, sections=["out_dir", "init_from", "seed", "device", "dtype", "Sampling"])
-    device = pick_device(cfg.device)
-    dtype, start = pick_dtype(cfg.dtype, device), read_start(cfg.start, cfg.encoding)
-    saved = chosen_model(cfg)
-    tokenizer = saved.tokenizer()
-    prompt = tokenizer.encode_prompt(start)  # before the weights load, since it may refuse a character
-    model = load_model(saved, device, dtype)
-    generator = torch.Generator(device).manual_seed(cfg.seed)
-    with autocast(device, dtype):
-        if cfg.chat and not start:
-            converse(model, tokenizer, cfg, generator)
-            return
-        if cfg.chat:
-            prompt, start = chat_prompt(tokenizer, [{"role": "user", "content": start}]), ""
-        show(continue_text(model, tokenizer, prompt, cfg, generator, cfg.num_samples), start)
+    common = "start num_samples max_new_tokens temperature top_k top_p chat system seed init_from out_dir device dtype"
+    cfg = parse_args(about=__doc__, sections=common.split(), takes_model=True)
+    start, loaded = read_start(cfg.start, cfg.encoding), LanguageModel(cfg)
+    if not (cfg.chat or cfg.system):
+        show(loaded.stream(loaded.tokenizer.encode_prompt(start), cfg.num_samples), start)
+    elif start:
+        show(loaded.stream(chat_prompt(loaded.tokenizer, conversation(start, cfg.system)), cfg.num_samples))
+    else:
+        with autocast(loaded.device, loaded.dtype):
+            converse(loaded.model, loaded.tokenizer, cfg, loaded.generator)
 
 
+compat.keep_old_names(globals())
 if __name__ == "__main__":
     run_command(main)

@@ -5,186 +5,333 @@ python train.py config/shakespeare_char.py --max_iters=500   config files, then 
 torchrun --nproc_per_node=8 train.py config/fineweb.py       on many GPUs
 """
 
-import harness  # noqa: F401 (sets thread defaults, so it comes before torch)
+from harness import compat  # harness sets thread defaults, so it comes before torch
 
 # isort: split
 import json
 import math
+import sys
 import time
+from collections import Counter
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
 
 from data import IGNORE, Corpus, FixedRows, mix
-from harness import parallel
-from harness.checkpoints.tensors import load_tensors
-from harness.devices import seed_everything, to_device
-from harness.errors import is_main, run_command
-from harness.plan import guess_vocabulary
+from harness import devices, distributed
+from harness.checkpoints import resume, runs, saving
+from harness.checkpoints.folders import SavedModel
+from harness.checkpoints.models import find_model
+from harness.checkpoints.tensors import load_tensors, model_tensors
+from harness.distributed import World
+from harness.errors import is_main, run_command, say
+from harness.report.logger import Report
 from harness.report.metrics import strict
-from harness.run import Run, open_run
+from harness.report.plan import guess_vocabulary, plan_run
 from harness.scoring import score_text
-from harness.settings import Config
-from harness.settings.cli import parse_run_args
-from harness.settings.defaults import unit_scale
-from model import Transformer, empty_model, model_config
-from optim import MuonAdamW, build_optimizer, clip_gradients, schedule, set_learning_rates
+from harness.settings import Config, defaults
+from model import PRESETS, ModelConfig, Transformer
+from optim import build_optimizer, clip_gradients, schedule, set_learning_rates
 from prepare import check_source, open_corpus
 from prepare.excerpts import read_excerpts
 from sample import continue_text
 
 
-def train(cfg: Config) -> dict[str, Any]:
-    """Train to the end, from the start or from the newest checkpoint, and return what result.json holds."""
-    with open_run(cfg) as run:  # the device, the processes, the folder's lock and any checkpoint
-        config = model_config(run.cfg, run.base)
-        cfg = run.settle(asdict(config))
+@dataclass
+class TrainState:
+    """All that a checkpoint holds besides the model, its tokenizer and the optimizer's tensors."""
+
+    step: int = 0  # updates made
+    max_steps: int = 0  # where the run ends; worked out anew at each start
+    position: int = 0  # rows drawn. With the seed it fixes the next batches and every random number
+    tokens: int = 0  # in the updates made
+    epoch_rows: int = 0  # as first known: a stream's is an estimate, and the schedule must not move with it
+    scaler: dict[str, Any] = field(default_factory=dict)  # fp16's loss scale
+    skips: int = 0  # non-finite steps in a row
+    evaluated: bool = False  # whether the evaluation, samples and export due at this step are done
+    saved: bool = False  # whether this very state is on disk
+    scores: dict[str, float | None] = field(default_factory=dict)  # of the latest evaluation; None is not finite
+    scored_step: int | None = None
+    best_val_loss: float | None = None
+    health: dict[str, Any] = field(default_factory=dict)  # the mean loss, and whether it has blown up
+    first_perplexities: dict[str, float | None] = field(default_factory=dict)  # of eval_texts
+    train_s: float = 0.0
+    elapsed_s: float = 0.0
+    wandb_id: str | None = None
+    origin: dict[str, Any] = field(default_factory=dict)  # the settings, and fingerprints of code, tokenizer and corpus
+
+    def due(self, interval: int) -> bool:
+        """At the start, at the end, and every `interval` steps."""
+        return self.step == 0 or self.step >= self.max_steps or (interval > 0 and self.step % interval == 0)
+
+
+def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settings: Any) -> dict[str, Any]:
+    """Train to the end, from the start or from the newest checkpoint, and return what result.json holds.
+
+    Takes a Config or config files, then settings, as the command line does: train("config/gpt2.py", max_iters=9).
+    """
+    given = runs.run_config(cfg, *configs, **settings)
+    with distributed.start_processes(given) as world, resume.hold_run(given, world) as checkpoint:
+        base = (checkpoint or find_model(given.init_from)) if given.pretrained else None
+        config = ModelConfig(**defaults.model_settings(given, PRESETS, base))
+        cfg = defaults.with_defaults(given, asdict(config), base)
+        resume.check_model(checkpoint, cfg, asdict(config))
         if cfg.dry_run:
-            return run.plan(empty_model(config, config.vocab_size or guess_vocabulary(cfg)))
-        check_source(cfg)
-        texts = run.world.on_main(partial(read_excerpts, cfg))
-        with closing(run.load_corpus(open_corpus)) as corpus:
-            if result := run.earlier_result():
+            with torch.device("meta"):
+                model = blank_model(cfg, config, config.vocab_size or guess_vocabulary(cfg))
+            return plan_run(cfg, world, model, model.flops_per_token(cfg.context))
+
+        if not checkpoint:
+            check_source(cfg)
+        texts = world.on_main(partial(read_excerpts, cfg))  # whose perplexity is reported
+        with closing(resume.open_run_corpus(open_corpus, cfg, world, checkpoint, base)) as corpus:
+            state = TrainState(**checkpoint.progress()) if checkpoint else TrainState()
+            state.epoch_rows = state.epoch_rows or world.on_main(corpus.epoch_rows)
+            state.max_steps = defaults.last_step(cfg, state.epoch_rows, state.step, state.tokens)
+            if result := world.on_main(partial(resume.earlier_result, cfg, state.step, state.max_steps)):
                 return result
             for text in [*cfg.prompts, *texts.values()]:
                 corpus.tokenizer.check(text)  # a character that it lacks is refused now, not hours from now
-            model = empty_model(config, corpus.tokenizer.vocab_size)
-            run.plan(model)
-            fill_model(run, model)
+
+            model = blank_model(cfg, config, corpus.tokenizer.vocab_size)
+            plan_run(cfg, world, model, model.flops_per_token(cfg.context), state.epoch_rows)
+            shard_and_fill(model, cfg, world, checkpoint or base)
             if cfg.eval_only:
-                with parallel.inference(model), run.autocast():
-                    return evaluate(run, model, corpus)
+                with devices.inference(model), world.autocast():
+                    return estimate_loss(cfg, world, corpus, model)
             optimizer = build_optimizer(model, cfg)
-            with run.training(model, optimizer):  # restores their state; saves if a signal stops the loop
-                loop(run, model, optimizer, corpus, texts)
-                result = run.finish()
-            run.stop.check()  # a signal that came too late to stop this run still stops its caller
+            if checkpoint:
+                resume.restore_optimizer(checkpoint, model, optimizer)
+                resume.warn_of_changes(checkpoint, cfg)
+            state.origin = runs.origin(given, cfg, corpus.tokenizer.fingerprint, corpus.fingerprint)
+            flops = model.flops_per_token(cfg.context)
+            compiled = devices.should_compile(
+                cfg.compile, world.device, flops * cfg.tokens_per_step * state.max_steps, flops
+            )
+            cfg = replace(cfg, compile=compiled)
+            replica = compile_and_replicate(model, cfg, world)
+
+            world.on_main(partial(resume.take_over_folder, cfg, checkpoint))  # only now that all has loaded
+            report = Report(cfg.folder, world, state)
+            save = partial(save_checkpoint, cfg, world, corpus, model, optimizer, state, report)
+            with world.stop, closing(report):  # from here a signal only sets a flag, on which `world.stop.check` acts
+                report.begin(cfg, flops, model.count_parameters(), checkpoint)
+                with saving.on_stop(world, state, report, save):
+                    run_steps(cfg, world, corpus, model, replica, optimizer, state, report, texts)
+                    result = saving.finish_run(cfg, world, corpus.tokenizer, model, asdict(state), report)
+                world.stop.check()  # a signal that came too late to stop this run still stops its caller
             return result
 
 
-def fill_model(run: Run, model: Transformer) -> None:
-    """Shard it before it has storage, and fill it a tensor at a time, so that no process needs room for all of it."""
-    if run.sharded:
-        parallel.shard(model, run.world, run.dtype)
-    model.to_empty(device=run.world.device)
-    saved = run.checkpoint or run.base
-    weights = saved.weights() if saved else model.initial_weights(run.cfg.seed, unit_scale(run.cfg))
-    load_tensors(model.state_dict(), weights)
+def blank_model(cfg: Config, config: ModelConfig, tokens: int) -> Transformer:
+    """The same on every process. Its large matrices take no memory yet."""
+    devices.seed_everything(cfg.seed)
+    return Transformer(replace(config, vocab_size=config.vocab_size or defaults.padded(tokens)), init=False)
 
 
-def loop(run: Run, model: Transformer, optimizer: MuonAdamW, corpus: Corpus, texts: dict[str, str]) -> None:
-    cfg, world, progress, scaler = run.cfg, run.world, run.progress, run.scaler
-    if not progress.reviewed:  # step 0, or a review that a signal cut short
-        review(run, model, corpus, texts)
-    while progress.step < run.last_step:
-        run.stop.check(ready=partial(corpus.ready, progress.position, run.rows_per_step))  # a stream may lag
+def shard_and_fill(model: Transformer, cfg: Config, world: World, saved: SavedModel | None) -> None:
+    """Shard first, then fill a tensor at a time, so that no process needs room for the whole model."""
+    blanks = model.blanks()
+    if cfg.fsdp and world.size > 1:
+        distributed.shard(model, world, world.dtype)  # FSDP2
+    model.to(world.device)
+    tensors = model_tensors(model)
+    new = saved.load_into(tensors) if saved else list(tensors)
+    fresh = model.init_weights([name for name in blanks if name in new], cfg.seed, defaults.unit_scale(cfg))
+    load_tensors(tensors, fresh, partial=True)
+
+
+def compile_and_replicate(model: Transformer, cfg: Config, world: World) -> nn.Module:
+    """What the training passes call: the model, or DDP around it. No weight is renamed, so any checkpoint loads."""
+    for block in model.blocks:
+        if cfg.activation_checkpointing:
+            block.forward = devices.recomputed(block.forward)
+        if cfg.compile:  # block by block: equal blocks share one graph, so depth adds no compile time
+            block.forward = torch.compile(block.forward, dynamic=False)
+    if cfg.compile:
+        model.fused_loss.compile()
+    replica = distributed.replicate(model) if world.size > 1 and not cfg.fsdp else model
+    if cfg.compile or replica is not model:
+        rows, _ = defaults.micro_batches(cfg, world.size)
+        distributed.warm_up(replica, (rows, cfg.context), world.device, world.autocast())
+    return replica
+
+
+def run_steps(
+    cfg: Config,
+    world: World,
+    corpus: Corpus,
+    model: Transformer,
+    replica: nn.Module,
+    optimizer: Optimizer,
+    state: TrainState,
+    report: Report,
+    texts: dict[str, str],
+) -> None:
+    """The training loop. Every process runs it, and holds the same state."""
+    scaler = devices.loss_scaler(world.device, world.dtype, state.scaler)  # does nothing unless the dtype is fp16
+    batch_size, _ = defaults.micro_batches(cfg, world.size)
+    planned = defaults.planned_steps(cfg, cfg.rows_per_step, cfg.context, state.epoch_rows)  # the schedule's length
+    ended = state.step >= state.max_steps  # max_iters was lowered to here, and the end is always evaluated
+    if not state.evaluated or (ended and state.scored_step != state.step):  # or step 0, or a signal cut it short
+        evaluate_and_sample(cfg, world, corpus, model, state, report, texts)
+
+    while state.step < state.max_steps:
+        # If any process has had a signal, `check` raises on all of them, and `train` saves. It also waits for a stream.
+        world.stop.check(ready=partial(corpus.ready, state.position, cfg.rows_per_step))
         began = time.perf_counter()
-        share = schedule(cfg, run.planned_steps - (run.last_step - progress.step), run.planned_steps)
-        set_learning_rates(optimizer, share)
+        lr_scale = schedule(cfg, planned - (state.max_steps - state.step), planned)
+        set_learning_rates(optimizer, lr_scale)
 
-        # Accumulate. Each micro-batch is read while the GPU works on the one before.
-        rows = range(progress.position, progress.position + run.rows_per_step)
-        starts = rows[:: run.batch_size][world.rank :: world.size]  # of this process's micro-batches
-        sums = torch.zeros(2, device=world.device)  # nats, targets
-        for start in starts:
-            seed_everything(mix(cfg.seed, start))  # so there is no random state to save, or for sampling to disturb
-            inputs, targets = (to_device(x, world.device) for x in corpus.batch(start, run.batch_size))
-            run.stop.check()  # a launcher will not wait for a long step: drop it, and do it again after resuming
-            with parallel.exchanging(run.replica, start == starts[-1]):
-                with run.autocast():
-                    nats = run.replica(inputs, targets)
-                scaler.scale(nats * (world.size / run.tokens_per_step)).backward()  # the processes' are averaged
-            sums += torch.stack([nats.detach(), (targets != IGNORE).sum()])
+        # Accumulate. The step's rows are cut into micro-batches, which the processes take in turn.
+        starts = range(state.position, state.position + cfg.rows_per_step, batch_size)[world.rank :: world.size]
+        sums: Any = Counter()  # each is logged as a mean over the step's targets
+        with distributed.guarded_buffers(model, world) as undo_buffers:  # a dropped step must leave no trace in them
+            for start in starts:
+                devices.seed_everything(mix(cfg.seed, start))  # so there is no random state to save
+                inputs, targets = (devices.to_device(x, world.device) for x in corpus.batch(start, batch_size))
+                world.stop.check()  # a launcher will not wait for a long step: it is done again after resuming
+                with distributed.exchanging(replica, start == starts[-1]):  # DDP averages gradients once a step
+                    with world.autocast():
+                        loss_sum = replica(inputs, targets)  # over the targets; add a term of your own here
+                    scaler.scale(loss_sum * (world.size / cfg.tokens_per_step)).backward()
+                sums.update(model.terms | {"loss": loss_sum.detach()}, targets=(targets != IGNORE).sum())
 
-        # Clip, check, step. The mean is over the whole step's targets, so it is one big batch's, however that is cut.
-        # Loss and norm are global, so every process skips together.
+        # Clip. Some rows have fewer targets than tokens, so rescale to the mean over the whole step's targets.
         scaler.unscale_(optimizer)
-        nats, count = world.sum(sums)
-        grad_norm = clip_gradients(optimizer, cfg.grad_clip, scale=run.tokens_per_step / count)
-        loss, grad_norm = torch.stack([nats / count, grad_norm]).tolist()  # the step's only wait for the GPU
-        if finite := math.isfinite(loss + grad_norm):
+        totals = world.sum_each(sums)
+        count = totals.pop("targets")
+        grad_norm = clip_gradients(optimizer, cfg.grad_clip, scale=cfg.tokens_per_step / count)
+        metrics = devices.to_floats({name: total / count for name, total in totals.items()} | {"grad_norm": grad_norm})
+
+        # Check, and step. Loss and norm are global, so every process skips together.
+        if finite := math.isfinite(metrics["loss"] + metrics["grad_norm"]):
             optimizer.step()
         scaler.update()
         optimizer.zero_grad()
-        progress.train_s += time.perf_counter() - began
+        state.scaler = scaler.state_dict()
+        state.train_s += time.perf_counter() - began
         if not finite:
-            run.skip_step(loss, grad_norm)
+            undo_buffers()
+            report.skip(cfg.rows_per_step, metrics["loss"], metrics["grad_norm"])
+            state.position += cfg.rows_per_step
+            state.skips += 1
+            if state.skips >= cfg.max_skips:
+                raise saving.failure(
+                    cfg.folder, state.step, f"{state.skips} steps in a row were not finite (max_skips)"
+                )
             continue
+        saving.watch_loss(state.health, cfg.folder, state.step, metrics["loss"])  # warns, and spares a checkpoint
+        state.step += 1
+        state.position += cfg.rows_per_step
+        state.tokens += cfg.tokens_per_step
+        state.skips, state.evaluated, state.saved = 0, False, False
 
-        run.log_step(loss, grad_norm, share)
-        review(run, model, corpus, texts)
-        if run.checkpoint_due():
-            run.save()
+        # Log, evaluate, save. Any keyword given to `report.step` reaches every log, and the plot.
+        report.step(log=state.due(cfg.log_interval), lr=lr_scale * (cfg.learning_rate or 0), **metrics)
+        improved = evaluate_and_sample(cfg, world, corpus, model, state, report, texts)
+        with_evaluation = state.due(cfg.eval_interval) and (cfg.always_save_checkpoint or improved)
+        if with_evaluation if cfg.save_interval is None else state.due(cfg.save_interval):
+            save_checkpoint(cfg, world, corpus, model, optimizer, state, report)
+    save_checkpoint(cfg, world, corpus, model, optimizer, state, report)
 
 
-def review(run: Run, model: Transformer, corpus: Corpus, texts: dict[str, str]) -> None:
-    """Evaluate, sample and export, each if it is due."""
-    cfg = run.cfg
-    if run.due(cfg.eval_interval):
-        with parallel.inference(model), run.autocast():
-            scores = evaluate(run, model, corpus)
+def evaluate_and_sample(
+    cfg: Config,
+    world: World,
+    corpus: Corpus,
+    model: Transformer,
+    state: TrainState,
+    report: Report,
+    texts: dict[str, str],
+) -> bool:
+    """Evaluate, sample and export, each if it is due. Returns whether the model is the best yet, and in best/."""
+    tokenizer, improved = corpus.tokenizer, False
+    if state.due(cfg.eval_interval):
+        with devices.inference(model), world.autocast():
+            scores = estimate_loss(cfg, world, corpus, model)
             for name, text in texts.items():
-                run.report.text(name, perplexities(run, model, corpus, text))
-        run.log_scores(scores)  # and keep the model in best/, if it is
-    if cfg.prompts and run.due(cfg.sample_interval):
-        with parallel.inference(model), run.autocast():
-            for prompt in cfg.prompts:
-                run.report.sample(prompt, sample_text(run, model, corpus, prompt))
-    if cfg.export_interval and run.progress.step and run.progress.step % cfg.export_interval == 0:
-        run.export_step()
-    run.progress.reviewed = True
+                report.text(name, text_perplexities(cfg, world, corpus, model, text))
+        state.scores, state.scored_step = strict(scores), state.step
+        report.scores(**scores)
+        if scores.get("val_loss", math.inf) < (math.inf if state.best_val_loss is None else state.best_val_loss):
+            improved = saving.save_model(cfg.folder / "best", world, model, tokenizer, state.step)
+            state.best_val_loss = scores["val_loss"] if improved else state.best_val_loss
+    for prompt in cfg.prompts if state.due(cfg.sample_interval) else []:
+        with devices.inference(model), world.autocast():
+            report.sample(prompt, continue_prompt(cfg, world, corpus, model, prompt))
+    if cfg.export_interval and state.step and state.step % cfg.export_interval == 0:
+        saving.export_step(cfg.folder, world, model, tokenizer, state.step)
+    state.evaluated, state.saved = True, False
+    return improved
 
 
-def evaluate(run: Run, model: Transformer, corpus: Corpus) -> dict[str, float]:
+def estimate_loss(cfg: Config, world: World, corpus: Corpus, model: Transformer) -> dict[str, float]:
     """Loss on fixed rows of each split, and the validation split's in bits per byte."""
     val, train = corpus.fixed_rows("val"), corpus.fixed_rows("train")
-    size, world, token_bytes = run.batch_size, run.world, corpus.tokenizer.token_bytes()
+    (size, _), token_bytes = defaults.micro_batches(cfg, world.size), corpus.tokenizer.token_bytes()
 
     def score(rows: FixedRows, batches: int) -> list[float]:
-        indexes = range(min(rows.count, batches * run.cfg.batch_size or rows.count))  # 0 batches means all
-        sums = torch.zeros(3, dtype=torch.float64)  # nats, targets, bytes
+        indexes = range(min(rows.count, batches * cfg.batch_size or rows.count))  # 0 batches means all
+        sums = torch.zeros(3, dtype=torch.float64)  # loss, targets, bytes
         for start in range(0, len(indexes), size * world.size):
-            run.stop.check()
+            world.stop.check()
             inputs, targets = rows.batch(indexes[start + size * world.rank :][:size])
-            nats = model(to_device(inputs, world.device), to_device(targets, world.device)).item()
+            loss_sum = model(devices.to_device(inputs, world.device), devices.to_device(targets, world.device)).item()
             counted = targets[targets != IGNORE]
-            sums += sums.new_tensor([nats, len(counted), token_bytes[counted].sum()])
+            sums += sums.new_tensor([loss_sum, len(counted), token_bytes[counted].sum()])
         world.sum(sums)
         return (sums[0] / sums[1:]).tolist()
 
-    val_loss, nats_per_byte = score(val, run.cfg.eval_iters)
-    train_loss, _ = score(train, run.cfg.eval_iters or 20)
-    return {"train_loss": train_loss, "val_loss": val_loss, "val_bpb": nats_per_byte / math.log(2)}
+    val_loss, loss_per_byte = score(val, cfg.eval_iters)
+    held_out = {"val_loss": val_loss, "val_bpb": loss_per_byte / math.log(2)} if val.count else {}
+    return {"train_loss": score(train, cfg.eval_iters or 20)[0]} | held_out
 
 
-def perplexities(run: Run, model: Transformer, corpus: Corpus, text: str) -> dict[str, float]:
+def text_perplexities(cfg: Config, world: World, corpus: Corpus, model: Transformer, text: str) -> dict[str, float]:
     """An export has no softcap, so a capped model is scored both ways."""
     caps = {"exported_perplexity": 0.0} if model.softcap else {}
-    scores, sizes = {}, (corpus.block_size, run.world.device, run.batch_size)
+    scores, sizes = {}, (cfg.context, world.device, defaults.micro_batches(cfg, world.size)[0])
     for key, cap in (caps | {"perplexity": model.softcap}).items():
         model.softcap = cap
-        scores[key] = score_text(model, corpus.tokenizer, text, *sizes, run.stop.check)["perplexity"]
+        scores[key] = score_text(model, corpus.tokenizer, text, *sizes, world.stop.check)["perplexity"]
     return scores
 
 
-def sample_text(run: Run, model: Transformer, corpus: Corpus, prompt: str) -> str:
-    def agree(tokens: torch.Tensor) -> torch.Tensor:
-        run.stop.check()
-        return run.world.from_main(tokens)
+def continue_prompt(cfg: Config, world: World, corpus: Corpus, model: Transformer, prompt: str) -> str:
+    def broadcast(tokens: torch.Tensor) -> torch.Tensor:
+        world.stop.check()
+        return world.from_main(tokens)
 
-    generator, ids = torch.Generator(run.world.device).manual_seed(run.cfg.seed), corpus.tokenizer.encode_prompt(prompt)
-    return "".join(gain[0] for gain in continue_text(model, corpus.tokenizer, ids, run.cfg, generator, agree=agree))
+    generator, ids = torch.Generator(world.device).manual_seed(cfg.seed), corpus.tokenizer.encode_prompt(prompt)
+    return "".join(deltas[0] for deltas in continue_text(model, corpus.tokenizer, ids, cfg, generator, 1, broadcast))
+
+
+def save_checkpoint(
+    cfg: Config,
+    world: World,
+    corpus: Corpus,
+    model: Transformer,
+    optimizer: Optimizer,
+    state: TrainState,
+    report: Report,
+) -> None:
+    """The model's parameters, buffers and settings, its tokenizer, the optimizer's state, and `state`."""
+    state.saved = saving.save_checkpoint(cfg, world, corpus, model, optimizer, asdict(state), report)
 
 
 def main() -> None:
-    cfg = parse_run_args(about=__doc__)
-    result = train(cfg)
+    result = train(runs.parse_run_args(about=__doc__))
     if is_main():
-        print(json.dumps(strict(result)))
+        say(json.dumps(strict(result)), sys.stdout)
 
 
+compat.keep_old_names(globals())
 if __name__ == "__main__":
     run_command(main)

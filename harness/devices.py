@@ -1,18 +1,25 @@
-"""Choosing a device and a precision, and knowing what the device can do."""
+"""Choosing a device, a precision and whether to compile, and knowing what the device can do."""
 
 import os
 import random
 import sys
 import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from harness.errors import UserError, warn
+from harness.errors import UserError, note, warn
 
-# Dense half-precision TFLOP/s. The first name that is part of the card's wins.
+WORTH_COMPILING = 5e13  # FLOPs: a laptop's CPU takes ten minutes over these, and half a minute to compile
+SMALL = 5e7  # FLOPs a token. On a CPU a larger model is mostly matrix products, and is slower compiled
+
+# Dense half-precision TFLOP/s. The first name that is part of the GPU's wins.
 PEAK_TFLOPS = {
     "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312,
     "RTX 4090": 165, "V100": 125, "RTX 3090": 71, "Tesla T4": 65,
@@ -20,7 +27,7 @@ PEAK_TFLOPS = {
 
 
 def pick_device(name: str | None) -> torch.device:
-    """The device of that name, or the best there is. Under torchrun, "cuda" is this process's own card."""
+    """The device of that name, or the best there is. Under torchrun, "cuda" is this process's own GPU."""
     many = int(os.environ.get("WORLD_SIZE", 1)) > 1
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # too old a driver still counts them
     counts = {"cuda": gpus, "mps": int(torch.backends.mps.is_available() and not many), "cpu": 1}
@@ -68,9 +75,16 @@ def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:
     return torch.float16 if tensor_cores else torch.float32
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> Any:
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     half = dtype != torch.float32
     return torch.autocast(device.type, dtype if half else None, enabled=half)
+
+
+def loss_scaler(device: torch.device, dtype: torch.dtype, saved: dict[str, Any]) -> torch.amp.GradScaler:
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    if saved:
+        scaler.load_state_dict(saved)
+    return scaler
 
 
 def configure(device: torch.device, deterministic: bool) -> None:
@@ -100,6 +114,11 @@ def to_device(array: Any, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+def to_floats(scalars: Mapping[str, torch.Tensor]) -> dict[str, float]:
+    """All at once, so that the host waits for the GPU once."""
+    return dict(zip(scalars, torch.stack(list(scalars.values())).tolist(), strict=True))
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -107,7 +126,7 @@ def device_name(device: torch.device) -> str:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
-    """The most FLOP/s that the device can give: a card's from its maker, a CPU's from a quick measurement."""
+    """The most FLOP/s that the device can give: a GPU's from its maker, a CPU's from a quick measurement."""
     if device.type == "cpu":
         x, times = torch.ones(384, 384, dtype=dtype), list[float]()
         while len(times) < 40 and sum(times) < 0.3:  # the fastest of many, since other work may interrupt some
@@ -130,3 +149,35 @@ def peak_memory_gb(device: torch.device) -> float:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def should_compile(wanted: bool | None, device: torch.device, flops: float, flops_per_token: float = 0) -> bool:
+    """Unless told, compile where it pays. Where it cannot work, say so once and do without."""
+    pays = device.type == "cuda" or (device.type == "cpu" and flops > WORTH_COMPILING and flops_per_token < SMALL)
+    if not (pays if wanted is None else wanted):
+        return False
+    note("compiling (--compile=False skips this)")
+    try:  # a missing C++ compiler, a missing Triton or too old a GPU shows only at the first call
+        torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
+    except Exception as error:
+        cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+        warn(f"torch.compile does not work here ({cause}); running uncompiled")
+        return False
+    torch.compiler.reset()  # it gives up on a function after eight shapes, which earlier runs here may have used up
+    torch._dynamo.config.optimize_ddp = False  # it splits graphs to overlap the exchange, as blocks do already
+    return True
+
+
+def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: checkpoint(forward, *args, use_reentrant=False)
+
+
+@contextmanager
+def inference(model: nn.Module) -> Iterator[None]:
+    """No dropout, no gradients, and no recompiling for the shapes that scoring and sampling bring."""
+    model.eval()
+    try:
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        model.train()

@@ -1,14 +1,18 @@
 """How a command speaks and fails: notes and warnings on standard error, and the exit statuses."""
 
+import difflib
 import errno
 import io
 import os
+import re
 import signal
 import sys
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, TextIO
 
 from tqdm import tqdm
+
+BAD_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 
 
 class UserError(Exception):
@@ -23,6 +27,22 @@ class Stopped(BaseException):
     """The signal with this number asked for a stop. Exit status 128 + the signal. No `except Exception` may hide it."""
 
 
+def suggest(word: str, choices: Iterable[str]) -> str:
+    nearest = {"lr": ["learning_rate"]}.get(word) or difflib.get_close_matches(word, list(choices), n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
+def choose(key: str, name: str, table: dict[str, Any]) -> Any:
+    if name not in table:
+        raise UserError(f"unknown {key} {name}.\n" + f"{suggest(name, table)} Choose from {', '.join(table)}.".strip())
+    return table[name]
+
+
+def indivisible(key: str, value: int, whole_key: str, whole: int) -> UserError:
+    nearest = min((n for n in range(1, whole + 1) if whole % n == 0), key=lambda n: abs(n - value))
+    return UserError(f"{key}={value} does not divide {whole_key}={whole}.\nTry --{key}={nearest}.")
+
+
 def raise_stopped(signum: int, frame: object) -> None:
     raise Stopped(signum)
 
@@ -32,13 +52,24 @@ def is_main() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def printable(text: str) -> str:
+    """With control codes spelled out as JSON spells them: a model or a corpus must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: f"\\u{ord(code[0]):04x}", text)
+
+
+def say(text: str, stream: TextIO) -> None:
+    """Print a line, clear of any progress bar. A closed terminal or pipe, or a full disk, must not end a run."""
+    try:
+        tqdm.write(printable(text), file=stream)
+        stream.flush()
+    except OSError:  # what is left in the buffer would fail again at exit, and change the status
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def note(message: str) -> None:
-    """Print a line of progress: once among many processes, and clear of any progress bar."""
+    """Print a line of progress, once among many processes."""
     if is_main():
-        try:
-            tqdm.write(message, file=sys.stderr)
-        except OSError:  # a closed terminal or a full disk under the log must not end a run
-            return
+        say(message, sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -57,10 +88,10 @@ def explain(error: BaseException) -> tuple[str, int] | None:
         return "stopped by SIGINT", 128 + signal.SIGINT
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"error: the disk is full ({error}).\nFree some space, then run the same command again.", 1
-    if isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError):
+    if isinstance(error, OSError) and error.errno in BAD_PATH:
         return f"error: cannot use {error.filename}: {error.strerror}.\nCheck the path and its permissions.", 2
     if isinstance(error, RuntimeError) and "no kernel image" in str(error):
-        return "error: this build of torch has no code for this GPU.\nInstall one that has (cu126, for old cards).", 2
+        return "error: this build of torch has no code for this GPU.\nInstall one that has (cu126, for old GPUs).", 2
     out_of_memory = any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and out_of_memory):
         return (
@@ -87,6 +118,6 @@ def run_command(main: Callable[[], object]) -> NoReturn:
             signal.signal(signum, signal.SIG_IGN)
         if (outcome := explain(error)) is None:
             raise
-        print(outcome[0], file=sys.stderr)
+        say(outcome[0], sys.stderr)
         sys.exit(outcome[1])
     sys.exit(0)

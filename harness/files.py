@@ -1,24 +1,40 @@
-"""Files and folders that appear whole or not at all, even if the machine loses power."""
+"""Files and folders that appear whole or not at all, even if the machine loses power.
 
+A folder of ours lists its files in a manifest. Whatever else lies there is the user's, and is never deleted.
+"""
+
+import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UserError
+from filelock import FileLock, Timeout
+
+from harness.errors import UserError, warn
+
+MANIFEST = "sha256.json"  # each file's name, and its hash
+UNLISTED = re.compile(  # what is ours in a folder that we signed otherwise: older ones have no manifest
+    r"((generation_|tokenizer_)?config|tokenizer(_info)?|state|sha256|model\.safetensors\.index)\.json"
+    r"|(model|optimizer)(-\d+(-of)?-\d+)?\.safetensors"
+)
 
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
     if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
         return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some file systems cannot
+            raise
     finally:
         os.close(descriptor)
 
@@ -28,10 +44,11 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write_file(path: Path, content: bytes) -> None:
+def write_file(path: Path, content: bytes | Iterator[bytes]) -> None:
     draft = draft_of(path)
     try:
-        draft.write_bytes(content)
+        with draft.open("wb") as file:
+            file.writelines(content if isinstance(content, Iterator) else [content])
         sync(draft)
         draft.replace(path)
     finally:
@@ -68,7 +85,8 @@ def publish(folder: Path) -> None:
     """Put the finished draft of `folder` in its place. After a kill in the middle, `recover` finds the old one."""
     draft, old = draft_of(folder), folder.with_name(f".{folder.name}.old")
     for path in [*draft.rglob("*"), draft]:
-        sync(path)
+        if not path.is_symlink():
+            sync(path)
     if folder.exists():
         shutil.rmtree(old, ignore_errors=True)
         folder.rename(old)
@@ -97,6 +115,75 @@ def recover(parent: Path, names: str) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def own_files(folder: Path) -> set[str]:
+    """The names of the files there that nanomill wrote."""
+    present = {path.name for path in folder.glob("*")}
+    with suppress(UserError):
+        if "config.json" in (hashes := read_json(folder / MANIFEST)):
+            return present & {*hashes, MANIFEST}
+    signed = present >= {"tokenizer_info.json", "model-000-000.safetensors"}
+    with suppress(UserError):
+        config = read_json(folder / "config.json")
+        signed |= config.get("exported_by") == "nanomill" or config.keys() == {"format", "step", "model"}
+    return {name for name in present if signed and UNLISTED.fullmatch(name)}
+
+
+def is_whole(checkpoint: Path) -> bool:
+    """Whether every file of a checkpoint or model folder is as it was written. If not, say which is not."""
+    name, unlisted = MANIFEST, not (checkpoint / MANIFEST).exists() and checkpoint.parent.name != "checkpoints"
+    needed = ("config.json", "tokenizer.json", "tokenizer_info.json", "model-000-000.safetensors")
+    with suppress(UserError):
+        hashes = dict.fromkeys(needed) | ({} if unlisted else read_json(checkpoint / name))
+        for name, digest in hashes.items():
+            if not (checkpoint / name).is_file() or not (unlisted or sha256(checkpoint / name) == digest):
+                break
+        else:
+            return True
+    warn(f"{checkpoint} is damaged: {name} is missing or has changed")
+    return False
+
+
+def seal(folder: Path, hashes: dict[str, str]) -> None:
+    """Give the draft of `folder` its manifest, and whatever the user has added to the old folder. Then publish it."""
+    draft, ours = draft_of(folder), own_files(folder)
+    hashes = {path.name: hashes.get(path.name) or sha256(path) for path in sorted(draft.iterdir())}
+    write_json(draft / MANIFEST, hashes)
+    for path in [path for path in folder.glob("*") if path.name not in ours]:
+        if (draft / path.name).exists():
+            raise UserError(f"nanomill did not write {path}, and will not replace it.\nMove it away.")
+        if path.is_dir() and not path.is_symlink():
+            shutil.copytree(path, draft / path.name, symlinks=True)
+        else:
+            shutil.copy2(path, draft, follow_symlinks=False)
+    publish(folder)
+
+
+def remove_own(folder: Path) -> None:
+    """Delete what nanomill wrote there, and the folder too if that was all."""
+    ours = own_files(folder)
+    if ours and ours == {path.name for path in folder.iterdir()}:
+        remove(folder)
+        return
+    for name in sorted(ours, key=lambda name: name in (MANIFEST, "config.json")):  # the record goes last
+        (folder / name).unlink()
+
+
+@contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Hold a folder. The system frees the lock of a process that dies, unless the file system has no such locks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / ".lock"
+    try:
+        lock = FileLock(path).acquire(timeout=0)
+    except Timeout:
+        raise UserError(
+            f"another run is using {folder}.\n"
+            f"Wait for it, stop it, or choose another --out_dir. If it has died, delete {path}."
+        ) from None
+    with lock:
+        yield
+
+
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty draft, which replaces `folder` if the block ends well. One writer at a time."""
@@ -105,6 +192,6 @@ def new_folder(folder: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        publish(folder)
+        seal(folder, {})
     finally:
         shutil.rmtree(draft, ignore_errors=True)

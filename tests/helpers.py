@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from harness.checkpoints.tensors import load_tensors, stored_tensors
-from harness.runs import checkpoints
-from model import PRESETS, ModelConfig, empty_model
+from harness.checkpoints.folders import checkpoints
+from harness.checkpoints.tensors import stored_tensors
+from model import PRESETS, ModelConfig, Transformer
 
 ROOT = Path(__file__).resolve().parent.parent
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -38,12 +38,10 @@ def random_model(arch="gpt", seed=0, **changes):
     """A small model with every weight away from its start, where zeros would hide mistakes."""
     shape = {"vocab_size": 50, "block_size": 48, "n_layer": 2, "n_head": 4, "n_embd": 32}
     preset = {key: min(value, 6) if key.endswith("window") else value for key, value in PRESETS[arch].items()}
-    model = empty_model(ModelConfig(**shape | preset | changes)).to_empty(device="cpu")
-    generator = torch.Generator().manual_seed(seed)
-    weights = model.initial_weights(seed)
-    load_tensors(
-        model.state_dict(), ((name, w + 0.2 * torch.randn(w.shape, generator=generator)) for name, w in weights)
-    )
+    torch.manual_seed(seed)
+    model = Transformer(ModelConfig(**shape | preset | changes))
+    for p in model.parameters():
+        p.data += 0.2 * torch.randn(p.shape)
     return model
 
 
@@ -145,4 +143,5 @@ def assert_same_run(run, reference):
         ours, theirs = ([(row["step"], row[key]) for row in events(folder, event)] for folder in (run, reference))
         assert ours == theirs
     ours, theirs = (json.loads(Path(folder, "result.json").read_text()) for folder in (run, reference))
-    assert ours | {"elapsed_s": 0, "train_s": 0} == theirs | {"elapsed_s": 0, "train_s": 0}
+    unlike = dict.fromkeys(["elapsed_s", "train_s", "out_dir"])
+    assert ours | unlike == theirs | unlike

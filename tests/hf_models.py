@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from harness.checkpoints.models import find_model
-from model import load_model
+from sample import load_model
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 SMALL = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from harness.errors import RunError, UserError
 from harness.hf.importing import import_model
 from harness.scoring import encode_answer, score_text
-from model import load_model
+from sample import load_model
 from tools.evaluate import main
 
 

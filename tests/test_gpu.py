@@ -11,7 +11,7 @@ from test_model import random_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import devices, parallel
-from harness.runs import checkpoints
+from harness.checkpoints.folders import checkpoints
 from harness.settings import Config
 from harness.settings.defaults import with_rates
 from model import PRESETS, Cache

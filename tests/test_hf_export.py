@@ -16,7 +16,8 @@ from harness.hf import export as hf_export
 from harness.hf.export import export_model, obstacles
 from harness.runs import FORMAT
 from harness.tokenizer.vocabularies import make_tokenizer
-from model import PRESETS, ModelConfig, Transformer, load_model
+from model import PRESETS, ModelConfig, Transformer
+from sample import load_model
 from tools.export import main
 
 SMALL = {"vocab_size": 320, "block_size": 512, "n_layer": 2, "n_embd": 32}

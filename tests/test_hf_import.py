@@ -16,7 +16,8 @@ from harness.errors import UserError
 from harness.hf import hub
 from harness.hf.architectures import ARCHITECTURES
 from harness.hf.importing import import_model, read_settings
-from model import ModelConfig, load_model
+from model import ModelConfig
+from sample import load_model
 
 
 def edit_weights(folder, change):

@@ -5,8 +5,11 @@ import torch
 import torch.nn.functional as F
 from helpers import random_model
 
-from harness import parallel
-from model import PRESETS, Cache, HeadLoss, windowed_attention
+from harness.distributed import World
+from harness.kernels import FusedLoss
+from harness.settings import Config
+from model import PRESETS, Cache, loss_terms, windowed_attention
+from train import compile_and_replicate
 
 VARIANTS = [pytest.param(arch, {}, id=arch) for arch in PRESETS] + [
     pytest.param("gpt", {"token_shift": 2, "bigram_rows": 31, "softcap": 5.0}, id="shifts-bigrams-softcap"),
@@ -70,7 +73,7 @@ def test_activation_checkpointing_gives_the_same_gradients(arch, changes):
     results = []
     for recompute in (False, True):
         model = random_model(arch, dropout=0.2, **changes)
-        parallel.speed_up(model, recompute, compiled=False)
+        compile_and_replicate(model, Config(activation_checkpointing=recompute), World(torch.device("cpu")))
         torch.manual_seed(0)
         results.append(gradients(model, model(random_ids(), random_ids(seed=1))))
     torch.testing.assert_close(*results, atol=0, rtol=0)
@@ -92,7 +95,7 @@ def test_fused_loss_and_its_gradients_equal_plain_cross_entropy(softcap, rows, i
     targets = torch.randint(31, (23,)).masked_fill(torch.rand(23) < ignored, -1)
     logits = softcap * torch.tanh(x @ weight.T / softcap) if softcap else x @ weight.T
     plain = F.cross_entropy(logits, targets, ignore_index=-1, reduction="sum")
-    fused = HeadLoss.apply(x, weight, targets, softcap, rows, True)
+    fused, _ = FusedLoss(loss_terms, rows)(x, weight, targets, softcap)
     torch.testing.assert_close(fused, plain)
     torch.testing.assert_close(*(torch.autograd.grad(0.3 * loss, (x, weight)) for loss in (fused, plain)))
 

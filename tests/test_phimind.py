@@ -5,10 +5,9 @@ import torch
 import torch.nn.functional as F
 from helpers import random_model
 
-from harness.checkpoints.tensors import load_tensors
 from harness.settings import Config
 from harness.settings.defaults import with_rates
-from model import PRESETS, Cache, ModelConfig, empty_model, fading_sum
+from model import PRESETS, Cache, ModelConfig, Transformer, fading_sum
 from optim import build_optimizer, clip_gradients, schedule, set_learning_rates
 
 
@@ -94,8 +93,8 @@ def recall_task(rows, generator):
 def test_pairs_beyond_attentions_reach_are_recalled_by_the_memory_alone(mixer, least, most):
     """The soliton filter and two layers of window 4 see 9 positions back, and the pairs lie 25 or more back."""
     shape = {"n_layer": 2, "n_head": 2, "n_embd": 64, "window": 4, "soliton_n_modes": 8, "n_hidden": 64, "mixer": mixer}
-    model = empty_model(ModelConfig(33, 36, **PRESETS["phimind"] | shape)).to_empty(device="cpu")
-    load_tensors(model.state_dict(), model.initial_weights(0, unit_scale=True))
+    model = Transformer(ModelConfig(33, 36, **PRESETS["phimind"] | shape), init=False)
+    model.load_state_dict(dict(model.init_weights(model.blanks(), 0, unit_scale=True)), strict=False)
     cfg, generator, steps = with_rates(Config(learning_rate=2e-3), 64), torch.Generator().manual_seed(0), 300
     optimizer = build_optimizer(model, cfg)
     for step in range(steps):

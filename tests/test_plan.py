@@ -5,13 +5,13 @@ import pytest
 import torch
 from helpers import random_model
 
-from harness import devices, plan
-from harness.settings import cli
+from harness import devices, memory
+from harness.checkpoints.runs import parse_run_args
 from train import train
 
 
 def dry_run(*args):
-    return train(cli.parse_run_args([*args, "--dry_run"]))
+    return train(parse_run_args([*args, "--dry_run"]))
 
 
 def test_the_plan_is_that_of_the_real_run(tiny, capsys):
@@ -36,7 +36,7 @@ def test_the_plan_is_that_of_the_real_run(tiny, capsys):
 
 
 @pytest.mark.parametrize("arch", ["gpt", "jirack", "phimind"])
-def test_traced_activations_equal_what_a_real_pass_keeps(arch):
+def test_estimated_activations_are_near_what_a_real_pass_keeps(arch):
     model = random_model(arch)
     block, rope, kept = model.blocks[0], torch.ones(2, 48, 1, 8), []
     for rows in (1, 2):
@@ -45,7 +45,9 @@ def test_traced_activations_equal_what_a_real_pass_keeps(arch):
             output = block(x, rope, None)
         kept.append(sum(event.self_cpu_memory_usage for event in profile.events()))
         del output
-    assert plan.saved_by(block, model.config, 48, torch.float32) == pytest.approx(kept[1] - kept[0], rel=0.2)
+    assert 48 * memory.kept_bytes(block, vars(model.config), 48, "cpu", torch.float32) == pytest.approx(
+        kept[1] - kept[0], rel=0.2
+    )
 
 
 def test_7b_is_planned_with_no_corpus_for_any_number_of_processes(workspace):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import assert_same_run, events, finish, flags, losses, saved_steps, start, tensors, wait_until
 
-from harness import runs
+from harness import files
 from harness.errors import UserError
 from train import train
 
@@ -67,7 +67,7 @@ def test_a_real_write_failure_is_named_and_the_checkpoint_before_survives(tiny):
     process = start(*flags(), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)))
     output = finish(process, status=1)
     assert "disk is full" in output and "Traceback" not in output
-    assert saved_steps("run") == [10] and runs.is_whole(Path("run/checkpoints/step_000010"))
+    assert saved_steps("run") == [10] and files.is_whole(Path("run/checkpoints/step_000010"))
 
 
 def test_without_a_compiler_one_warning_and_an_uncompiled_run(workspace):
@@ -117,7 +117,7 @@ def signalled_batch(self, indexes):
     return fixed(self, indexes)
 model.Transformer.loss, data.FixedRows.batch = spoilt_loss, signalled_batch
 import sample
-sample.draw = lambda logits, *rest: torch.tensor([3 if rank == 1 else 9])  # rank 1 alone draws the end marker
+sample.sample_next = lambda logits, *rest: torch.tensor([3 if rank == 1 else 9])  # rank 1 alone draws the stop token
 """)
     output = finish(start(*flags(fsdp=fsdp, **SHARED | WATCHED), ranks=2, script=script), status=1)
     assert "stopped by SIGTERM" in output and [row["step"] for row in events("run", "skip")] == [2]
@@ -127,7 +127,7 @@ sample.draw = lambda logits, *rest: torch.tensor([3 if rank == 1 else 9])  # ran
 def test_ddp_exchanges_gradients_once_a_step():
     script = with_fault("""
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-replicate = train.parallel.replicate
+replicate = train.distributed.replicate
 def counting(module):
     ddp = replicate(module)
     def hook(state, bucket):
@@ -136,7 +136,7 @@ def counting(module):
         return allreduce_hook(state, bucket)
     ddp.register_comm_hook(None, hook)
     return ddp
-train.parallel.replicate = counting
+train.distributed.replicate = counting
 """)
     output = finish(start(*flags(max_iters=5, gradient_accumulation_steps=6), ranks=2, script=script))
     assert output.count("exchange") == 1 + 5  # the discarded pass, then the steps

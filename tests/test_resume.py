@@ -13,11 +13,12 @@ from helpers import ROOT, assert_same_run, events, losses, saved_steps, snapshot
 
 import data
 import model
-from harness import files, runs
+from harness import files
+from harness.checkpoints import folders
 from harness.checkpoints import tensors as tensor_files
 from harness.checkpoints.models import find_model
+from harness.checkpoints.runs import parse_run_args
 from harness.errors import RunError, Stopped, UserError, explain
-from harness.settings.cli import parse_run_args
 from train import train
 
 
@@ -89,7 +90,7 @@ def test_resume_matches_uninterrupted_run(tiny, monkeypatch, changes):
 @pytest.mark.parametrize(
     "work", [(data.FixedRows, "batch", 6), (model.Cache, "__init__", 2)], ids=["evaluating", "sampling"]
 )
-def test_a_review_cut_short_is_done_again(tiny, monkeypatch, work):
+def test_an_evaluation_cut_short_is_done_again(tiny, monkeypatch, work):
     changes = {"prompts": ["the"], "sample_interval": 10, "max_new_tokens": 5}
     train(tiny(out_dir="whole", **changes))
     with monkeypatch.context() as patch, pytest.raises(Stopped):
@@ -103,7 +104,7 @@ def test_a_review_cut_short_is_done_again(tiny, monkeypatch, work):
 def test_a_second_signal_does_not_cut_the_save_short(tiny, monkeypatch):
     after_calls(monkeypatch, tensor_files, "write_safetensors", 3, terminate)  # best/, then the checkpoint's two
     stop_at(7, tiny(), monkeypatch)
-    assert runs.is_whole(Path("run/checkpoints/step_000007"))
+    assert files.is_whole(Path("run/checkpoints/step_000007"))
 
 
 def flip_a_bit(path):
@@ -327,7 +328,7 @@ def test_weights_that_are_not_finite_are_never_saved(tiny):
 def test_a_later_format_is_refused_by_name(tiny):
     train(tiny(max_iters=1))
     config = Path("run/final/config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"format": runs.FORMAT + 1}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format": folders.FORMAT + 1}))
     with pytest.raises(UserError, match="Upgrade nanomill"):
         find_model("run/final")
 

@@ -51,7 +51,9 @@ def test_greedy_decoding_goes_on_past_the_context_over_the_latest_tokens(arch):
 )
 def test_tokens_are_drawn_with_the_right_probabilities(settings, expected):
     logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log().expand(20_000, 4)
-    shares = sample.draw(logits, Config(**{"temperature": 1} | settings), seeded()).bincount(minlength=4) / 20_000
+    shares = (
+        sample.sample_next(logits, Config(**{"temperature": 1} | settings), seeded()).bincount(minlength=4) / 20_000
+    )
     assert shares.tolist() == pytest.approx([p / sum(expected) for p in expected], abs=0.015)
     assert [share == 0 for share in shares] == [p == 0 for p in expected]
 
@@ -60,12 +62,12 @@ def test_padding_ids_are_never_sampled():
     assert set(generated(random_model(), [1], vocab_size=5, temperature=100, max_new_tokens=100)) == set(range(5))
 
 
-def test_samples_stream_whole_characters_and_each_stops_at_its_end_marker(monkeypatch):
+def test_samples_stream_whole_characters_and_each_stops_at_its_stop_token(monkeypatch):
     tokenizer = make_tokenizer("byte", [])
     rows = [tokenizer.encode(text) + [tokenizer.eos_id] + tokenizer.encode("x" * 30) for text in ("é ไทย 🤗", "à")]
     monkeypatch.setattr(sample, "generate", lambda *args: map(list, zip(*rows, strict=False)))
-    gains = list(sample.continue_text(None, tokenizer, [tokenizer.bos_id], Config(), seeded(), count=2))
-    assert [[piece for piece in pieces if piece] for pieces in zip(*gains, strict=True)] == [list("é ไทย 🤗"), ["à"]]
+    deltas = list(sample.continue_text(None, tokenizer, [tokenizer.bos_id], Config(), seeded(), count=2))
+    assert [[piece for piece in pieces if piece] for pieces in zip(*deltas, strict=True)] == [list("é ไทย 🤗"), ["à"]]
 
 
 def test_the_command_finds_the_newest_run_and_reads_its_prompt(tiny, monkeypatch, capsys):

@@ -3,12 +3,18 @@ from pathlib import Path
 
 import pytest
 
+from harness.checkpoints.runs import parse_run_args
 from harness.errors import UserError
 from harness.settings import Config, cli
-from harness.settings.defaults import micro_batches, planned_steps
-from model import empty_model, model_config
+from harness.settings.defaults import micro_batches, model_settings, planned_steps
+from model import PRESETS, ModelConfig
+from train import blank_model
 
 pytestmark = pytest.mark.usefixtures("workspace")
+
+
+def model_config(cfg):
+    return ModelConfig(**model_settings(cfg, PRESETS))
 
 
 def config_file(text, name="mine.py"):
@@ -98,7 +104,7 @@ def test_a_flag_gets_what_it_says_whatever_the_file_derived():
 
 def test_a_trial_gets_a_folder_of_its_own():
     def folder(*args):
-        return Path(cli.parse_run_args(["config/gpt2.py", "config/fineweb.py", *args]).out_dir)
+        return Path(parse_run_args(["config/gpt2.py", "config/fineweb.py", *args]).out_dir)
 
     assert folder() == Path("out/fineweb")
     assert folder("--batch_size=1", "--compile=False", "--n_layer=12", "--init_from=resume", "--overwrite") == folder()
@@ -144,4 +150,4 @@ def test_bundled_configs_leave_the_machine_and_the_folders_alone(path):
 )
 def test_bundled_models_have_their_stated_sizes(name, vocab_size, millions):
     config = model_config(cli.parse_args([name]))
-    assert round(empty_model(config, vocab_size).count_parameters() / 1e6) == millions
+    assert round(blank_model(Config(), config, vocab_size).count_parameters() / 1e6) == millions

@@ -16,7 +16,8 @@ import data
 from harness import errors
 from harness.checkpoints.models import find_model
 from harness.errors import UserError
-from model import PRESETS, load_model
+from model import PRESETS
+from sample import load_model
 from tools import plot
 from train import train
 
@@ -164,14 +165,14 @@ def test_a_missing_wandb_costs_one_warning(tiny, capsys, monkeypatch):
 def test_wandb_continues_the_same_run_and_may_go_down(tiny, capsys, monkeypatch):
     ids, logged = [], []
 
-    def log(values, step):
-        if step > 22:
+    def log(values):
+        if (step := values["step"]) > 22:
             raise ConnectionError("down")
         logged.extend([step] * ("loss" in values))
 
     def init(id, resume, **options):
         ids.append((id, resume))
-        return types.SimpleNamespace(log=log, finish=lambda: None)
+        return types.SimpleNamespace(log=log, define_metric=lambda *a, **k: None, finish=lambda exit_code: None)
 
     monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=init))
     cfg = tiny(wandb_log=True)

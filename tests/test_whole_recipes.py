@@ -13,8 +13,8 @@ from reading import parquet
 from server import Server
 from transformers import AutoTokenizer
 
+from harness.checkpoints.runs import parse_run_args
 from harness.errors import RunError, Stopped
-from harness.settings.cli import parse_run_args
 from prepare.bins.stream import Stream
 from train import train
 

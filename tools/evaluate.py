@@ -28,9 +28,9 @@ from harness.scoring import Answer, encode_answer, score_choices, score_continua
 from harness.settings import Config
 from harness.settings.cli import parse_args
 from harness.tokenizer import Tokenizer
-from model import load_model
 from prepare.excerpts import read_excerpt
 from prepare.readers.documents import read_records, read_text
+from sample import load_model
 
 Encode = Callable[[str, str], Answer]
 

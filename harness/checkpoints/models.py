@@ -1,66 +1,48 @@
 """Finding a saved model by any of its names: a hub id, or a Hugging Face, model, checkpoint or run folder."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+from harness.checkpoints.folders import FORMAT, SavedModel, checkpoints, newest_checkpoint, step_of
 from harness.errors import UserError, note
-from harness.files import read_json
-from harness.runs import FORMAT, checkpoints, is_whole, newest_checkpoint, step_of
+from harness.files import MANIFEST, is_whole, own_files, read_json
+from harness.hf.importing import import_model
 from harness.settings import Config
-from harness.tokenizer import Tokenizer, load_tokenizer
-
-if TYPE_CHECKING:
-    from harness.checkpoints.tensors import Rows
-
-
-@dataclass
-class SavedModel:
-    """One of our model folders. A checkpoint is one too, with more files in it."""
-
-    folder: Path
-    settings: dict[str, Any]  # the fields of model.py's ModelConfig
-
-    def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.folder)
-
-    def weights(self) -> Iterator[tuple[str, "Rows"]]:
-        """The tensors under model.py's names, read only when sliced."""
-        from harness.checkpoints.tensors import stored_tensors  # not at the top: preparing data needs no torch
-
-        return stored_tensors(self.folder, "model")
 
 
 def find_model(name: str) -> SavedModel:
     folder = Path(name).expanduser()
-    if (folder / "checkpoints").is_dir() or (folder / "metrics.jsonl").exists() or (folder / "final").is_dir():
-        folder = latest_in_run(folder)
-    elif folder.parent.name == "checkpoints" and folder.is_dir() and not is_whole(folder):
-        raise UserError(f"the checkpoint {folder} is damaged.\nName an earlier one, or the run's folder.")
-    if (folder / "config.json").is_file():
-        if "model_type" not in read_json(folder / "config.json"):
-            config = read_json(folder / "config.json", FORMAT)
-            return SavedModel(folder, config["model"])
-    elif folder.exists():
-        raise UserError(f"{name} holds no model: it has no config.json.\nName a run, checkpoint or model folder.")
-    elif not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", name) or ("/" in name and folder.parent.is_dir()):
+    if any((folder / part).exists() for part in ("checkpoints", "metrics.jsonl", "final")):
+        return latest_in_run(folder)
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if "format" in config and "model_type" not in config:
+        saved = read_model(folder)  # first, so that a later format is not taken for damage
+        if not is_whole(folder):
+            raise UserError(
+                f"{folder} is damaged.\nName its run's folder; running the run's command again rebuilds final/. "
+                f"If you changed it on purpose, delete its {MANIFEST}."
+            )
+        return saved
+    hub_id = re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", name) and not ("/" in name and folder.parent.is_dir())
+    if not folder.exists() and not hub_id:
         raise UserError(f"there is no folder {name}.\nName a run, checkpoint or model folder, or a hub id.")
-    from harness.hf.importing import import_model
-
     return import_model(name)
 
 
-def latest_in_run(run: Path) -> Path:
-    """A run's final/, unless there is a newer good checkpoint."""
-    final = run / "final"
-    finished = read_json(final / "config.json", FORMAT)["step"] if final.is_dir() else -1
-    newer = [folder for folder in checkpoints(run) if step_of(folder) > finished]
-    for folder in (newest_checkpoint(newer), final, run / "best"):
-        if folder and folder.is_dir():
-            return folder
-    raise UserError(f"the run in {run} has saved no model yet.\nWait for its first checkpoint, or train it again.")
+def read_model(folder: Path) -> SavedModel:
+    return SavedModel(folder, read_json(folder / "config.json", FORMAT)["model"])
+
+
+def latest_in_run(run: Path) -> SavedModel:
+    """A run's final/, unless that is damaged or there is a newer good checkpoint."""
+    final, best = run / "final", run / "best"
+    finished = read_json(final / "config.json", FORMAT)["step"] if own_files(final) and is_whole(final) else -1
+    newer = newest_checkpoint(folder for folder in checkpoints(run) if step_of(folder) > finished)
+    if newer or finished >= 0:
+        return read_model(newer or final)
+    if own_files(best) and is_whole(best):
+        return read_model(best)
+    raise UserError(f"the run in {run} has no whole model yet.\nWait for its first checkpoint, or train it again.")
 
 
 def chosen_model(cfg: Config) -> SavedModel:

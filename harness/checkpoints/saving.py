@@ -1,94 +1,189 @@
-"""Writing model folders and checkpoints, from one process or many.
-
-A checkpoint is a model folder, plus the optimizer's tensors, state.json and the hashes of them all.
-"""
+"""Writing model folders, checkpoints and exports, from one process or many."""
 
 import shutil
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from harness import runs
-from harness.checkpoints.models import SavedModel
-from harness.checkpoints.tensors import save_tensors
-from harness.files import draft_of, publish, sha256, write_json
-from harness.processes import World
+from harness.checkpoints.folders import EXPORTING, FORMAT, SavedModel, Tokens, checkpoints, step_name, step_of
+from harness.checkpoints.tensors import local_rows, model_tensors, optimizer_tensors, save_tensors
+from harness.distributed import World
+from harness.errors import RunError, note, warn
+from harness.files import draft_of, read_json, remove, remove_own, seal, sha256, write_json
+from harness.hf.export import export_model
+from harness.report.logger import Progress, Report
+from harness.scoring import perplexity
+from harness.settings import Config
 from harness.tokenizer import Tokenizer
-
-
-@dataclass
-class Progress:
-    """Where a run stands. With the seed, `position` also fixes the next batches and every random number."""
-
-    step: int = 0  # updates made
-    position: int = 0  # rows drawn, those of skipped steps included
-    tokens: int = 0  # in the updates made
-    skips: int = 0  # non-finite steps in a row
-    reviewed: bool = False  # whether the evaluation, samples and export due at this step are done
-    scores: dict[str, float | None] = field(default_factory=dict)  # of the latest evaluation
-    scored_step: int | None = None
-    best_val_loss: float | None = None
-    first_perplexities: dict[str, float | None] = field(default_factory=dict)  # of eval_texts
-    train_s: float = 0.0
-    elapsed_s: float = 0.0
-    wandb_id: str | None = None
-
-
-@dataclass
-class Checkpoint(SavedModel):
-    state: dict[str, Any]
-
-
-def write_folder(
-    folder: Path,
-    world: World,
-    tensors: Mapping[str, Mapping[str, Tensor]],
-    describe: Callable[[Path], None],
-    hashed: bool,
-) -> None:
-    """Every process writes its tensors into one draft, rank 0 `describe`s them, and the draft takes the name."""
-    draft = draft_of(folder)
-
-    def write() -> dict[str, str]:
-        paths = [path for stem, named in tensors.items() for path in save_tensors(named, draft, stem, world.rank)]
-        return {path.name: sha256(path) for path in paths if hashed}
-
-    def finish(hashes: dict[str, str]) -> None:
-        describe(draft)
-        if hashed:
-            hashes |= {path.name: sha256(path) for path in draft.iterdir() if path.suffix != ".safetensors"}
-            write_json(draft / runs.MANIFEST, dict(sorted(hashes.items())))
-        publish(folder)
-
-    try:
-        world.on_main(lambda: draft.mkdir(parents=True))
-        shares = world.on_all(write)
-        world.on_main(lambda: finish({name: digest for share in shares for name, digest in share.items()}))
-    finally:
-        if world.rank == 0:  # on a full disk, half a checkpoint must not hold on to the space
-            shutil.rmtree(draft, ignore_errors=True)
 
 
 def save_model(
     folder: Path,
     world: World,
-    model: Any,
+    model: nn.Module,
     tokenizer: Tokenizer,
     step: int,
     optimizer: Mapping[str, Tensor] | None = None,
     state: dict[str, Any] | None = None,
-) -> None:
-    """Write a model folder or, given the optimizer's tensors and the run's state, a checkpoint."""
+) -> bool:
+    """Write a model folder or, given the optimizer's tensors and the run's state, a checkpoint. False if it is ruined.
 
-    def describe(draft: Path) -> None:
+    Every process writes its tensors into one draft, rank 0 adds the rest, and the draft takes the name.
+    """
+    tensors, draft = {"model": model_tensors(model), "optimizer": optimizer or {}}, draft_of(folder)
+    ruined = any(not local_rows(p)[0].isfinite().all() for p in model.parameters())
+    if state and state["progress"]["scored_step"] == step:
+        ruined |= state["progress"]["scores"].get("val_loss", 0) is None
+    if world.max(ruined)[0]:
+        warn(f"not saving {folder}: the weights or the validation loss are not finite")
+        return False
+
+    def write() -> dict[str, str]:
+        draft.mkdir(parents=True, exist_ok=True)  # on every process: NFS may not yet show what another has made
+        paths = [path for stem, named in tensors.items() for path in save_tensors(named, draft, stem, world.rank)]
+        return {path.name: sha256(path) for path in paths}
+
+    def finish(hashes: dict[str, str]) -> None:
         tokenizer.save(draft)
-        write_json(draft / "config.json", {"format": runs.FORMAT, "step": step, "model": asdict(model.config)})
+        write_json(draft / "config.json", {"format": FORMAT, "step": step, "model": vars(model.config)})
         if state:
-            write_json(draft / "state.json", {"format": runs.FORMAT, **state})
+            write_json(draft / "state.json", {"format": FORMAT, **state})
+        seal(folder, hashes)
 
-    write_folder(
-        folder, world, {"model": model.state_dict(), "optimizer": optimizer or {}}, describe, hashed=bool(state)
+    try:
+        shares = world.on_all(write)
+        world.on_main(lambda: finish({name: digest for share in shares for name, digest in share.items()}))
+    finally:
+        if world.rank == 0:  # on a full disk, half a checkpoint must not hold on to the space
+            shutil.rmtree(draft, ignore_errors=True)
+    return True
+
+
+def save_checkpoint(
+    cfg: Config,
+    world: World,
+    corpus: Tokens,
+    model: nn.Module,
+    optimizer: Optimizer,
+    fields: dict[str, Any],
+    report: Report,
+) -> bool:
+    """Write one, and delete those beyond keep_last. `fields` are a TrainState's. Returns whether it is on disk."""
+    progress = {"reviewed" if key == "evaluated" else key: value for key, value in fields.items()}
+    if progress.pop("saved"):
+        return True
+    state = progress.pop("origin") | {key: progress.pop(key) for key in ("scaler", "epoch_rows")}
+    state["progress"] = progress | {"elapsed_s": (began := report.elapsed_s())}
+    state["bookmarks"] = corpus.bookmarks(fields["position"]) if world.rank == 0 else None  # where each stream stands
+    name, tensors, health = (
+        f"checkpoints/{step_name(fields['step'])}",
+        optimizer_tensors(model, optimizer),
+        fields["health"],
     )
+    if saved := save_model(cfg.folder / name, world, model, corpus.tokenizer, fields["step"], tensors, state):
+        world.on_main(
+            lambda: rotate(cfg.folder, cfg.keep_last, health["good_step"] if health.get("diverged") else None)
+        )
+        report.event("save", path=name, seconds=report.elapsed_s() - began)
+        note(f"saved {cfg.folder / name}")
+    return saved
+
+
+@contextmanager
+def on_stop(world: World, progress: Progress, report: Report, save: Callable[[], object]) -> Iterator[None]:
+    """Save if the block ends early while the weights are a whole step's: after a stop, or in an evaluation."""
+    try:
+        yield
+    except BaseException as error:
+        evaluating = not progress.evaluated and not isinstance(error, RunError)
+        if progress.step and (world.stop.halted or (evaluating and world.size == 1)):  # only a stop reaches all ranks
+            save()
+        report.end(error)
+        raise
+
+
+def checkpoint_at(run: Path, step: int) -> Path | None:
+    """The newest one up to this step."""
+    return max((folder for folder in checkpoints(run) if step_of(folder) <= step), key=step_of, default=None)
+
+
+def rotate(folder: Path, keep_last: int, good_step: int | None = None) -> None:
+    spared = None if good_step is None else checkpoint_at(folder, good_step)
+    for old in checkpoints(folder)[:-keep_last] if keep_last else []:
+        if old != spared:
+            with suppress(OSError):  # say, a reader holds it open on Windows: the next save tries again
+                remove_own(old)
+
+
+def watch_loss(health: dict[str, Any], run: Path, step: int, loss: float) -> None:
+    """Note in `health` whether the loss has blown up, and the last step whose weights gave a good one."""
+    health["mean"] = 0.9 * health.get("mean", loss) + 0.1 * loss
+    health["lowest"] = min(health.get("lowest", loss), health["mean"])
+    limit, was_diverged = 1.5 * health["lowest"] + 1, health.get("diverged")
+    health["diverged"] = health["mean"] > limit
+    if max(loss, health["mean"]) <= limit:
+        health["good_step"] = step
+    if health["diverged"] and not was_diverged:
+        warn_of_divergence(health, run)
+
+
+def warn_of_divergence(health: dict[str, Any], run: Path) -> None:
+    kept = " and ".join(str(folder) for folder in (checkpoint_at(run, health["good_step"]), run / "best") if folder)
+    warn(
+        f"the run has diverged: after step {health['good_step']} its mean loss rose from {health['lowest']:.3g} to "
+        f"{health['mean']:.3g}. Kept from before: {kept}.\n"
+        "To go on from there, give that to --init_from, with a lower --learning_rate and a new --out_dir."
+    )
+
+
+def failure(run: Path, step: int, sign: str) -> RunError:
+    kept = f" To go on from its last checkpoint, add --out_dir={run}." if checkpoints(run) else ""
+    return RunError(f"at step {step}, {sign}.\nLower --learning_rate, or look at the data.{kept}")
+
+
+def export(run: Path, world: World, model_folder: str, name: str) -> None:
+    """From disk, so rank 0 can do it alone, a tensor at a time."""
+    source, to = run / model_folder, run / "export" / name
+    world.on_main(lambda: export_model(SavedModel(source, read_json(source / "config.json")["model"]), to))
+    note(f"exported {to}")
+
+
+def export_step(run: Path, world: World, model: nn.Module, tokenizer: Tokenizer, step: int) -> None:
+    if save_model(run / EXPORTING, world, model, tokenizer, step):
+        export(run, world, EXPORTING, step_name(step))
+        world.on_main(lambda: remove(run / EXPORTING))
+
+
+def finish_run(
+    cfg: Config, world: World, tokenizer: Tokenizer, model: nn.Module, fields: dict[str, Any], report: Report
+) -> dict[str, Any]:
+    """Write final/, its export, and last of all result.json, which marks the run finished."""
+    if not fields["saved"] or not save_model(cfg.folder / "final", world, model, tokenizer, fields["step"]):
+        raise failure(cfg.folder, fields["step"], "the weights or the validation loss are not finite")
+    if cfg.export_interval:
+        export(cfg.folder, world, "final", "final")
+    report.plot()
+    loss = fields["scores"].get("val_loss")
+    result = {
+        "steps": fields["step"],
+        "tokens": fields["tokens"],
+        "params": sum(p.numel() for p in model.parameters()),
+        "val_loss": loss,
+        "best_val_loss": fields["best_val_loss"],
+        "perplexity": None if loss is None else perplexity(loss),
+        "val_bpb": fields["scores"].get("val_bpb"),
+        "diverged": fields["health"].get("diverged", False),
+        "elapsed_s": report.elapsed_s(),
+        "train_s": fields["train_s"],
+        "out_dir": str(cfg.folder),
+    }
+    world.on_main(lambda: write_json(cfg.folder / "result.json", result))
+    report.event("stop", reason="finished")
+    note(f"finished; the model is in {cfg.folder / 'final'}")
+    if result["diverged"]:
+        warn_of_divergence(fields["health"], cfg.folder)
+    return result

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.errors import UserError
 
@@ -40,9 +40,32 @@ def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor.to_local(), min(len(tensor), mesh.get_local_rank() * math.ceil(len(tensor) / mesh.size()))
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """A tensor with all its rows. For a sharded one, every process must ask."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def with_rows(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """Views that can be stored: a scalar as one row, a tied tensor once, and an empty one not at all."""
+    first_names: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in tensors:
+        first_names.setdefault(id(tensor), (name, tensor))
+    return {name: t.detach() if t.ndim else t.detach()[None] for name, t in first_names.values() if t.numel()}
+
+
+def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers."""
+    return with_rows(model.state_dict(keep_vars=True).items())
+
+
+def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """Any optimizer's state, under its parameters' names. A plain number becomes a tensor."""
+    return with_rows(
+        (f"{name}.{key}", value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64))
+        for name, p in model.named_parameters()
+        for key, value in optimizer.state.get(p, {}).items()
+        if value is not None
+    )
 
 
 def save_tensors(tensors: Mapping[str, Tensor], folder: Path, stem: str, rank: int = 0) -> list[Path]:
@@ -121,8 +144,10 @@ def stored_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Rows]]:
 
 
 @torch.no_grad()
-def load_tensors(targets: Mapping[str, Tensor], sources: Iterable[tuple[str, Rows]]) -> None:
-    """Fill every target, sharded or not, in place. Names and shapes must match exactly."""
+def load_tensors(
+    targets: Mapping[str, Tensor], sources: Iterable[tuple[str, Rows]], partial: bool = False
+) -> list[str]:
+    """Fill targets, sharded or not, in place. Shapes must match. With `partial`, some may be left: it names those."""
     missing = dict(targets)
     for name, source in sources:
         target = missing.pop(name, None)
@@ -137,8 +162,9 @@ def load_tensors(targets: Mapping[str, Tensor], sources: Iterable[tuple[str, Row
         for start in range(0, len(rows), step):
             stop = min(start + step, len(rows))
             rows[start:stop] = source[first + start : first + stop]
-    if missing:
+    if missing and not partial:
         raise UserError(
             f"the saved tensors lack {', '.join(list(missing)[:3])}.\n"
             "The folder is incomplete, or was written for another model or another model.py."
         )
+    return list(missing)

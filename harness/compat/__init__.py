@@ -5,10 +5,12 @@ A module that is gone is made by an import hook. One that still exists ends with
 
 import sys
 from collections.abc import Callable
+from functools import wraps
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from inspect import getattr_static
+from types import FunctionType, ModuleType
 from typing import Any
 
 from harness.compat.moved import METHODS, MODULES
@@ -45,6 +47,22 @@ def keep_old_names(namespace: dict[str, Any]) -> None:
         for name in names.split() if owner in namespace else []:
             if name not in vars(namespace[owner]):
                 setattr(namespace[owner], name, OldMethod(home, name))
+    if module == "model" and "Transformer" in namespace:
+        namespace["Transformer"].__init__ = honouring_starts(namespace["Transformer"].__init__)
+
+
+def honouring_starts(init: Callable[..., None]) -> Callable[..., None]:
+    """A module written for the first release gives its parameters their values in a method, `starts`."""
+
+    @wraps(init)
+    def wrapped(model: Any, *args: Any, **options: Any) -> None:
+        init(model, *args, **options)
+        for module in model.modules():
+            if isinstance(getattr_static(module, "starts", None), FunctionType):
+                for name, value in module.starts().items():
+                    module.get_parameter(name).data[...] = value
+
+    return wrapped
 
 
 class OldModules(MetaPathFinder, Loader):

@@ -3,14 +3,26 @@
 # Each released module, and the modules to look in for its names, in order. Wrappers in this package come first.
 MODULES = {
     # Models, runs and settings.
-    "harness.checkpoints": "harness.checkpoints.saving",
-    "harness.cli": "harness.settings.cli",
+    "model": "harness.compat.model harness.kernels",
+    "optim": "harness.compat.model",
+    "sample": "harness.compat.sample",
+    "train": "harness.compat.run harness.checkpoints.runs",
+    "harness.checkpoints": "harness.compat.run harness.checkpoints.saving",
+    "harness.cli": "harness.settings.cli harness.checkpoints.runs harness.errors",
     "harness.defaults": "harness.settings.defaults",
+    "harness.kernels": "harness.compat.model",
     "harness.metrics": "harness.report.metrics",
     "harness.models": "harness.checkpoints.models",
+    "harness.parallel": "harness.distributed harness.devices harness.compat.model",
+    "harness.plan": "harness.report.plan harness.memory harness.compat.model",
     "harness.plots": "harness.report.plots",
+    "harness.processes": "harness.distributed",
     "harness.report": "harness.report.logger",
-    "harness.tensors": "harness.checkpoints.tensors",
+    "harness.resuming": "harness.checkpoints.resume harness.compat.run",
+    "harness.run": "harness.compat.run",
+    "harness.runs": "harness.checkpoints.folders harness.checkpoints.resume harness.checkpoints.saving "
+    "harness.compat.run",
+    "harness.tensors": "harness.checkpoints.tensors harness.compat.model",
     #
     # Tokenizers and Hugging Face.
     "harness.chat": "harness.tokenizer.chat",
@@ -46,6 +58,11 @@ MODULES = {
 # Released methods that are gone: by module, then by class and the module here that has functions of these names.
 METHODS: dict[str, dict[tuple[str, str], str]] = {
     # Models, runs and settings.
+    "model": {
+        (owner, "harness.compat.model"): "starts" + " initial_weights" * (owner == "Transformer")
+        for owner in ("Norm", "TokenShift", "HolographicAttention", "SolitonFilter", "CoarseGraining", "Transformer")
+    },
+    "optim": {("MuonAdamW", "harness.compat.model"): "tensors"},
     #
     # Tokenizers and Hugging Face.
     #

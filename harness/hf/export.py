@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from harness.checkpoints.models import SavedModel
+from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.tensors import Rows, write_safetensors
 from harness.errors import UserError, note, warn
 from harness.files import new_folder, write_json

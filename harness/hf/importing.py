@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.checkpoints.models import SavedModel
+from harness.checkpoints.folders import SavedModel
 from harness.errors import UserError
 from harness.files import read_json
 from harness.hf import hub

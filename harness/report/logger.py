@@ -8,35 +8,51 @@ import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from tqdm import tqdm
 
-from harness.checkpoints.saving import Progress
-from harness.devices import peak_memory_gb
+from harness.checkpoints.folders import Checkpoint
+from harness.checkpoints.tensors import full_tensor
+from harness.devices import peak_flops, peak_memory_gb
+from harness.distributed import World
 from harness.errors import note, warn
-from harness.processes import World
 from harness.report import metrics
 from harness.report.plots import plot_runs
-from harness.settings import Config
+from harness.settings import ROOT, Config
 
 PLOT_EVERY_S = 60
 
 
 def provenance() -> dict[str, Any]:
     """The code and the libraries that a run used."""
-    root, commit = Path(__file__).resolve().parents[2], None
-    if (root / ".git").exists():  # installed, we may be inside somebody else's repository
+    commit = None
+    if (ROOT / ".git").exists():  # installed, we may be inside somebody else's repository
         try:
             describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            commit = subprocess.run(describe, cwd=root, capture_output=True, text=True, timeout=10).stdout.strip()
+            commit = subprocess.run(describe, cwd=ROOT, capture_output=True, text=True, timeout=10).stdout.strip()
         except (OSError, subprocess.TimeoutExpired):
             pass
     versions = {name: version(name) for name in ("torch", "numpy", "tokenizers", "safetensors")}
     return {"git_commit": commit or None, "versions": {"python": platform.python_version(), **versions}}
+
+
+class Progress(Protocol):
+    """What a report reads of train.py's TrainState. It keeps the last two there itself."""
+
+    step: int
+    max_steps: int
+    position: int
+    tokens: int
+    evaluated: bool
+    train_s: float
+    elapsed_s: float
+    first_perplexities: dict[str, float | None]
+    wandb_id: str | None
 
 
 class Report:
@@ -48,7 +64,8 @@ class Report:
         self.failed: set[str] = set()
         self.wandb: Any = None
         self.bar: Any = None
-        self.steps = 0
+        self.others = ""  # the user's own metrics, as last logged
+        self.steps, self.exit_code = 0, 0
         self.peak_tokens_per_s: float | None = None
         self.began = self.plotted = time.monotonic()
         self.earlier_s = progress.elapsed_s
@@ -63,12 +80,23 @@ class Report:
                 warn(f"{what} failed ({type(error).__name__}: {error}); training goes on")
             self.failed.add(what)
 
+    def begin(self, cfg: Config, flops_per_token: int, params: int, resumed: Checkpoint | None) -> None:
+        world, peak = self.world, peak_flops(self.world.device, self.world.dtype)
+        chosen: Any = {"device": str(world.device), "dtype": str(world.dtype).removeprefix("torch.")}
+        facts = {"params": params, "processes": world.size, "threads": torch.get_num_threads()}
+        self.start(
+            replace(cfg, **chosen), self.progress.max_steps, peak and peak * world.size / flops_per_token, **facts
+        )
+        if resumed:
+            self.event("resume", position=self.progress.position)
+            note(f"resuming from {resumed.folder}")
+
     def start(self, cfg: Config, steps: int, peak_tokens_per_s: float | None, **facts: Any) -> None:
         progress, self.steps, self.peak_tokens_per_s = self.progress, steps, peak_tokens_per_s
         if self.world.rank:
             return
         with self.never_fatal(f"writing {self.path}"):
-            metrics.rewind(self.path, progress.step, progress.position, progress.reviewed)
+            metrics.rewind(self.path, progress.step, progress.position, progress.evaluated)
         self.event("start", settings=asdict(cfg), steps=steps, **facts, **provenance())
         if cfg.wandb_log:
             with self.never_fatal("wandb"):
@@ -79,6 +107,9 @@ class Report:
                 self.wandb = wandb.init(
                     project=cfg.wandb_project, name=name, id=progress.wandb_id, resume="allow", config=asdict(cfg)
                 )
+                self.wandb.define_metric(
+                    "*", step_metric="step"
+                )  # its own counter would drop steps that are done again
         if sys.stderr.isatty():
             layout = "{n_fmt}/{total_fmt} {bar} {desc} [{elapsed}<{remaining}]"
             self.bar = tqdm(total=steps, initial=progress.step, bar_format=layout, dynamic_ncols=True, smoothing=0.05)
@@ -94,39 +125,41 @@ class Report:
             prefix = f"{values['name']}/" if event == "text" else ""
             numbers = {prefix + key: value for key, value in values.items() if isinstance(value, int | float)}
             with self.never_fatal("wandb"):
-                self.wandb.log(numbers, step=progress.step)
+                self.wandb.log(numbers | {"step": progress.step})
         if event == "eval" and time.monotonic() > self.plotted + PLOT_EVERY_S:
             self.plot()
 
-    def step(self, loss: float, lr: float, grad_norm: float, log: bool) -> None:
+    def step(self, loss: float, lr: float, grad_norm: float, log: bool, **others: Any) -> None:
         """Show a step and, with `log`, record it. Speeds are means since the last record, over training time alone."""
         now = self.progress.step, self.progress.tokens, self.progress.train_s
         steps, tokens, seconds = (new - old for new, old in zip(now, self.last, strict=True))
         speed = tokens / seconds
-        status = f"loss {loss:.4f}, {speed:,.0f} tokens/s"
-        if self.bar is not None:
-            self.bar.set_description_str(status, refresh=False)
-            self.bar.update()
         if log:
             self.last = now
             mfu = speed / self.peak_tokens_per_s if self.peak_tokens_per_s else None
             memory = peak_memory_gb(self.world.device)
             speeds = {"tokens_per_s": speed, "step_time_s": seconds / steps, "mfu": mfu, "peak_memory_gb": memory}
-            self.event("step", loss=loss, lr=lr, grad_norm=grad_norm, **speeds)
-            if self.bar is None:
-                left = tqdm.format_interval((self.steps - now[0]) * seconds / steps)
-                status += f", MFU {mfu:.0%}" if mfu else ""
-                note(f"step {now[0]}/{self.steps}: {status}, {memory:.1f} GB, {left} left")
+            others = {key: full_tensor(x).item() if torch.is_tensor(x) else float(x) for key, x in others.items()}
+            self.event("step", loss=loss, lr=lr, grad_norm=grad_norm, **speeds, **others)
+            self.others = "".join(f", {key} {value:.4g}" for key, value in others.items())
+        status = f"loss {loss:.4f}{self.others}, {speed:,.0f} tokens/s"
+        if self.bar is not None:
+            self.bar.set_description_str(status, refresh=False)
+            self.bar.update()
+        elif log:
+            left = tqdm.format_interval((self.steps - now[0]) * seconds / steps)
+            status += f", MFU {mfu:.0%}" if mfu else ""
+            note(f"step {now[0]}/{self.steps}: {status}, {memory:.1f} GB, {left} left")
 
     def skip(self, rows: int, loss: float, grad_norm: float) -> None:
         first = self.progress.position
         self.event("skip", position=first, rows=rows, loss=loss, grad_norm=grad_norm)
         warn(f"skipped rows {first} to {first + rows - 1}: loss {loss:.4g}, gradient norm {grad_norm:.4g}")
 
-    def scores(self, train_loss: float, val_loss: float, val_bpb: float) -> None:
+    def scores(self, train_loss: float, val_loss: float | None = None, val_bpb: float | None = None) -> None:
         self.event("eval", train_loss=train_loss, val_loss=val_loss, val_bpb=val_bpb)
-        losses = f"train loss {train_loss:.4f}, val loss {val_loss:.4f}"
-        note(f"step {self.progress.step}: {losses}, {val_bpb:.4f} bits per byte")
+        held_out = "" if val_loss is None else f", val loss {val_loss:.4f}, {val_bpb:.4f} bits per byte"
+        note(f"step {self.progress.step}: train loss {train_loss:.4f}{held_out}")
 
     def text(self, name: str, perplexities: dict[str, float]) -> None:
         self.event("text", name=name, **perplexities)
@@ -141,6 +174,11 @@ class Report:
         self.event("sample", prompt=prompt, text=text)
         note(f"step {self.progress.step} sample:\n{prompt}{text}\n")
 
+    def end(self, error: BaseException) -> None:
+        self.exit_code = 1
+        self.event("stop", reason="signal" if self.world.stop.signum else f"{type(error).__name__}: {error}")
+        self.plot()
+
     def elapsed_s(self) -> float:
         """Over all of the run's starts."""
         return self.earlier_s + time.monotonic() - self.began
@@ -149,7 +187,7 @@ class Report:
         if self.world.rank:
             return
         with self.never_fatal("drawing loss.png"), warnings.catch_warnings(action="ignore"):  # of missing glyphs
-            plot_runs({self.folder.name: metrics.read_rows(self.path)}, self.folder / "loss.png")
+            plot_runs({self.folder.name: metrics.read_rows(self.path, thinned=True)}, self.folder / "loss.png")
         self.plotted = time.monotonic()
 
     def close(self) -> None:
@@ -157,4 +195,4 @@ class Report:
             self.bar.close()
         if self.wandb:
             with self.never_fatal("wandb"):
-                self.wandb.finish()
+                self.wandb.finish(exit_code=self.exit_code)

@@ -2,12 +2,14 @@
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from harness.errors import printable
 from harness.files import write_file
 
-REVIEW_EVENTS = ("eval", "text", "sample")
+EVAL_EVENTS = ("eval", "text", "sample")
 
 
 def strict(value: Any) -> Any:
@@ -18,7 +20,7 @@ def strict(value: Any) -> Any:
 
 
 def line(row: dict[str, Any]) -> bytes:
-    return json.dumps(strict(row), ensure_ascii=False, allow_nan=False).encode(errors="replace") + b"\n"
+    return printable(json.dumps(strict(row), ensure_ascii=False, allow_nan=False)).encode(errors="replace") + b"\n"
 
 
 def append_row(path: Path, row: dict[str, Any]) -> None:
@@ -26,17 +28,34 @@ def append_row(path: Path, row: dict[str, Any]) -> None:
         file.write(line(row))
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The rows, without any that a kill or a full disk tore."""
-    rows = []
-    for text in path.read_bytes().splitlines() if path.is_file() else []:
-        try:
-            row = json.loads(text)
-        except ValueError:
-            continue
-        if isinstance(row, dict) and "event" in row and "step" in row:
-            rows.append(row)
-    return rows
+def is_our_log(path: Path) -> bool:
+    """Whether writing there would cost nobody anything: it is empty, or it opens as ours do."""
+    opening = b'{"event": "start", "step": '
+    if not path.is_file():
+        return True
+    with path.open("rb") as file:
+        return opening.startswith(file.read(len(opening)))
+
+
+def lines_and_rows(path: Path, stride: int = 1) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """All but those that a kill or a full disk tore. Of the `step` rows, one in `stride`."""
+    with path.open("rb") as file:
+        for number, text in enumerate(file):
+            if number % stride and text.startswith(b'{"event": "step"'):
+                continue
+            try:
+                row = json.loads(text)
+            except ValueError:
+                continue
+            if isinstance(row, dict) and "event" in row and "step" in row:
+                yield text.rstrip() + b"\n", row
+
+
+def read_rows(path: Path, thinned: bool = False) -> list[dict[str, Any]]:
+    """`thinned` leaves a long log about as many steps as a picture can show."""
+    if not path.is_file():
+        return []
+    return [row for _, row in lines_and_rows(path, 1 + thinned * path.stat().st_size // 2**22)]
 
 
 def rewind(path: Path, step: int, position: int, reviewed: bool) -> None:
@@ -45,9 +64,9 @@ def rewind(path: Path, step: int, position: int, reviewed: bool) -> None:
     def stands(row: dict[str, Any]) -> bool:
         if row["event"] == "skip":
             return row["position"] < position
-        if row["event"] in REVIEW_EVENTS and row["step"] == step:
+        if row["event"] in EVAL_EVENTS and row["step"] == step:
             return reviewed
-        return row["step"] <= step or row["event"] not in ("step", *REVIEW_EVENTS)
+        return row["step"] <= step or row["event"] not in ("step", *EVAL_EVENTS)
 
     if path.is_file():
-        write_file(path, b"".join(line(row) for row in read_rows(path) if stands(row)))
+        write_file(path, (text for text, row in lines_and_rows(path) if stands(row)))

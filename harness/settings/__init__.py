@@ -2,7 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
+
+from harness.settings.model_fields import ROOT as ROOT
+from harness.settings.model_fields import model_fields
 
 Source = str | list[str] | dict[str, float]
 STDLIB = "python-stdlib"  # the source that needs no download: the running Python's standard library
@@ -32,9 +36,21 @@ machine = section("Machine")
 planning = section("Planning")
 sampling = section("Sampling")
 tools = section("Tools")
+MODEL_KEYS = {name: (kind, text) for name, kind, text in model_fields()}
+
+
+def with_model_fields(config: type) -> Any:
+    """Make each field of model.py's ModelConfig a setting too, after `arch`, unless one of its name is declared."""
+    declared, at = list(config.__annotations__.items()), list(config.__annotations__).index("arch") + 1
+    new = {name: kind | None for name, (kind, _) in MODEL_KEYS.items() if name not in config.__annotations__}
+    for name in new:
+        setattr(config, name, model(None, MODEL_KEYS[name][1], least=0 if MODEL_KEYS[name][0] is int else None))
+    config.__annotations__ = dict(declared[:at]) | new | dict(declared[at:])
+    return config
 
 
 @dataclass
+@with_model_fields
 class Config:
     out_dir: str | None = run(None, "the run's folder; unset, out/ + the last config's name + the flags that matter")
     init_from: str = run("scratch", "scratch, resume, a hub id, or a model, checkpoint or run folder", names_run=True)
@@ -85,24 +101,8 @@ class Config:
         "gpt", "a preset of the settings below, from PRESETS in model.py: gpt, gpt2, llama, qwen3, jirack, phimind"
     )
     block_size: int | None = model(None, "context length in tokens; unset, 128, or up to 1024 with init_from", least=1)
-    n_layer: int | None = model(None, "blocks; unset, 4", least=1)
-    n_head: int | None = model(None, "attention heads; unset, 4", least=1)
-    n_embd: int | None = model(None, "width; unset, 128", least=1)
-    n_kv_head: int | None = model(None, "key and value heads; unset, n_head", least=1)
-    head_dim: int | None = model(None, "the size of a head; unset, n_embd / n_head", least=1)
-    n_hidden: int | None = model(None, "the MLP's width; unset, 4 n_embd for GELU and about 8/3 for SwiGLU", least=1)
-    bias: bool | None = model(None, "biases in linear layers and LayerNorm; unset, only for gpt2")
-    tie_embeddings: bool | None = model(None, "the head shares the embedding's weights; unset, the preset's")
-    rope_theta: float | None = model(None, "the base of rotary positions; unset, 10,000", above=0)
-    window: int | None = model(None, "each position attends to this many (0: all); unset, the preset's", least=0)
     softcap: float | None = model(None, "squash logits to within this size (0: off); unset, 0", least=0)
-    token_shift: int | None = model(None, "mix in this many earlier positions (not exportable); unset, 0", least=0)
-    bigram_rows: int | None = model(None, "rows that embed pairs of tokens (not exportable); unset, 0", least=0)
-    mixer: str | None = model(None, "what mixes positions, from MIXERS in model.py; unset, the preset's")
-    mlp: str | None = model(None, "what mixes channels, from MLPS in model.py; unset, the preset's")
     hrr_local_window: int | None = model(None, "Φ-Mind's name for window", least=1)
-    soliton_n_modes: int | None = model(None, "modes of the soliton filter (0: none); unset, 64 for phimind", least=0)
-    rg_period: int | None = model(None, "layers to each coarse-graining (0: none); unset, 4 for phimind", least=0)
     dropout: float = model(0.0, "dropout rate", least=0, below=1)
 
     max_iters: int | None = length(None, "optimizer steps; unset, from total_tokens, or 500", least=0)
@@ -175,6 +175,7 @@ class Config:
     top_k: int | None = sampling(200, "draw from this many likeliest tokens (0: all)", least=0)
     top_p: float = sampling(1.0, "draw from the likeliest tokens that together have this probability", above=0, most=1)
     chat: bool = sampling(False, "talk: turns come from standard input, or start is one user turn")
+    system: str | None = sampling(None, "the system prompt; it implies chat")
 
     to: str | None = tools(None, "for export: the folder to write")
     corpora: list[str] = tools([], "for the sweep: sources, each named after its file or folder")
@@ -183,6 +184,23 @@ class Config:
     only_scheme: list[str] = tools([], "for the sweep: run only these tokenizers")
     quick: bool = tools(False, "for the sweep: 200 steps on 400,000 characters")
     force: bool = tools(False, "for the sweep: train finished cells again")
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.out_dir or "out/default").expanduser()
+
+    @property
+    def context(self) -> int:
+        """`block_size`, which `defaults.with_defaults` fills in for an imported model."""
+        return self.block_size or 128
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.batch_size * (self.gradient_accumulation_steps or 1)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.rows_per_step * self.context
 
     @property
     def pretrained(self) -> bool:

@@ -1,7 +1,6 @@
 """From a command line to a checked Config: defaults, then config files left to right, then flags."""
 
 import ast
-import difflib
 import hashlib
 import math
 import operator
@@ -11,15 +10,16 @@ import textwrap
 import traceback
 import types
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import fields
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
-from harness.errors import UserError
-from harness.runs import saved_settings
-from harness.settings import Config
+from harness.errors import UserError, suggest
+from harness.settings import ROOT, Config
 
-BUNDLED = Path(__file__).resolve().parents[2] / "config"
+BUNDLED = ROOT / "config"
 FIELDS = {field.name: field for field in fields(Config)}
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 BOUNDS = {
@@ -41,38 +41,37 @@ DISPLACES = {
 }
 
 
-def parse_args(argv: Sequence[str] | None = None, about: str | None = None, sections: Sequence[str] = ()) -> Config:
-    """The settings of a command. `--help` prints `about`, then the keys in `sections` (default: all)."""
+def parse_args(
+    argv: Sequence[str] | None = None, about: str | None = None, sections: Sequence[str] = (), takes_model: bool = False
+) -> Config:
+    """The settings of a command. If it `takes_model`, a bare word that is no config names that model."""
     argv = sys.argv[1:] if argv is None else argv
+    exit_with_help(argv, about, sections)
+    words, flags = split_args(argv)
+    models = [word for word in words if takes_model and is_model(word)]
+    if models and (len(models) > 1 or flags.keys() & {"init_from", "out_dir"}):
+        raise UserError(f"more than one model is named, {models[0]} among them.\nName just one.")
+    for name in models:
+        flags |= {"init_from": f"./{name}" if name in ("scratch", "resume") else name, "out_dir": None}
+    return build_config([*(read_config(word) for word in words if word not in models), flags])
+
+
+def is_model(word: str) -> bool:
+    path = Path(word).expanduser()
+    if word.endswith(".py") or path.exists():
+        return path.is_dir()
+    bundled = word != "gpt2" and (BUNDLED / f"{word.removeprefix('config/')}.py").exists()  # GPT-2 is on the hub too
+    return not bundled and "=" not in word.partition("/")[0]
+
+
+def exit_with_help(argv: Sequence[str], about: str | None, sections: Sequence[str]) -> None:
     if "--help" in argv or "-h" in argv:
         print(f"{about or ''}\n{describe_settings(sections)}".strip())
         sys.exit(0)
-    files, flags = split_args(argv)
-    return build_config([*map(read_config, files), flags])
 
 
-def parse_run_args(argv: Sequence[str] | None = None, about: str | None = None) -> Config:
-    """The same for a command that trains: an unset `out_dir` is named after what makes this run differ."""
-    argv = sys.argv[1:] if argv is None else argv
-    cfg = parse_args(argv, about)
-    files, flags = split_args(argv)
-    layers = [read_config(file) for file in files]
-    if cfg.out_dir is None:
-        base = merge(layers)
-        changes = [
-            f"{key}={slug(value)}"
-            for key, value in sorted(flags.items())
-            if FIELDS[key].metadata["names_run"] and value not in (base.get(key, FIELDS[key].default), "resume")
-        ]
-        name = "-".join([Path(files[-1]).stem if files else "default", *changes])
-        cfg.out_dir = str(Path("out", name if len(name) <= 120 else f"{name[:110]}-{digest(name)}"))
-    if cfg.init_from == "resume":  # the run's own settings go underneath
-        saved = {key: value for key, value in saved_settings(Path(cfg.out_dir).expanduser()).items() if key in FIELDS}
-        for key in ("overwrite", "device", "backend"):
-            saved.pop(key, None)
-        origin = saved.get("init_from", "resume") if cfg.dry_run else "resume"
-        cfg = build_config([saved, *layers, flags, {"out_dir": cfg.out_dir, "init_from": origin}])
-    return cfg
+def keys_of(*sections: str) -> list[str]:
+    return [key for key, field in FIELDS.items() if field.metadata["section"] in sections]
 
 
 def split_args(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -81,8 +80,6 @@ def split_args(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     while rest:
         word = rest.pop(0)
         if not word.startswith("-"):
-            if "=" in word and not word.endswith(".py"):
-                raise UserError(f"{word} is not a config file.\nWrite a setting as --{word}.")
             files.append(word)
             continue
         name, equals, text = word.lstrip("-").partition("=")
@@ -103,6 +100,8 @@ def split_args(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 def read_config(name: str) -> dict[str, Any]:
     """Run a config file and return its assignments. Bundled ones are found from any folder."""
     path = Path(name).expanduser()
+    if "=" in name and path.suffix != ".py":
+        raise UserError(f"{name} is not a config file.\nWrite a setting as --{name}.")
     if path.is_file() and path.suffix != ".py":
         raise UserError(f"{name} is not a config file, which ends in .py.\nName a corpus with --source={name}.")
     if not path.is_file() and path.parent in (Path(), Path("config")):
@@ -152,28 +151,17 @@ def check_config(cfg: Config) -> Config:
     return Config(**{key: checked(key, getattr(cfg, key), "") for key in FIELDS})
 
 
+def checked_flags(settings: dict[str, Any]) -> dict[str, Any]:
+    """The same for a function's keywords."""
+    return {key: checked(known_key(key, ""), value, "") for key, value in settings.items()}
+
+
 def known_key(key: str, where: str) -> str:
     if key not in FIELDS:
         cure = suggest(key, FIELDS) or "--help lists the settings."
         helper = " (Start a helper's name with an underscore.)" if where else ""
         raise UserError(f"unknown setting {key}{where}.\n{cure}{helper}")
     return key
-
-
-def suggest(word: str, choices: Iterable[str]) -> str:
-    nearest = {"lr": ["learning_rate"]}.get(word) or difflib.get_close_matches(word, list(choices), n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else ""
-
-
-def choose(key: str, name: str, table: dict[str, Any]) -> Any:
-    if name not in table:
-        raise UserError(f"unknown {key} {name}.\n" + f"{suggest(name, table)} Choose from {', '.join(table)}.".strip())
-    return table[name]
-
-
-def indivisible(key: str, value: int, whole_key: str, whole: int) -> UserError:
-    nearest = min((n for n in range(1, whole + 1) if whole % n == 0), key=lambda n: abs(n - value))
-    return UserError(f"{key}={value} does not divide {whole_key}={whole}.\nTry --{key}={nearest}.")
 
 
 def options(key: str) -> tuple[Any, ...]:
@@ -194,13 +182,12 @@ def parse_flag(key: str, text: str) -> Any:
             return int(text) if text.isdigit() else float(text)
         except ValueError:
             return text
+    containers = any(get_origin(kind) in (list, tuple, dict) for kind in kinds)
+    if Any in kinds or (containers and (list[str] not in kinds or text.startswith(("[", "(", "{")))):
+        with suppress(ValueError, SyntaxError):  # a glob or a prompt may start with a bracket too
+            return ast.literal_eval(text)
     if list[str] not in kinds:
         return text
-    if text.startswith(("[", "(", "{")):
-        try:
-            return ast.literal_eval(text)
-        except (ValueError, SyntaxError):
-            pass  # a glob or a prompt may start with a bracket too
     if FIELDS[key].metadata.get("free_text") or (len(text) < 256 and Path(text).exists()):
         return text
     names = re.split(r",(?=\s*\w+://)" if re.match(r"https?://", text) else ",", text)
@@ -210,13 +197,13 @@ def parse_flag(key: str, text: str) -> Any:
 def convert(value: Any, kind: Any) -> Any:
     """`value` as a `kind`, or TypeError."""
     origin, number = get_origin(kind), isinstance(value, int | float) and not isinstance(value, bool)
-    if origin is Literal and value in get_args(kind):
+    if kind is Any or (origin is Literal and value in get_args(kind)):
         return value
-    if origin is list and isinstance(value, list | tuple | str | Path):
+    if origin in (list, tuple) and isinstance(value, list | tuple | str | Path | int):
         items = value if isinstance(value, list | tuple) else [value] if value else []
-        return [convert(item, str) for item in items]
+        return origin(convert(item, get_args(kind)[0]) for item in items)
     if origin is dict and isinstance(value, dict):
-        return {convert(name, str): convert(weight, float) for name, weight in value.items()}
+        return {convert(name, str): convert(item, get_args(kind)[1]) for name, item in value.items()}
     if kind in (int, float) and number and math.isfinite(value) and (kind is float or value == int(value)):
         return kind(value)
     if kind is str and isinstance(value, str | Path):
@@ -244,35 +231,26 @@ def describe_type(key: str) -> str:
     words = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list[str]: "a list of texts"}
     kinds = [kind for kind in options(key) if kind is not type(None)]
     return " or ".join(
-        "one of " + ", ".join(get_args(kind)) if get_origin(kind) is Literal else words.get(kind, "a dict of weights")
+        "one of " + ", ".join(get_args(kind)) if get_origin(kind) is Literal else words.get(kind, f"a {kind}")
         for kind in kinds
     )
 
 
 def describe_settings(sections: Sequence[str] = ()) -> str:
-    """The keys of the given sections (a key's own name counts too), with their defaults and help."""
-    lines, title, defaults = [], "", Config()
-    for key, field in FIELDS.items():
-        if sections and field.metadata["section"] not in sections and key not in sections:
-            continue
-        if title != field.metadata["section"]:
-            title = field.metadata["section"]
-            lines.append(f"\n{title}")
-        default = getattr(defaults, key)
-        flag = f"  --{key}" + ("" if default in (None, "", []) else f"={default}")
-        choices = f" ({describe_type(key)})" if get_origin(options(key)[0]) is Literal else ""
-        lines.append(textwrap.fill(f"{flag:<33} {field.metadata['help']}{choices}", 120, subsequent_indent=" " * 34))
+    """Settings with their defaults and help: first those that `sections` names itself, then those of its sections."""
+    titles = {key: "Most used" for key in sections if key in FIELDS}
+    for key in keys_of(*sections) if sections else FIELDS:
+        titles.setdefault(key, FIELDS[key].metadata["section"])
+    lines, defaults = [], Config()
+    for title, keys in groupby(titles, titles.get):
+        lines.append(f"\n{title}")
+        for key in keys:
+            default, text = getattr(defaults, key), FIELDS[key].metadata["help"]
+            flag = f"  --{key}" + ("" if default in (None, "", []) else f"={default}")
+            choices = f" ({describe_type(key)})" if get_origin(options(key)[0]) is Literal else ""
+            lines.append(textwrap.fill(f"{flag:<33} {text}{choices}", 120, subsequent_indent=" " * 34))
     return "\n".join(lines)
 
 
-def slug(value: Any) -> str:
-    """A value as part of a folder's name. Where that loses something, a hash keeps unlike values apart."""
-    text = str(value)
-    if re.fullmatch(r"[\w.+-]{1,32}", text):
-        return text
-    last = re.findall(r"[\w-]+", text.rstrip("/").rsplit("/", 1)[-1]) or [""]
-    return f"{last[0][:24]}.{digest(text)}"
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:6]
+def digest(text: str, length: int = 6) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:length]

@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
-from harness.checkpoints.models import SavedModel, find_model
-from harness.errors import UserError, warn
-from harness.settings import Config
+from harness.checkpoints.folders import SavedModel
+from harness.checkpoints.models import find_model
+from harness.errors import UserError, choose, warn
+from harness.settings import MODEL_KEYS, Config
+from harness.settings.cli import keys_of
 
 DEFAULT_STEPS = 500
 
@@ -16,8 +19,44 @@ def context_length(cfg: Config, base: SavedModel | None = None) -> int:
     return min(1024, (base or find_model(cfg.init_from)).settings["block_size"])
 
 
+def model_settings(cfg: Config, presets: dict[str, dict[str, Any]], base: SavedModel | None = None) -> dict[str, Any]:
+    """ModelConfig's arguments: a preset's, or `base`'s if the run starts from one, and then those that were given."""
+    if taken := MODEL_KEYS.keys() - {*keys_of("Model"), "vocab_size"}:
+        raise UserError(f"ModelConfig's field {min(taken)} has the name of another setting.\nRename it in model.py.")
+    values = {key: getattr(cfg, key) for key in MODEL_KEYS if key != "vocab_size"}  # that is the tokenizer's to say
+    given = {key: value for key, value in values.items() if value is not None}
+    given |= {"window": cfg.hrr_local_window} if cfg.hrr_local_window else {}
+    if base is None:
+        return {"vocab_size": 0, "block_size": cfg.context} | choose("arch", cfg.arch, presets) | given
+    saved = base.model_settings()
+    if (context := given.pop("block_size", 0)) > (longest := saved["block_size"]):
+        if saved["positions"] == "learned":
+            raise UserError(f"{cfg.init_from} has only {longest} positions.\nLower --block_size to that.")
+        warn(f"block_size={context} is beyond the {longest} positions that {cfg.init_from} was trained on")
+    settings = given | saved | {key: given[key] for key in ("dropout", "softcap") if key in given}
+    ignored = [f"{key}={value}" for key, value in given.items() if value != settings[key]]
+    ignored += [f"arch={cfg.arch}"] * (cfg.arch != Config.arch)
+    ignored += [f"tokenizer={cfg.tokenizer}"] * bool(cfg.tokenizer and not cfg.dataset)  # it may describe those bins
+    if ignored:
+        warn(f"the shape and the tokenizer are those of {cfg.init_from}; ignoring {', '.join(ignored)}")
+    return settings | {"block_size": max(context, longest)}
+
+
+def with_defaults(cfg: Config, model: dict[str, Any], base: SavedModel | None = None) -> Config:
+    """Fill in all that follows from the model's settings."""
+    shape: Any = {key: value for key, value in model.items() if key != "vocab_size"} | {
+        "block_size": context_length(cfg, base)
+    }
+    return with_rates(replace(cfg, **shape), model["n_embd"])
+
+
+def padded(vocab_size: int) -> int:
+    """A round number if it is large, since GPUs multiply those faster."""
+    return vocab_size if vocab_size < 8192 else 64 * math.ceil(vocab_size / 64)
+
+
 def unit_scale(cfg: Config) -> bool:
-    """Whether weights start at unit scale (see `initial_weights` in model.py), with the rates that suit that."""
+    """Whether weights start at unit scale (see `init_weights` in model.py), with the rates that suit that."""
     return cfg.optimizer == "muon" and not cfg.pretrained
 
 
@@ -73,3 +112,10 @@ def planned_steps(cfg: Config, rows_per_step: int, block_size: int, epoch_rows: 
     if cfg.max_epochs and epoch_rows:
         return min(steps, max(1, int(cfg.max_epochs * epoch_rows / rows_per_step)))
     return steps
+
+
+def last_step(cfg: Config, epoch_rows: int | None, step: int, tokens: int) -> int:
+    """Where a run that has come this far ends. A budget of tokens stays the same budget if the batch has changed."""
+    steps = planned_steps(cfg, cfg.rows_per_step, cfg.context, epoch_rows)
+    by_tokens = steps != cfg.max_iters and (cfg.total_tokens or cfg.max_epochs)
+    return steps + step - tokens // cfg.tokens_per_step if by_tokens else steps

@@ -15,10 +15,9 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 
-from harness.errors import UserError
+from harness.errors import UserError, suggest
 from harness.files import read_json
 from harness.hf import hub
-from harness.settings.cli import suggest
 from harness.tokenizer import BYTE_OF, HUB_FILES, SEAM, Tokenizer, fix_surrogates, load_tokenizer
 
 DEFAULT = "bpe2048"

@@ -19,12 +19,11 @@ from harness.resuming import changes
 from harness.settings import Config
 from harness.settings.cli import FIELDS
 from harness.tokenizer.vocabularies import kind_of, make_tokenizer
-from model import load_model
 from prepare import open_corpus
 from prepare.bins.preview import make_plans
 from prepare.dataset import find_dataset
 from prepare.recipe import identity
-from sample import generate, read_start
+from sample import generate, load_model, read_start
 from train import train
 
 FORMAT = 1  # of RECORD

@@ -1,19 +1,23 @@
-"""The processes that torchrun started, and how they agree: on sums, on errors, and on when to stop."""
+"""The processes that torchrun started: how they share sums, errors and signals, and a model by DDP or FSDP2."""
 
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+from harness import devices
 from harness.errors import RunError, Stopped, UserError
+from harness.settings import Config
 
 T = TypeVar("T")
 
@@ -26,12 +30,23 @@ class World:
     rank: int = 0
     size: int = 1
     hosts: Any = None  # a gloo group: talk over it never makes a GPU wait, and it outwaits a day of preparing data
+    dtype: torch.dtype = torch.float32  # of matrix products
+
+    def __post_init__(self) -> None:
+        self.stop = Stop(self)
+
+    def autocast(self) -> torch.autocast:
+        return devices.autocast(self.device, self.dtype)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add up a tensor over the processes, in place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.hosts if tensor.is_cpu else None)
         return tensor
+
+    def sum_each(self, scalars: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        values = [torch.as_tensor(value, device=self.device).detach().float().reshape(()) for value in scalars.values()]
+        return dict(zip(scalars, self.sum(torch.stack(values)), strict=True))
 
     def from_main(self, tensor: torch.Tensor) -> torch.Tensor:
         """Rank 0's tensor, everywhere."""
@@ -66,6 +81,29 @@ class World:
         """Do `work` on rank 0 while the others wait, and give its result, or its error, to all."""
         results: list[Any] = self.on_all(work if self.rank == 0 else lambda: None)
         return results[0]
+
+    def main_first(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0 and then on the others, each keeping its own result."""
+        mine: list[T] = []
+        self.on_main(lambda: mine.append(work()))
+        self.on_all(lambda: mine.append(work()) if self.rank else None)
+        return mine[0]
+
+
+@contextmanager
+def start_processes(cfg: Config) -> Iterator[World]:
+    if cfg.dry_run:  # it may be planning for another machine, so the device and the processes need not be here
+        device, size = devices.planned_device(cfg.device), cfg.processes or int(os.environ.get("WORLD_SIZE", "1"))
+        yield World(device, size=size, dtype=devices.pick_dtype(cfg.dtype, device))
+        return
+    if cfg.processes:
+        raise UserError(f"--processes is for --dry_run.\nTo train, use torchrun --nproc_per_node={cfg.processes}.")
+    if cfg.expandable_segments:  # read when CUDA starts
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    device = devices.pick_device(cfg.device)
+    devices.configure(device, cfg.deterministic)
+    with join_world(device, cfg.backend) as world:
+        yield replace(world, dtype=devices.pick_dtype(cfg.dtype, device))
 
 
 @contextmanager
@@ -123,3 +161,60 @@ class Stop:
             if not anyone_waiting:
                 return
             time.sleep(0.02)
+
+
+def shard(model: nn.Module, world: World, dtype: torch.dtype) -> None:
+    """FSDP2, before the weights are filled. A block's weights are whole only while that block runs."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for p in model.parameters():
+        p.data = torch.atleast_1d(p.data)  # FSDP2 cuts by rows, and refuses a scalar
+    for module in (*model.get_submodule("blocks").children(), model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+
+
+def exchanging(model: nn.Module, exchange: bool) -> AbstractContextManager[Any]:
+    """Whether DDP exchanges gradients in this pass. FSDP2 always does: holding them back would unshard them."""
+    return model.no_sync() if isinstance(model, DistributedDataParallel) and not exchange else nullcontext()
+
+
+def replicate(model: nn.Module) -> nn.Module:
+    """DDP. Every rank has loaded the same weights already, and `guarded_buffers` sees to the buffers."""
+    return DistributedDataParallel(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
+
+
+def warm_up(model: nn.Module, shape: tuple[int, int], device: torch.device, autocast: torch.autocast) -> None:
+    """Make one forward and backward pass, and discard it.
+
+    Compiling happens here, outside the timed steps. And DDP reorders its buckets after its first pass, which
+    changes the order of its sums: with that pass spent, a resumed run adds as an unbroken one does.
+    """
+    inputs, targets = (torch.zeros(shape, dtype=torch.long, device=device) for _ in range(2))
+    with guarded_buffers(model, World(device)) as undo_buffers:
+        with autocast:
+            loss = model(inputs, targets)
+        loss.backward()
+    undo_buffers()
+    model.zero_grad()
+
+
+@contextmanager
+def guarded_buffers(model: nn.Module, world: World) -> Iterator[Callable[[], None]]:
+    """Around passes that may change buffers. An error undoes that, as does the function yielded. Else rank 0's win."""
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+
+    def undo() -> None:
+        for name, buffer in before.items():
+            owner, _, key = name.rpartition(".")
+            setattr(model.get_submodule(owner), key, buffer)
+
+    try:
+        yield undo
+    except BaseException:
+        undo()
+        raise
+    for buffer in model.buffers():
+        world.from_main(buffer.detach())

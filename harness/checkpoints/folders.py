@@ -1,0 +1,127 @@
+"""The layout of a run's folder, and of the model folders and checkpoints in it. Reading them needs no torch."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from harness.errors import UserError, note
+from harness.files import MANIFEST, is_whole, own_files, read_json, sha256
+from harness.settings import MODEL_KEYS
+from harness.tokenizer import Tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    import torch
+
+    from harness.checkpoints.tensors import Rows
+
+FORMAT = 1  # of model folders and checkpoints
+EXPORTING = ".exporting"  # the model folder that an export in mid-run is made from
+
+
+class Tokens(Protocol):
+    """What saving and resuming need of data.py's Corpus."""
+
+    tokenizer: Tokenizer
+    fingerprint: str
+
+    def check_length(self) -> None: ...
+
+    def bookmarks(self, n: int) -> list[Any]: ...
+
+
+@dataclass
+class SavedModel:
+    """One of our model folders."""
+
+    folder: Path
+    settings: dict[str, Any]  # the fields of model.py's ModelConfig
+
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.folder)
+
+    def weights(self) -> Iterator[tuple[str, "Rows"]]:
+        """The tensors under model.py's names, read only when sliced."""
+        from harness.checkpoints.tensors import stored_tensors
+
+        return stored_tensors(self.folder, "model")
+
+    def model_settings(self) -> dict[str, Any]:
+        """`settings`, less those that model.py no longer has. That loses nothing only if they were off."""
+        if gone := [f"{key}={value}" for key, value in self.settings.items() if value and key not in MODEL_KEYS]:
+            raise UserError(f"{self.folder} has {', '.join(gone)}, which ModelConfig lacks.\nRestore its model.py.")
+        return {key: value for key, value in self.settings.items() if key in MODEL_KEYS}
+
+    def load_into(self, tensors: Mapping[str, "torch.Tensor"]) -> list[str]:
+        """Fill a model's tensors. Returns the names of those that model.py has gained since, which are left alone."""
+        from harness.checkpoints.tensors import load_tensors
+
+        new = load_tensors(tensors, self.weights(), partial=True)
+        if "embed" in new:
+            raise UserError(f"{self.folder} has lost its weights.\nRestore the folder, or name another.")
+        if new:
+            names = ", ".join(dict.fromkeys(re.sub(r"^blocks\.\d+", "blocks.*", name) for name in new))
+            note(f"not in the saved model, so starting from their own values: {names}")
+        return new
+
+    def fill(
+        self, model: "torch.nn.Module", needed: list[str], device: "torch.device | str", dtype: "torch.dtype"
+    ) -> None:
+        """Move a model that will not be trained, and load it. The `needed` tensors have no values of their own."""
+        from harness.checkpoints.tensors import model_tensors
+
+        for p in model.parameters():  # buffers keep their precision, as they do in training
+            p.data = p.data.to(device, dtype)
+        if lacking := sorted(set(self.load_into(model_tensors(model.to(device)))) & set(needed)):
+            raise UserError(
+                f"{self.folder} has no {lacking[0]}.\nUse the model.py that trained it, or restore the folder."
+            )
+
+
+@dataclass
+class Checkpoint(SavedModel):
+    """A model folder, plus the optimizer's tensors and state.json."""
+
+    state: dict[str, Any]
+
+    def progress(self) -> dict[str, Any]:
+        """The fields of train.py's TrainState: the reverse of what `saving.save_checkpoint` does."""
+        fields = self.state["progress"] | {key: self.state[key] for key in ("scaler", "epoch_rows")} | {"saved": True}
+        return {"evaluated" if key == "reviewed" else key: value for key, value in fields.items()}
+
+
+def step_name(step: int) -> str:
+    return f"step_{step:06d}"
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step_"))
+
+
+def checkpoints(run: Path) -> list[Path]:
+    """Ours, oldest first."""
+    folders = [path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return sorted(filter(own_files, folders), key=step_of)
+
+
+def newest_checkpoint(folders: Iterable[Path]) -> Path | None:
+    return next((folder for folder in reversed(list(folders)) if is_whole(folder)), None)
+
+
+def saved_state(run: Path) -> dict[str, Any]:
+    """The newest state.json that is whole, without hashing the weights beside it. Empty if there is none."""
+    for folder in reversed(checkpoints(run)):
+        with suppress(OSError, UserError):
+            if read_json(folder / MANIFEST).get("state.json") == sha256(folder / "state.json"):
+                return read_json(folder / "state.json", FORMAT)
+    return {}
+
+
+def saved_result(run: Path) -> dict[str, Any]:
+    """What result.json holds, if nanomill wrote one."""
+    with suppress(UserError):
+        if (result := read_json(run / "result.json")).keys() >= {"steps", "val_bpb", "train_s"}:
+            return result
+    return {}
