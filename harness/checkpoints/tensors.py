@@ -62,7 +62,7 @@ def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dic
     """Any optimizer's state, under its parameters' names. A plain number becomes a tensor."""
     return with_rows(
         (f"{name}.{key}", value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64))
-        for name, p in model.named_parameters()
+        for name, p in model.state_dict(keep_vars=True).items()  # which also has FSDP2 put back its shards
         for key, value in optimizer.state.get(p, {}).items()
         if value is not None
     )
