@@ -18,9 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.devices import pick_device, pick_dtype
-from harness.errors import RunError, UserError, note, warn
+from harness.errors import RunError, UserError, choose, note, warn
 from harness.files import write_json
-from harness.settings.cli import choose
 from tools.bench import report
 from tools.bench.cases import CASES, GPU_CASES, Bench
 from tools.bench.workers import ROOT, JobFailed

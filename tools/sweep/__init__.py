@@ -24,6 +24,7 @@ from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock, Timeout
 
+from harness.checkpoints.runs import parse_run_args
 from harness.errors import RunError, UserError, explain, note
 from harness.files import read_json, write_file
 from harness.settings import Config
