@@ -1,5 +1,6 @@
 """Published kinds of chat template, with tools and thinking. The templates are made up, each in its family's manner."""
 
+import hashlib
 import json
 import random
 import re
@@ -286,6 +287,18 @@ def test_an_end_token_carries_loss_whatever_precedes_it_and_its_absence_is_named
     tokenizer, _ = published("{% for m in messages %}" + turn + "{% endfor %}")
     assert trained(tokenizer, chat).count("<|done|>") == 2
     assert "ends no answer with a token that stops sampling" in capsys.readouterr().err
+
+
+RELEASED = {"own": "52043842", "qwen3": "d36c0606", "r1": "a749d2b8"}
+
+
+@pytest.mark.parametrize("kind", RELEASED)
+def test_legacy_gives_the_tokens_of_the_first_release(published, kind):
+    """The hashes are of what release 0.1.0 gave."""
+    format = chat_format(published(TEMPLATES[kind])[0], legacy=True)
+    chat = [SYSTEM, user("a"), answer("<think>\nb\n</think>\n\nc"), user("d"), answer("the e"), user("f")]
+    [(ids, mask)] = format.encode([format.render([*chat, answer("g", thinking="h")])])
+    assert hashlib.sha256(str([ids.tolist(), mask.tolist()]).encode()).hexdigest()[:8] == RELEASED[kind]
 
 
 @pytest.mark.parametrize("template", [None, MISTRAL])

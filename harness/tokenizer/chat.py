@@ -79,26 +79,27 @@ def plain_text(messages: Messages) -> str:
 
 
 class ChatFormat:
-    """One tokenizer's way of writing a conversation."""
+    """One tokenizer's way of writing a conversation. With `legacy`, release 0.1.0's, for the runs that it began."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, legacy: bool = False) -> None:
         if not tokenizer.chat_template and tokenizer.eos_id is None:
             raise UserError(
                 f"the {tokenizer.name} tokenizer has no chat template and no end token, so it cannot end an answer.\n"
                 "Use a model or a tokenizer that has one, such as bpe2048."
             )
         self.tokenizer, self.source = tokenizer, tokenizer.chat_template or OWN_TEMPLATE
-        self.variables = tokenizer.template_tokens() | {"documents": None}
+        self.variables, self.legacy = tokenizer.template_tokens(), legacy
         self.control = re.compile(f"(?={any_of(tokenizer.controls)})(.)", re.DOTALL)
-        self.stop = re.compile(any_of([tokenizer.spelling(id) for id in tokenizer.stop_ids]))
+        spelling = tokenizer.backend.id_to_token if legacy else tokenizer.spelling
+        self.stop = re.compile(any_of([spelling(id) for id in tokenizer.stop_ids]))
         self.prompt = self.apply([QUESTION], prompt=True)
         self.header = self.prompt.removeprefix(self.apply([QUESTION]))  # what opens an answer
-        self.opens_thinking = self.header.rstrip().endswith("<think>")
+        self.opens_thinking = self.header.rstrip().endswith("<think>") and not legacy
         # Thinking is handed over apart if the template reads it so, or would cut it out of the answer.
         inline = self.apply([QUESTION, {"role": "assistant", "content": f"<think>{SEAM}</think>!"}])
         reads_field = re.search(r"reasoning_content|\.thinking|['\"]thinking['\"]", self.source)
-        self.thinks = bool(reads_field) or SEAM not in inline
-        self.plain_frame = self.frame({"role": "assistant", "content": "!"})
+        self.thinks = bool(reads_field) or (SEAM not in inline and not legacy)
+        self.plain_frame = ("", "") if legacy else self.frame({"role": "assistant", "content": "!"})
         self.dropped_by_shape: dict[str, set[tuple[int, str]]] = {}
         self.warn = lru_cache(warn)  # each thing is said once
         if not self.stop.search(self.apply([QUESTION, {"role": "assistant", "content": "!"}, QUESTION])):
@@ -111,9 +112,9 @@ class ChatFormat:
         self.engine.add_special_tokens([SEAM])
 
     def apply(self, messages: Messages, prompt: bool = False, tools: list[Any] | None = None) -> str:
+        variables = self.variables | ({} if self.legacy else {"tools": tools, "documents": None})
         try:
-            template = compile_template(self.source)
-            return template.render(messages=messages, tools=tools, add_generation_prompt=prompt, **self.variables)
+            return compile_template(self.source).render(messages=messages, add_generation_prompt=prompt, **variables)
         except Exception as error:  # a template is a program, and can fail as any program does
             self.refuse(f"failed: {error}", "Give it the roles, and the order of turns, that it expects.")
 
@@ -136,7 +137,7 @@ class ChatFormat:
             thinking, content, match = match[3].strip("\n"), match[4].lstrip("\n"), None
         turn = {"role": role, "content": self.escape(content)}
         turn |= {key: self.escape(more[key]) for key in ("tool_calls", "tool_call_id", "name") if more.get(key)}
-        if match:
+        if match and not self.legacy:
             turn["content"] = f"{match[1]}<think>{self.escape(match[3])}</think>{self.escape(match[4])}"
         elif thinking and self.thinks:
             turn["thinking"] = turn["reasoning_content"] = self.escape(thinking)
@@ -199,7 +200,7 @@ class ChatFormat:
     def render(self, messages: Messages, prompt: bool = False) -> Rendered:
         """The text, and the answers' places. One that has weight 0 ends where it starts."""
         turns, tools = [self.turn(**message) for message in messages], self.escape(tools_of(messages))
-        dropped, last = self.dropped(turns, prompt, tools), len(turns) - 1
+        dropped, last = set() if self.legacy else self.dropped(turns, prompt, tools), len(turns) - 1
         text, spans = self.locate(turns, prompt, tools)
         if dropped and last > 0 and last in spans and not prompt:
             # Some templates have a system prompt, or thinking, only in sampling. There the last answer is put as it
