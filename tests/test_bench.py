@@ -128,7 +128,7 @@ def test_the_time_of_our_loop_leaves_out_its_first_step_and_its_evaluations(work
         return call
 
     clock = Clock()
-    monkeypatch.setattr(train, "evaluate", costing(train.evaluate, 100))
+    monkeypatch.setattr(train, "estimate_loss", costing(train.estimate_loss, 100))
     monkeypatch.setattr(train, "clip_gradients", costing(train.clip_gradients, 1))
     assert our_run(clock, flags(max_iters=7, eval_interval=3), every_step=True)["loop_s"] == 6
     assert clock.rests == 7

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from harness.errors import RunError, UserError
 from harness.hf.importing import import_model
 from harness.scoring import encode_answer, score_text
-from sample import load_model
+from sample import load, load_model
 from tools.evaluate import main
 
 
@@ -43,13 +43,14 @@ def log_probability(oracle, context, continuation):
     return -model(ids, labels=labels).loss.item() * (ids.size(1) - start)
 
 
-def test_a_text_that_fits_has_the_loss_of_transformers(evaluate, oracle):
+def test_a_text_that_fits_has_the_loss_of_transformers(evaluate, oracle, folder):
     model, tokenizer = oracle
     ids = torch.tensor([tokenizer(TEXT).input_ids])
     loss, tokens = model(ids, labels=ids).loss.item(), ids.size(1) - 1
     size = len(TEXT.encode()) - len(tokenizer.decode(ids[0, :1]).encode())
     expected = {"loss": loss, "perplexity": math.exp(loss), "bpb": loss * tokens / math.log(2) / size, "tokens": tokens}
     assert evaluate(TEXT) == pytest.approx(expected, rel=1e-4)
+    assert evaluate(TEXT) == load(folder, device="cpu").score(TEXT)
     assert evaluate([{"id": 1, "text": TEXT}]) == pytest.approx(expected, rel=1e-4)
 
 
@@ -57,13 +58,13 @@ def test_a_text_that_fits_has_the_loss_of_transformers(evaluate, oracle):
 def test_a_long_text_is_scored_once_in_consecutive_windows(evaluate, oracle, block_size, batch_size):
     model, tokenizer = oracle
     text = TEXT * (12 if block_size == 512 else 2)
-    ids, nats = torch.tensor(tokenizer(text).input_ids), 0.0
+    ids, loss_sum = torch.tensor(tokenizer(text).input_ids), 0.0
     assert len(ids) > block_size + 1
     for inputs, targets in zip(ids[:-1].split(block_size), ids[1:].split(block_size), strict=True):
-        nats += torch.nn.functional.cross_entropy(model(inputs[None]).logits[0], targets, reduction="sum").item()
+        loss_sum += torch.nn.functional.cross_entropy(model(inputs[None]).logits[0], targets, reduction="sum").item()
     scores = evaluate(text, f"--block_size={block_size}", f"--batch_size={batch_size}")
     assert scores["tokens"] == len(ids) - 1
-    assert scores["loss"] == pytest.approx(nats / (len(ids) - 1), rel=1e-5)
+    assert scores["loss"] == pytest.approx(loss_sum / (len(ids) - 1), rel=1e-5)
 
 
 def test_flags_choose_the_excerpt(evaluate):

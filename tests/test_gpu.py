@@ -10,7 +10,7 @@ from helpers import assert_same_run, events, finish, flags, losses, random_model
 from test_model import random_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness import devices, parallel
+from harness import devices
 from harness.checkpoints.folders import checkpoints
 from harness.settings import Config
 from harness.settings.defaults import with_rates
@@ -89,7 +89,7 @@ def test_the_passes_and_clipping_never_wait_for_the_device(device, arch):
 @pytest.mark.parametrize("arch", PRESETS)
 def test_decoding_on_the_device_equals_the_parallel_pass_on_a_cpu(device, arch):
     model, ids, cache = random_model(arch, n_kv_head=2), random_ids(48), Cache(48)
-    with parallel.inference(model):
+    with devices.inference(model):
         expected = model(ids)
         model.to(device)
         decoded = torch.cat([model(piece.to(device), cache=cache) for piece in ids.split([9, 1, 1, 37], 1)], dim=1)

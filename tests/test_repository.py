@@ -3,39 +3,98 @@
 import ast
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
 import sys
 import venv
+from graphlib import CycleError, TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 from helpers import LOOPBACK, ROOT, finish, flags, start
 
 ROOT_FILES = {"data", "model", "optim", "sample", "train"}
-MAY_IMPORT = {
-    "harness": set(),
-    "data": {"harness"},
-    "model": {"harness"},
-    "optim": {"harness"},
-    "prepare": {"harness", "data"},
-    "sample": {"harness", "model"},
-    "train": {"harness", "prepare", *ROOT_FILES},
-    "tools": {"harness", "prepare", *ROOT_FILES},
+MAY_IMPORT = {  # besides itself
+    "harness": [],
+    "model": ["harness.kernels", "harness.errors"],
+    "optim": ["harness"],
+    "data": ["harness"],
+    "prepare": ["harness", "data"],
+    "sample": ["harness", "model"],
+    "train": ["harness", "prepare", *ROOT_FILES],
+    "tools": ["harness", "prepare", *ROOT_FILES],
 }
+ORACLES = {"transformers", "peft", "lm_eval"}
+COMPAT = "harness.compat"
+
+
+def within(module, package):
+    return f"{module}.".startswith(f"{package}.")
+
+
+def import_faults(root):
+    """Each import, those inside functions too, that breaks the design's directions or closes a cycle."""
+    paths = [path for name in MAY_IMPORT for path in [*root.glob(f"{name}.py"), *root.glob(f"{name}/**/*.py")]]
+    files = {".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
+    graph, faults = {}, []
+    for module, path in files.items():
+        if within(module, COMPAT):
+            continue
+        nodes, imported, top = list(ast.walk(ast.parse(path.read_bytes()))), set(), module.partition(".")[0]
+        for node in nodes:
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                package = module if path.stem == "__init__" else module.rpartition(".")[0]
+                origin = resolve_name("." * node.level + (node.module or ""), package)
+                imported |= {name if (name := f"{origin}.{alias.name}") in files else origin for alias in node.names}
+        uses = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute | ast.Call)]
+        uses = [use for use in uses if re.match(r"(harness\.)?compat\.", use)]
+        if uses not in ([], ["compat.keep_old_names(globals())", "compat.keep_old_names"]):
+            faults.append(f"{module} uses {uses[0]}")
+        for name in sorted(imported - {COMPAT}):
+            ours = name.partition(".")[0] in MAY_IMPORT
+            if ours and (name not in files or within(name, COMPAT)):
+                faults.append(f"{module} imports the old name {name}")
+            elif ours and path.stem != "__main__" and not any(within(name, p) for p in [top, *MAY_IMPORT[top]]):
+                faults.append(f"{module} imports {name}")
+            elif name.partition(".")[0] in ORACLES and not within(module, "tools.bench"):
+                faults.append(f"{module} imports the oracle {name}")
+        graph[module] = imported & files.keys()
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        faults.append(f"a cycle: {', '.join(sorted(set(error.args[1])))}")
+    return faults
 
 
 def test_imports_point_one_way_and_the_root_has_five_files():
     assert {path.stem for path in ROOT.glob("*.py")} == ROOT_FILES
-    for name, allowed in MAY_IMPORT.items():
-        for path in [ROOT / f"{name}.py"] if name in ROOT_FILES else (ROOT / name).rglob("*.py"):
-            nodes = list(ast.walk(ast.parse(path.read_bytes())))
-            modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-            modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-            imported = {module.split(".")[0] for module in modules}
-            assert imported & MAY_IMPORT.keys() <= allowed | {name}, path
-            assert "transformers" not in imported or path.parent.name == "bench", path
+    assert import_faults(ROOT) == []
+
+
+@pytest.mark.parametrize(
+    ("file", "addition", "fault"),
+    [
+        ("model.py", "from harness import files", "model imports harness.files"),
+        ("harness/errors.py", "def f():\n    from .files import sync", "a cycle: harness.errors, harness.files"),
+        ("data.py", "from harness.cli import parse_args", "data imports the old name harness.cli"),
+        ("data.py", "from harness.compat import moved", "data imports the old name harness.compat.moved"),
+        ("optim.py", "from harness import compat; compat.PREFIX", "optim uses compat.PREFIX"),
+        ("sample.py", "import transformers", "sample imports the oracle transformers"),
+    ],
+)
+def test_a_wrong_import_would_be_noticed(tmp_path, file, addition, fault):
+    (tmp_path / "harness/compat").mkdir(parents=True)
+    (tmp_path / "harness/compat/__init__.py").touch()
+    (tmp_path / "harness/compat/moved.py").touch()
+    (tmp_path / "harness/errors.py").touch()
+    (tmp_path / "harness/files.py").write_text("from harness.errors import UserError")
+    (tmp_path / file).write_text(addition)
+    assert import_faults(tmp_path) == [fault]
 
 
 def test_a_mistake_exits_2_without_a_traceback(workspace):
@@ -54,12 +113,15 @@ import sys
 
 import model
 from nanomill.train import train
+from nanomill.sample import load
 from nanomill.harness.added import FOUND
 from nanomill.harness.cli import parse_args  # a released name
 
 import data, tools.mine, train as theirs
 
 assert train(parse_args(sys.argv[1:]))["steps"] == 20
+result = train("config/shakespeare_char.py", source="corpus.txt", max_iters=2, n_layer=1, eval_iters=1, device="cpu")
+assert len(load(result["out_dir"]).generate("the mi", max_new_tokens=3, temperature=0)) == 3
 assert model.OWNER == data.OWNER == theirs.OWNER == tools.mine.OWNER == "the user"
 assert FOUND == ["nanomill.harness", "nanomill.harness.report.plots", "nanomill.data"]
 assert not {"harness", "prepare", "optim", "sample"} & sys.modules.keys()

@@ -10,17 +10,16 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from helpers import assert_same_run, events, snapshot, write_corpus
+from helpers import ROOT, assert_same_run, events, snapshot, write_corpus
 from matplotlib.image import imread
 from server import Server
 
+from harness.checkpoints import runs, saving
 from harness.checkpoints.models import find_model
 from harness.errors import RunError, Stopped, UserError
 from harness.report.logger import Report
-from harness.run import Run
 from harness.settings import Config
-from model import load_model
-from sample import generate
+from sample import generate, load_model
 from tools import sweep
 from tools.sweep import cell as sweep_cell
 from tools.sweep.report import draw_heatmap, format_table, ranked, width
@@ -55,10 +54,10 @@ def times(folder):
 def signal_at(monkeypatch, owner, method, when=lambda self: True):
     original = getattr(owner, method)
 
-    def signalling(self, *args):
+    def signalling(self, *args, **keywords):
         if when(self):
             os.kill(os.getpid(), signal.SIGTERM)
-        return original(self, *args)
+        return original(self, *args, **keywords)
 
     monkeypatch.setattr(owner, method, signalling)
 
@@ -116,7 +115,7 @@ def test_a_second_run_prints_the_same_without_loading_or_changing_anything(monke
 def test_a_signal_stops_the_sweep_and_the_cut_cell_resumes(monkeypatch):
     reference = run(out_dir="reference")
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        signal_at(patch, Run, "log_step", lambda run: run.progress.step == 2)
+        signal_at(patch, Report, "step", lambda report: report.progress.step == 3)
         run()
     assert not results() and not Path("grid/corpus/byte").exists()
     with pytest.raises(UserError, match="max_iters 4 → 6"):
@@ -127,7 +126,7 @@ def test_a_signal_stops_the_sweep_and_the_cut_cell_resumes(monkeypatch):
 
 
 def test_a_signal_while_a_cell_finishes_stops_the_sweep_too(monkeypatch):
-    signal_at(monkeypatch, Run, "finish")
+    signal_at(monkeypatch, saving, "finish_run")
     with pytest.raises(Stopped):
         run()
     assert not Path("grid/corpus/byte").exists()
@@ -184,6 +183,19 @@ def test_other_settings_or_another_text_are_refused_or_marked_but_never_reused()
     write_corpus(Path("corpus.txt"), seed=1)
     with pytest.raises(UserError, match=r"trained otherwise \(text "):
         run(only_scheme="char")
+
+
+def test_an_edit_of_the_code_never_gets_the_old_scores(workspace, monkeypatch):
+    for name in runs.CODE:
+        shutil.copy(ROOT / name, workspace)
+    monkeypatch.setattr(runs, "ROOT", workspace)
+    first, source = run(), Path("model.py").read_text("utf-8")
+    Path("model.py").write_text(f"{source}# a comment\n", "utf-8")
+    assert run() == first
+    Path("model.py").write_text(f"{source}IGNORE = -2\n", "utf-8")
+    with pytest.raises(UserError, match=r"trained otherwise \(the code of model.py\)"):
+        run()
+    assert [cell["stale"] for cell in run(force=True, only_scheme="char").values()] == [False, True]
 
 
 def test_other_sampling_settings_draw_again_without_training():

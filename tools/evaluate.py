@@ -1,8 +1,8 @@
 """Score a model, and print the result as one JSON object.
 
-    python -m tools.evaluate --init_from=MODEL --source=FILE
+    python -m tools.evaluate MODEL --source=FILE
 
-In place of --init_from, --out_dir names a run; with neither, the newest run under out/. The file decides the test:
+MODEL is a run, checkpoint, model folder or hub id; without it, the newest run under out/. The file decides the test:
 
     a text                             loss, perplexity, bpb, tokens
     rows of context and continuation   accuracy, perplexity, count
@@ -105,9 +105,9 @@ def evaluate(cfg: Config) -> dict[str, Any]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    reading = ["source", "text_field", "encoding", "max_chars", "eval_text_start", "eval_text_chars"]
-    running = ["out_dir", "init_from", "block_size", "softcap", "batch_size", "device", "dtype"]
-    print(json.dumps(evaluate(parse_args(argv, __doc__, reading + running))))
+    common = "source block_size batch_size max_chars text_field encoding eval_text_start eval_text_chars softcap"
+    sections = [*common.split(), "device", "dtype", "init_from", "out_dir"]
+    print(json.dumps(evaluate(parse_args(argv, __doc__, sections, takes_model=True))))
 
 
 if __name__ == "__main__":

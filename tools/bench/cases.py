@@ -14,18 +14,20 @@ import numpy as np
 import torch
 
 import harness
-from harness import devices, parallel
+from harness import devices, memory
 from harness.checkpoints.models import find_model
+from harness.distributed import World
 from harness.errors import RunError, note, warn
-from harness.hf import export as hf_export
-from harness.plan import GB, RUNTIME, Planner, guess_vocabulary
-from harness.settings import Config
+from harness.hf import export
+from harness.memory import GB
+from harness.report.plan import guess_vocabulary
+from harness.settings import Config, defaults
 from harness.settings.cli import BUNDLED, parse_args
-from harness.settings.defaults import micro_batches
-from model import Transformer, empty_model, model_config
+from model import PRESETS, ModelConfig, Transformer
 from prepare import open_corpus
 from tools.bench import workers
 from tools.bench.workers import Job, Result, take_turns
+from train import blank_model
 
 Row = dict[str, Any]
 PROMPT = "The miller looked at the river, and"
@@ -98,7 +100,8 @@ def race(bench: Bench) -> Iterator[Row]:
         jobs["nanoGPT"] = peer(workers.nanogpt, checkout=str(bench.nanogpt), dataset=str(dataset), length=length)
     results = bench.run(jobs)
 
-    def row(name: str, cfg: Config, seeds: list[Result]) -> Row:
+    def row(name: str, args: list[str], seeds: list[Result]) -> Row:
+        cfg, model = outline(args, vocab_size)
         seconds, tokens = median(result["train_s"] for result in seeds), seeds[0]["tokens"]
         return {
             "name": name,
@@ -106,17 +109,17 @@ def race(bench: Bench) -> Iterator[Row]:
             "losses": [result["val_loss"] for result in seeds],
             "train_s": seconds,
             "process_s": median(result["process_s"] for result in seeds),
-            "share_of_peak": flops(empty_model(model_config(cfg), vocab_size)) * tokens / seconds / bench.peak_flops,
+            "share_of_peak": model.flops_per_token(cfg.context) * tokens / seconds / bench.peak_flops,
         }
 
     theirs = None
     if bench.nanogpt:
-        yield (theirs := row("nanoGPT", Config(arch="gpt2", block_size=64), [results["nanoGPT"]]))
+        yield (theirs := row("nanoGPT", ["--arch=gpt2", "--block_size=64"], [results["nanoGPT"]]))
     else:
         note("no ratios in this case without --nanogpt=PATH, a checkout of karpathy/nanoGPT")
     for name, (config, _) in RACERS.items():
         seeds = [results[run] for run in runs if run.startswith(f"{config}-")]
-        mine = row(name, parse_args(runs[f"{config}-1"]), seeds)
+        mine = row(name, runs[f"{config}-1"], seeds)
         if theirs and mine["loss"] <= theirs["loss"]:
             mine["speed_ratio"] = theirs["train_s"] / mine["train_s"]
         yield mine
@@ -135,63 +138,61 @@ def write_for_nanogpt(cfg: Config, folder: Path) -> int:
     return len(used)
 
 
-def flops(model: Transformer) -> int:
-    return model.flops_per_token(model.config.block_size)
+def outline(args: list[str], vocab_size: int | None) -> tuple[Config, Transformer]:
+    """A command line's settings, filled in, and its model without storage."""
+    given = parse_args(args)
+    config = ModelConfig(**defaults.model_settings(given, PRESETS))
+    with torch.device("meta"):
+        model = blank_model(given, config, vocab_size or guess_vocabulary(given))
+    return defaults.with_defaults(given, asdict(config)), model
 
 
-def step_work(bench: Bench, cfg: Config, steps: int) -> tuple[Transformer, dict[str, Any]]:
-    """The model that these settings ask for, without storage, and the arguments of `time_steps`."""
-    model = empty_model(model_config(cfg), 256 if bench.toy else guess_vocabulary(cfg))
-    rows, count = micro_batches(cfg, 1)
-    work = {"shape": [count, rows, model.config.block_size], "vocab_size": model.config.vocab_size, "steps": steps}
-    return model, work | {"device": str(bench.device), "dtype": str(bench.dtype).removeprefix("torch.")}
+def step_work(bench: Bench, args: list[str], steps: int) -> tuple[Config, Transformer, dict[str, Any]]:
+    """Their `outline`, and the arguments of `time_steps`."""
+    cfg, model = outline(args, 256 if bench.toy else None)
+    rows, count = defaults.micro_batches(cfg, 1)
+    work = {"shape": [count, rows, cfg.context], "vocab_size": model.config.vocab_size, "steps": steps}
+    return cfg, model, work | {"device": str(bench.device), "dtype": str(bench.dtype).removeprefix("torch.")}
 
 
 def training(bench: Bench, flags: str) -> Iterator[Row]:
     """Tokens a second and peak memory, for a model of random weights beside transformers' of the same shape."""
-    args = [str(BUNDLED / word) if word.endswith(".py") else word for word in flags.split()]
-    cfg = parse_args(args := args + (TOY.split() if bench.toy else []))
-    model, work = step_work(bench, cfg, 2 if bench.toy else 5)
-    settings = asdict(model.config)
-    config = hf_export.model_config(hf_export.nearest_type(settings), settings, torch.float32)
-    planner = Planner(model, bench.device.type, bench.dtype, model.config.block_size)
-    planned = planner.memory(cfg, 1)["total"]
+    args = [str(BUNDLED / word) if word.endswith(".py") else word for word in flags.split()] + TOY.split() * bench.toy
+    cfg, model, work = step_work(bench, args, 2 if bench.toy else 5)
+    settings, cuda = asdict(model.config), bench.device.type == "cuda"
+    config = export.model_config(export.nearest_type(settings), settings, torch.float32)
+    planned = memory.estimate(cfg, World(bench.device, dtype=bench.dtype), model)["total"]
     needed = planned + 12 * np.prod(work["shape"][1:]) * model.config.vocab_size  # the peer holds its logits thrice
     if needed > (devices.memory_bytes(bench.device) or needed):
         warn(f"skipped: this case needs about {needed / GB:.0f} GB, which is more than {bench.device} has")
         return
-    planned_gb = (planned - RUNTIME["cuda"] * (bench.device.type == "cuda")) / GB  # on a GPU, only tensors are counted
-    pairs = [(parallel.should_compile(None, bench.device, 0), False), *[(True, True)] * bench.compiled]
+    planned_gb = (planned - memory.RUNTIME["cuda"] * cuda) / GB  # on a GPU, only tensors are counted
+    pairs = [(devices.should_compile(None, bench.device, 0), False), *[(True, True)] * bench.compiled]
     for compile_ours, compile_theirs in pairs:
         names = ["transformers" + ", compiled" * compile_theirs, "nanomill" + ", compiled" * compile_ours]
         like_ours = {"config": config, "softcap": model.softcap, "recompute": cfg.activation_checkpointing}
         jobs = (
             peer(workers.their_steps, compiled=compile_theirs, **like_ours, **work),
-            ours(workers.our_steps, args=args, compiled=compile_ours, **work),
+            ours(workers.our_steps, settings=asdict(cfg), config=settings, compiled=compile_ours, **work),
         )
         results = bench.run(dict(zip(names, jobs, strict=True)))
         sizes = [result["params"] for result in results.values()]
-        gains = 4 * model.config.n_embd * (model.config.n_layer + 1)  # which ours may lack
-        if not 0 <= sizes[0] - sizes[1] <= gains:
+        if not 0 <= sizes[0] - sizes[1] <= 4 * model.config.n_embd * (model.config.n_layer + 1):  # ours may lack gains
             raise RunError(f"the two models differ: they have {sizes[0]:,} and {sizes[1]:,} parameters")
-        theirs, mine = (
-            speed_row(name, result, int(np.prod(work["shape"])), flops(model) / bench.peak_flops)
-            for name, result in results.items()
-        )
+        theirs, mine = speed_rows(results, cfg.tokens_per_step, model.flops_per_token(cfg.context) / bench.peak_flops)
         yield theirs
-        yield mine | {
-            "planned_gb": planned_gb,
-            "speed_ratio": mine["tokens_per_s"] / theirs["tokens_per_s"],
-            "memory_ratio": mine["memory_gb"] / theirs["memory_gb"],
-        }
+        yield mine | {"planned_gb": planned_gb, "memory_ratio": mine["memory_gb"] / theirs["memory_gb"]}
         if mine["memory_gb"] > 1.2 * planned_gb > 1.2 and not compile_theirs:
             raise RunError(f"the plan is too low: {planned_gb:.1f} GB, where {mine['memory_gb']:.1f} GB were used")
 
 
-def speed_row(name: str, result: Result, tokens: int, least_s_per_token: float) -> Row:
-    speed = tokens / median(result["seconds"])
-    row = {"name": name, "tokens_per_s": speed, "share_of_peak": speed * least_s_per_token}
-    return row | {key: result[key] for key in ("seconds", "memory_gb") if key in result}
+def speed_rows(results: dict[str, Result], tokens: int, least_s_per_token: float) -> list[Row]:
+    """The peer's row, then ours with its ratio."""
+    rows = []
+    for name, result in results.items():
+        speed, kept = tokens / median(result["seconds"]), {key: result[key] for key in result.keys() - {"tokens"}}
+        rows.append({"name": name, "tokens_per_s": speed, "share_of_peak": speed * least_s_per_token} | kept)
+    return [rows[0], rows[1] | {"speed_ratio": rows[1]["tokens_per_s"] / rows[0]["tokens_per_s"]}]
 
 
 def generation(bench: Bench) -> Iterator[Row]:
@@ -202,27 +203,25 @@ def generation(bench: Bench) -> Iterator[Row]:
         names = [f"{name}, {count} samples" if count > 1 else name for name in ("transformers", "nanomill")]
         work |= {"prompts": [prompt] * count, "repeats": repeats}
         jobs = peer(workers.their_generation, **work), ours(workers.our_generation, **work)
-        theirs, mine = bench.run(dict(zip(names, jobs, strict=True))).values()
+        results = bench.run(dict(zip(names, jobs, strict=True)))
+        theirs, mine = results.values()
         if mine["tokens"] != theirs["tokens"]:
             raise RunError(f"nanomill sampled {mine['tokens']}, and transformers {theirs['tokens']}")
-        least = 4 * mine["params"] / bench.peak_bytes_per_s / count
-        yield (first := speed_row(names[0], theirs, count * tokens, least))
-        second = speed_row(names[1], mine, count * tokens, least)
-        yield second | {"speed_ratio": second["tokens_per_s"] / first["tokens_per_s"]}
+        yield from speed_rows(results, count * tokens, 4 * mine["params"] / bench.peak_bytes_per_s / count)
 
 
 def overhead(bench: Bench) -> Iterator[Row]:
     """`python train.py` as it comes, a step at a time beside its bare model and optimizer. Evaluating is left out."""
     steps = 2 if bench.toy else 3 * Config().eval_interval
     args = [*bench.flags("defaults", "--max_chars=2000000", "--compile=False"), f"--max_iters={steps + 1}"]
-    model, work = step_work(bench, parse_args(args), steps)
+    cfg, model, work = step_work(bench, args, steps)
     jobs = {
-        "bare": ours(workers.our_steps, args=args, compiled=False, **work),
+        "bare": ours(workers.our_steps, settings=asdict(cfg), config=asdict(model.config), compiled=False, **work),
         "whole": ours(workers.our_run, args=[*args, "--log_interval=1"], every_step=True),
     }
     results = bench.run(jobs)
     bare, whole = sum(results["bare"]["seconds"]), results["whole"]["loop_s"]  # neither's first step
-    least = steps * np.prod(work["shape"]) * flops(model) / bench.peak_flops
+    least = steps * cfg.tokens_per_step * model.flops_per_token(cfg.context) / bench.peak_flops
     yield {"name": "the bare model and optimizer", "train_s": bare, "share_of_peak": least / bare}
     yield {"name": "train.py", "train_s": whole, "share_of_peak": least / whole, "overhead": 1 - bare / whole}
 

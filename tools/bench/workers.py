@@ -180,20 +180,21 @@ def peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def our_steps(turns: Turns, args: list[str], compiled: bool, device: str, **work: Any) -> Result:
-    from harness import devices, parallel
-    from harness.checkpoints.tensors import load_tensors
-    from harness.settings.cli import parse_args
-    from harness.settings.defaults import unit_scale, with_rates
-    from model import empty_model, model_config
+def our_steps(turns: Turns, settings: Any, config: Any, compiled: bool, device: str, **work: Any) -> Result:
+    """The model and the optimizer, set up as train.py does it."""
+    import train
+    from harness.devices import configure, pick_device
+    from harness.distributed import World
+    from harness.settings import Config
+    from model import ModelConfig, Transformer
     from optim import build_optimizer
 
-    cfg, place = parse_args(args), devices.pick_device(device)
-    devices.configure(place, deterministic=False)
-    model = empty_model(model_config(cfg), work["vocab_size"]).to_empty(device=place)
-    load_tensors(model.state_dict(), model.initial_weights(cfg.seed, unit_scale(cfg)))
-    optimizer = build_optimizer(model, with_rates(cfg, model.config.n_embd))
-    parallel.speed_up(model, cfg.activation_checkpointing, compiled)
+    cfg, model = Config(**settings | {"compile": compiled}), Transformer(ModelConfig(**config), init=False)
+    world = World(pick_device(device), dtype=getattr(torch, work["dtype"]))
+    configure(world.device, deterministic=False)
+    train.shard_and_fill(model, cfg, world, None)
+    train.compile_and_replicate(model, cfg, world)
+    optimizer = build_optimizer(model, cfg)
     return time_steps(turns, model, lambda ids: model(ids, ids.roll(-1, dims=1)) / ids.numel(), optimizer, **work)
 
 
@@ -225,8 +226,7 @@ def their_steps(
 def our_generation(turns: Turns, name: str, prompts: list[list[int]], tokens: int, device: str, repeats: int) -> Result:
     from harness.checkpoints.models import find_model
     from harness.settings import Config
-    from model import load_model
-    from sample import generate
+    from sample import generate, load_model
 
     model, cfg = load_model(find_model(name), device), Config(temperature=0, max_new_tokens=tokens)
 

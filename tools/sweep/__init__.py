@@ -22,26 +22,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from filelock import FileLock, Timeout
-
 from harness.checkpoints.runs import parse_run_args
-from harness.errors import RunError, UserError, explain, note
-from harness.files import read_json, write_file
+from harness.errors import RunError, UserError, explain, note, suggest
+from harness.files import lock_folder, read_json, write_file
 from harness.settings import Config
-from harness.settings.cli import (
-    BUNDLED,
-    build_config,
-    digest,
-    parse_args,
-    parse_run_args,
-    read_config,
-    split_args,
-    suggest,
-)
+from harness.settings.cli import BUNDLED, build_config, digest, exit_with_help, read_config, split_args
 from prepare.sources import is_remote
-from tools.sweep.cell import FORMAT, RECORD, SHARED, Cell, held_out, values
+from tools.sweep.cell import FORMAT, RECORD, SHARED, Cell, differences, held_out, values
 from tools.sweep.report import draw_heatmap, format_table, ranked
 
+COMMON = "corpora schemes quick only_corpus only_scheme force out_dir max_iters max_chars batch_size n_layer device"
 QUICK = {"max_iters": 200, "max_chars": 400_000}
 RESULTS, HEATMAP = "results.json", "heatmap.png"
 UNSAFE = r'\x00-\x20/\\<>:"|*?,'  # in a folder's name, or in a list on the command line
@@ -60,7 +50,7 @@ UNSUITED = {
 def read_settings(argv: Sequence[str]) -> Config:
     """config/sweep.py, then the user's files, then --quick, then the flags."""
     base = str(BUNDLED / "sweep.py")
-    parse_args(argv, __doc__, ["out_dir", "corpora", "schemes", "only_corpus", "only_scheme", "quick", "force"])
+    exit_with_help(argv, __doc__, COMMON.split())
     files, flags = split_args(argv)
     layers = [*map(read_config, [base, *files])]
     quick = build_config([*layers, flags]).quick
@@ -131,7 +121,7 @@ def check_conflicts(cells: list[Cell]) -> None:
         if conflict:
             raise UserError(
                 f"{cell.folder} was trained otherwise ({conflict}).\n"
-                "Restore the settings, choose another --out_dir, or pass --force to train the chosen cells again."
+                "Restore that, choose another --out_dir, or pass --force to train the chosen cells again."
             )
 
 
@@ -147,9 +137,7 @@ def publish(folder: Path, cfg: Config, cells: list[Cell]) -> list[dict[str, Any]
             record = read_json(path, FORMAT)
             if result := record.get("result"):
                 text = texts.setdefault(result["corpus"], record["settings"]["text"])
-                now = values(cfg, SHARED) | {"text": text}
-                stale = any(record["settings"].get(key, value) != value for key, value in now.items())
-                results.append(result | {"stale": stale})
+                results.append(result | {"stale": bool(differences(record, values(cfg, SHARED) | {"text": text}))})
     results, path = ranked(results), folder / RESULTS
     content = json.dumps(results, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
     if results and not ((folder / HEATMAP).exists() and path.exists() and path.read_bytes() == content):
@@ -177,12 +165,7 @@ def sweep(cfg: Config) -> tuple[list[dict[str, Any]], dict[str, int]]:
     cells, chosen = plan(cfg, folder)
     failures: dict[str, int] = {}
     texts: dict[str, list[str]] = {}
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"another run is using {folder}.\nWait for it, stop it, or choose another --out_dir.") from None
-    with lock:
+    with lock_folder(folder):
         check_conflicts([] if afresh else chosen)
         for number, cell in enumerate(chosen, start=1):
             with surviving(cell, failures):

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from data import IGNORE
-from harness import runs
+from harness.checkpoints import resume
+from harness.checkpoints.folders import checkpoints
 from harness.checkpoints.models import find_model
+from harness.checkpoints.runs import changes, code_fingerprints, edited_code
 from harness.devices import autocast, pick_device, pick_dtype, to_device
 from harness.errors import UserError
 from harness.files import read_json, write_json
-from harness.resuming import changes
 from harness.settings import Config
 from harness.settings.cli import FIELDS
 from harness.tokenizer.vocabularies import kind_of, make_tokenizer
@@ -36,6 +37,11 @@ SAMPLING = ["start", "max_new_tokens", "temperature", "top_k", "top_p"]
 
 def values(cfg: Config, keys: list[str]) -> dict[str, Any]:
     return {key: getattr(cfg, key) for key in keys}
+
+
+def differences(record: dict[str, Any], settings: dict[str, Any]) -> list[str]:
+    """What has changed since a cell was trained, in these settings or in the code."""
+    return [*changes(record["settings"], settings).values(), *edited_code(record).values()]
 
 
 def held_out(cfg: Config) -> list[str]:
@@ -75,9 +81,9 @@ class Cell:
     def conflict(self) -> str:
         """How the work already in its folder differs from what is asked for now, if it does."""
         record = self.record()
-        if not record.get("result") and not runs.checkpoints(self.folder):
+        if not record.get("result") and not checkpoints(self.folder):
             return ""
-        return ", ".join(changes(record["settings"], self.settings).values()) if record else "not by the sweep"
+        return ", ".join(differences(record, self.settings)) if record else "not by the sweep"
 
     def finished(self) -> bool:
         record = self.record()
@@ -85,17 +91,18 @@ class Cell:
 
     def run(self, texts: list[str], afresh: bool) -> dict[str, Any]:
         """Train or resume, then score. What the run says goes to its log."""
-        record = {"format": FORMAT, "settings": self.settings, "sampling": values(self.cfg, SAMPLING)}
+        record: dict[str, Any] = {"format": FORMAT, "settings": self.settings, "code": code_fingerprints()}
+        record["sampling"] = values(self.cfg, SAMPLING)
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "log.txt").open("a", 1, "utf-8", "backslashreplace") as log, redirect_stderr(log):
             find_dataset(self.cfg)  # first, so that a tokenizer which cannot be had costs no earlier result
             if afresh:
-                runs.clear(self.folder)
-            if afresh or not self.record().get("result"):
+                resume.clear(self.folder)
+            if afresh or not (trained := self.record().get("result")):  # with a result, it only samples again
                 write_json(self.folder / RECORD, record)
-            torch.compiler.reset()  # it gives up on a function after eight shapes, and every vocabulary is another
-            steps = train(self.cfg)["steps"]
-            result = {"corpus": self.corpus, "scheme": self.scheme} | self.score(texts) | {"steps": steps}
+                torch.compiler.reset()  # it gives up on a function after eight shapes, and every vocabulary is another
+                trained = train(self.cfg)
+            result = {"corpus": self.corpus, "scheme": self.scheme} | self.score(texts) | {"steps": trained["steps"]}
         write_json(self.folder / RECORD, record | {"result": result})
         return result
 

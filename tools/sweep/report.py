@@ -19,7 +19,7 @@ FIGURES = {
     "best step": "{best_step}/{steps}",
 }
 UNRANKED = {
-    "stale": "stale: trained with other settings or on another text, so not ranked",
+    "stale": "stale: trained with other settings or code, or on another text, so not ranked",
     "lossy": "lossy: pays nothing for the held-out text that it loses, so not ranked",
 }
 WORST = 0.3  # the excess over a corpus's best at which the heatmap's colours end
