@@ -190,7 +190,10 @@ def speed_rows(results: dict[str, Result], tokens: int, least_s_per_token: float
     """The peer's row, then ours with its ratio."""
     rows = []
     for name, result in results.items():
-        speed, kept = tokens / median(result["seconds"]), {key: result[key] for key in result.keys() - {"tokens"}}
+        speed, kept = (
+            tokens / median(result["seconds"]),
+            {key: result[key] for key in result.keys() & {"seconds", "memory_gb"}},
+        )
         rows.append({"name": name, "tokens_per_s": speed, "share_of_peak": speed * least_s_per_token} | kept)
     return [rows[0], rows[1] | {"speed_ratio": rows[1]["tokens_per_s"] / rows[0]["tokens_per_s"]}]
 
@@ -217,7 +220,7 @@ def overhead(bench: Bench) -> Iterator[Row]:
     cfg, model, work = step_work(bench, args, steps)
     jobs = {
         "bare": ours(workers.our_steps, settings=asdict(cfg), config=asdict(model.config), compiled=False, **work),
-        "whole": ours(workers.our_run, args=[*args, "--log_interval=1"], every_step=True),
+        "whole": ours(workers.our_run, args=[*args, "--log_interval=1", "--eval_iters=1"], every_step=True),
     }
     results = bench.run(jobs)
     bare, whole = sum(results["bare"]["seconds"]), results["whole"]["loop_s"]  # neither's first step

@@ -109,7 +109,7 @@ def chart(results: dict[str, Any], to: Path) -> None:
         panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         panel.xaxis.set_major_formatter("{x:g}")
         panel.xaxis.set_minor_formatter("")
-        panel.legend(fontsize="small", loc="center left", framealpha=1, markerscale=0.7)
+        panel.legend(fontsize="small", markerscale=0.7)
         panel.grid(alpha=0.25, which="both")
     if pairs:
         ratios = [row.get("speed_ratio") or 1 - row["overhead"] for _, row in pairs]

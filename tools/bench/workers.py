@@ -263,7 +263,8 @@ def our_run(turns: Turns, args: list[str], every_step: bool = False) -> Result:
         result = train(cfg)
     lines, seconds = zip(*output.lines, strict=True)
     steps, evaluations = ([i for i, line in enumerate(lines) if re.match(rf"step \d+{end}", line)] for end in "/:")
-    loop_s = sum(seconds[i] for i in range(steps[0] + 1, steps[-1] + 1) if i not in evaluations)
+    evaluation_s = min(seconds[i] for i in evaluations)  # the others may have drawn the plot too, which counts
+    loop_s = sum(seconds[i] - evaluation_s * (i in evaluations) for i in range(steps[0] + 1, steps[-1] + 1))
     compiled = any(line.startswith("compiling") for line in lines)
     return result | {"train_s": result["train_s"] + compiled * sum(seconds[: evaluations[0] + 1]), "loop_s": loop_s}
 

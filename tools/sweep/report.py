@@ -7,6 +7,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from harness.files import write_file
 
 Result = dict[str, Any]  # an entry of results.json
@@ -76,41 +78,33 @@ def format_table(results: list[Result], columns: int | None = None) -> str:
 def draw_heatmap(results: list[Result], to: Path) -> None:
     """Bits per character. Languages differ far more than tokenizers do, so colour is the excess over the row's best."""
     from matplotlib import colormaps, font_manager, rc_context
-    from matplotlib.cm import ScalarMappable
-    from matplotlib.colors import Normalize
     from matplotlib.figure import Figure  # not pyplot, which would look for a screen
-    from matplotlib.patches import Rectangle
 
     corpora, schemes = (list(dict.fromkeys(result[key] for result in results)) for key in ("corpus", "scheme"))
     best = {result["corpus"]: result["bits_per_char"] for result in results if result["rank"] == 1}
-    scale = ScalarMappable(Normalize(0, WORST), colormaps["viridis_r"])
     fonts = sorted(name for name in font_manager.get_font_names() if re.search("CJK|Thai|Unicode|YaHei", name))
     with rc_context({"font.family": ["DejaVu Sans", *fonts], "text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # of a name in a script with no font here
         size = max(7, 2.4 + 0.08 * max(map(len, corpora)) + 1.15 * len(schemes)), max(3, 1.5 + 0.7 * len(corpora))
         figure = Figure(figsize=size, layout="constrained")
-        panel = figure.subplots()
+        panel, excess = figure.subplots(), np.full((len(corpora), len(schemes)), np.nan)
         for result in results:
             x, y, bits = schemes.index(result["scheme"]), corpora.index(result["corpus"]), result["bits_per_char"]
-            if result["rank"]:
-                excess = bits / best[result["corpus"]] - 1 if result["rank"] > 1 else 0.0
-                colour, ink = scale.cmap(excess / WORST), "white" if excess > 0.45 * WORST else "black"
-                label = f"{bits:.2f}\n" + (f"+{excess:.1%}" if result["rank"] > 1 else "best")
+            if rank := result["rank"]:
+                excess[y, x] = bits / best[result["corpus"]] - 1 if rank > 1 else 0
+                label = f"{bits:.2f}\n" + (f"+{excess[y, x]:.1%}" if rank > 1 else "best")
             else:
-                lost = f"{result['lost_chars'] / result['val_chars']:.1%} lost"
-                colour, ink = (0.9, 0.9, 0.9, 1.0), "dimgrey"
-                label = f"({bits:.2f})\n{mark(result)}" + f", {lost}" * (mark(result) == "lossy")
-            panel.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=colour, edgecolor="white", linewidth=2))
-            style = {"weight": "bold" if result["rank"] == 1 else "normal", "size": 10 if result["rank"] else 8.5}
-            panel.text(x, y, label, style, color=ink, ha="center", va="center")
+                lost = f", {result['lost_chars'] / result['val_chars']:.1%} lost"
+                label = f"({bits:.2f})\n{mark(result)}" + lost * (mark(result) == "lossy")
+            style = {"weight": "bold" if rank == 1 else "normal", "size": 10 if rank else 8.5}
+            panel.text(x, y, label, style, color="w" if excess[y, x] > 0.45 * WORST else "k", ha="center", va="center")
+        cells = panel.imshow(excess, colormaps["viridis_r"].with_extremes(bad="0.9"), vmin=0, vmax=WORST, aspect="auto")
         slant: dict[str, Any] = {"rotation": 20, "ha": "right"} if max(map(len, schemes)) > 13 else {}
         panel.set_xticks(range(len(schemes)), schemes, **slant)
         panel.set_yticks(range(len(corpora)), corpora)
-        panel.set(xlim=(-0.5, len(schemes) - 0.5), ylim=(len(corpora) - 0.5, -0.5), frame_on=False)
-        panel.tick_params(length=0)
         panel.set_title("Bits per held-out character (lower is better)")
         panel.set_xlabel("\n".join(footnotes(results)), size="small", color="dimgrey", labelpad=8)
-        figure.colorbar(scale, ax=panel, extend="max", format=lambda x, _: f"+{x:.0%}", label="over the row's best")
+        figure.colorbar(cells, ax=panel, extend="max", format=lambda x, _: f"+{x:.0%}", label="over the row's best")
         picture = io.BytesIO()
         figure.savefig(picture, format="png", dpi=110)
     write_file(to, picture.getvalue())
