@@ -6,7 +6,9 @@ of the seed and n, so one counter is the whole data position, whatever the batch
 
 import hashlib
 import math
+import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
@@ -20,12 +22,34 @@ from harness.tokenizer import Tokenizer
 
 FORMAT = 1  # of meta.json and the files beside it
 IGNORE = -1  # a target that carries no loss
+CHECKED = 2**12  # bytes of a bin to each CRC-32 in the .crc file beside it
 
 Row = tuple[np.ndarray, np.ndarray]  # inputs and targets, (T,) each; a batch is the same with (B, T)
 
 
 def token_dtype(vocab_size: int) -> str:
     return "uint16" if vocab_size <= 2**16 else "uint32"
+
+
+def checksums(data: bytes) -> bytes:
+    return b"".join(zlib.crc32(data[i : i + CHECKED]).to_bytes(4, "little") for i in range(0, len(data), CHECKED))
+
+
+def damaged(file: object) -> UserError:
+    return UserError(f"{file} is missing or damaged.\nDelete its dataset's folder, and it will be prepared again.")
+
+
+def read_checked(path: Path, offset: int, size: int) -> bytes:
+    # Not a memory map: a lasting one keeps every page it touched resident, and a new one is slower than a read.
+    block, skip = divmod(offset, CHECKED)
+    with path.open("rb") as file:
+        file.seek(block * CHECKED)
+        data = file.read(math.ceil((skip + size) / CHECKED) * CHECKED)
+    with suppress(FileNotFoundError), open(f"{path}.crc", "rb") as file:  # noqa: PTH123 (other trainers' bins have none)
+        file.seek(4 * block)
+        if len(data) < skip + size or (found := checksums(data)) != file.read(len(found)):
+            raise damaged(path)
+    return data[skip : skip + size]
 
 
 @dataclass(frozen=True)
@@ -45,16 +69,16 @@ class Bin:
         return max(0, self.tokens - 1 + (block_size - 1 if partial else 0)) // block_size
 
     def read(self, start: int, count: int) -> np.ndarray:
-        # Not a memory map: a lasting one keeps every page it touched resident, and a new one is slower than a read.
-        offset, count = self.header + start * np.dtype(self.dtype).itemsize, min(count, self.tokens - start)
-        return np.fromfile(self.path, self.dtype, count, offset=offset).astype(np.int64)
+        width, count = np.dtype(self.dtype).itemsize, min(count, self.tokens - start)
+        data = read_checked(self.path, self.header + start * width, count * width)
+        return np.frombuffer(data, self.dtype).astype(np.int64)
 
     def row(self, index: int, block_size: int, shift: int = 0) -> Row:
         """One row. `shift` moves the cuts in running text; what it pushes past the end wraps to the start."""
         if self.packed:
             start = index * (block_size + 1)
             tokens = self.read(start, block_size + 1)
-            mask = np.fromfile(self.path.with_suffix(".mask"), np.uint8, block_size + 1, offset=start)
+            mask = np.frombuffer(read_checked(self.path.with_suffix(".mask"), start, block_size + 1), np.uint8)
             return tokens[:-1], np.where(mask[1:] & 1, tokens[1:], IGNORE)
         tokens = self.read(index * block_size + shift, block_size + 1)
         missing = block_size + 1 - len(tokens)

@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from data import Bin, Corpus, Part
+from data import Bin, Corpus, Part, damaged
 from harness.encoding import check_encoding
 from harness.errors import UserError, note
 from harness.settings import Config
 from harness.tokenizer import Tokenizer, load_tokenizer
 from harness.tokenizer.vocabularies import kind_of
+from prepare.bins.checksums import check_hash
 from prepare.bins.foreign import open_foreign
 from prepare.bins.stream import Stream
 from prepare.bins.write import part_folder
-from prepare.dataset import find_dataset, is_foreign, read_meta
-from prepare.recipe import digest, weighted_sources
+from prepare.dataset import find_again, find_dataset, is_foreign, read_meta
+from prepare.readers.fields import parse_fields
+from prepare.recipe import fingerprint_of, settings_of, weighted_sources
 from prepare.sources import is_remote
 from prepare.sources.find import list_files
 
@@ -23,9 +25,11 @@ from prepare.sources.find import list_files
 def check_source(cfg: Config) -> None:
     """Refuse what can be seen to be wrong without reading the corpus or using the network."""
     check_encoding(cfg.encoding)
+    parse_fields(cfg.fields)
     if not cfg.pretrained:
         kind_of(cfg.tokenizer)
-    local = [name for names, _ in weighted_sources(cfg) for name in names if not is_remote(name)]
+    names = [name for names, _ in weighted_sources(cfg) for name in names] + cfg.val_source
+    local = [name for name in names if not is_remote(name)]
     if local and not cfg.dataset:  # named bins may outlive their source
         list_files(local)
 
@@ -42,7 +46,8 @@ def open_corpus(
     `tokenizer` is an imported model's or a checkpoint's, and `bookmarks` and `fingerprint` are a checkpoint's.
     Of a run's processes, only one is to `produce` a stream's shards.
     """
-    return open_folder(find_dataset(cfg, tokenizer), cfg, tokenizer, bookmarks, produce)
+    folder = find_again(cfg, tokenizer, fingerprint) if fingerprint else find_dataset(cfg, tokenizer)
+    return open_folder(folder, cfg, tokenizer, bookmarks, produce)
 
 
 def open_folder(
@@ -65,23 +70,28 @@ def open_folder(
     for i, entry in enumerate(entries):
         place = part_folder(folder, i, len(entries))
         path = place / "shards" / "000000.bin" if "stream" in entry else place / "train.bin"
-        train, val = open_bin(path, meta, entry, "train"), open_bin(place / "val.bin", meta, entry, "val")
-        feed = Stream(place, cfg, entry, tokenizer, marks[i], produce) if "stream" in entry else None
+        train, val = (
+            open_bin(path, meta, entry, "train", produce),
+            open_bin(place / "val.bin", meta, entry, "val", produce),
+        )
+        feed = Stream(place, settings_of(meta, cfg), entry, tokenizer, marks[i], produce) if "stream" in entry else None
         parts.append(Part([train], [val], entry["weight"], feed))
-    shares = [part.weight / sum(part.weight for part in parts) for part in parts]
-    fingerprint = digest([meta["fingerprint"], shares]) if len(parts) > 1 else meta["fingerprint"]
+    fingerprint = fingerprint_of(meta, [part.weight for part in parts])
     return Corpus(parts, given or tokenizer, fingerprint, cfg.block_size, cfg.seed)
 
 
-def open_bin(path: Path, meta: dict[str, Any], entry: dict[str, Any], split: str) -> Bin:
+def open_bin(path: Path, meta: dict[str, Any], entry: dict[str, Any], split: str, upgrade: bool) -> Bin:
     bin = Bin(path, meta["dtype"], entry[split]["tokens"] + entry[split]["padding"], packed=bool(entry["row"]))
-    sizes = {path: bin.tokens * np.dtype(bin.dtype).itemsize, path.with_suffix(".mask"): bin.tokens * bin.packed}
+    sizes = {path: bin.tokens * np.dtype(bin.dtype).itemsize} | (
+        {path.with_suffix(".mask"): bin.tokens} if bin.packed else {}
+    )
     for file, size in sizes.items():
-        if (file.stat().st_size if file.exists() else 0) != size:
-            raise UserError(
-                f"{file} is missing or damaged: it should have {size:,} bytes.\n"
-                "Delete its dataset's folder, and it will be prepared again."
-            )
+        if not file.exists() or file.stat().st_size != size:
+            raise damaged(file)
+        if file.name in entry["hashes"]:
+            check_hash([file], entry["hashes"][file.name], upgrade)
+    if path.name not in entry["hashes"]:
+        check_hash(list(sizes), entry["hashes"]["shard"], upgrade)
     return bin
 
 

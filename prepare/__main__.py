@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         tokenizer = find_model(cfg.init_from).tokenizer()
     folder = find_dataset(cfg, tokenizer, cfg.overwrite)
     if is_foreign(folder) and cfg.source is not None and not cfg.show:
-        raise UserError(f"{folder} holds another trainer's bins.\nChoose another --dataset, or pass --overwrite.")
+        raise UserError(f"{folder} holds another trainer's bins.\nMove them, or choose another --dataset.")
     corpus = open_folder(folder, cfg, tokenizer, produce=False)
     if any(part.feed for part in corpus.parts):
         note(f"{folder} has only the first part of the stream; training prepares the rest as it goes")

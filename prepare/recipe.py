@@ -3,19 +3,20 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError
 from harness.files import sha256
 from harness.settings import STDLIB, Config
-from harness.tokenizer import INFO
-from prepare.sources import File, is_remote
-from prepare.sources.find import list_files
+from prepare.sources import is_remote
+from prepare.sources.choose import files_of
 
 KEYS = ("text_field", "encoding", "val_fraction", "max_tokens", "max_chars", "on_bad_record")
+OPTIONS = ("fields", "special_tokens", "val_source")  # in a recipe only where they are set
 HASHED = 2**28  # bytes; a larger source is known by its files' sizes and times, since reading it would delay every run
-OURS = re.compile(r"(train|val)\.(bin|mask)|meta\.json|tokenizer(_info)?\.json|shards|part_\d+")  # in a dataset
 
 
 def weighted_sources(cfg: Config) -> list[tuple[list[str], float]]:
@@ -28,19 +29,6 @@ def weighted_sources(cfg: Config) -> list[tuple[list[str], float]]:
     return [([name], weight) for name, weight in source.items() if weight]
 
 
-def files_of(names: list[str], cfg: Config) -> list[File]:
-    """A source's files, apart from our own: a corpus may lie in data_dir, or around it."""
-    data_dir = Path(cfg.data_dir).expanduser().resolve()
-
-    def ours(file: File) -> bool:
-        if file.named or file.url or not (path := Path(file.name).resolve()).is_relative_to(data_dir):
-            return False
-        folder, *rest = path.relative_to(data_dir).parts
-        return bool(rest and OURS.fullmatch(rest[0]) and (data_dir / folder / INFO).exists())
-
-    return [file for file in list_files(names) if not ours(file)]
-
-
 def digest(value: Any, length: int = 16) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
 
@@ -51,14 +39,19 @@ def identity(name: str, cfg: Config) -> str:
         return name
     files = files_of([name], cfg)
     small = sum(file.size or 0 for file in files) <= HASHED
-    return digest([(file.suffix, sha256(Path(file.name)) if small else file.stamp) for file in files])
+    facts = [(file.suffix, sha256(Path(file.name)) if small else file.stamp) for file in files]
+    splits = [file.split for file in files]
+    return digest([facts, splits] if set(splits) - {"train"} else facts)
 
 
-def make_recipe(cfg: Config, tokenizer: str) -> dict[str, Any]:
+def make_recipe(cfg: Config, tokenizer: str, identity: Callable[[str, Config], str] = identity) -> dict[str, Any]:
     parts = weighted_sources(cfg)
     recipe = {key: getattr(cfg, key) for key in KEYS} | {"tokenizer": tokenizer}
     recipe["source"] = [[identity(name, cfg) for name in names] for names, _ in parts]
     recipe |= {"stream": cfg.stream, "shard_tokens": cfg.shard_tokens if cfg.stream else None}
+    recipe |= {key: getattr(cfg, key) for key in OPTIONS if getattr(cfg, key)}
+    if cfg.val_source:
+        recipe["val_source"] = [identity(name, cfg) for name in cfg.val_source]
     if len(parts) > 1 and (cfg.max_tokens or cfg.max_chars):  # only caps are shared out by weight before training
         return recipe | {"weights": [weight for _, weight in parts]}
     return recipe
@@ -67,6 +60,17 @@ def make_recipe(cfg: Config, tokenizer: str) -> dict[str, Any]:
 def for_chats(recipe: dict[str, Any], cfg: Config) -> dict[str, Any]:
     """Packed rows depend on two more settings."""
     return recipe | {"block_size": cfg.block_size, "train_on": cfg.train_on}
+
+
+def settings_of(meta: dict[str, Any], cfg: Config) -> Config:
+    """The settings with which these bins' sources were read."""
+    made = {key: value for key, value in meta["recipe"].items() if key in (*KEYS, *OPTIONS, "train_on")}
+    return replace(replace(cfg, **made), val_source=meta.get("val_source", []), legacy_reading="reader" not in meta)
+
+
+def fingerprint_of(meta: dict[str, Any], weights: list[float]) -> str:
+    shares = [weight / sum(weights) for weight in weights]
+    return digest([meta["fingerprint"], shares]) if len(weights) > 1 else meta["fingerprint"]
 
 
 def dataset_name(cfg: Config, tokenizer: str, recipe: dict[str, Any]) -> str:

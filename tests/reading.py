@@ -42,3 +42,12 @@ def parquet(records, **options):
     sink = pa.BufferOutputStream()
     pq.write_table(pa.Table.from_pylist(records), sink, **options)
     return sink.getvalue().to_pybytes()
+
+
+def arrow(records, kind="stream"):
+    import pyarrow as pa
+
+    sink, table = pa.BufferOutputStream(), pa.Table.from_pylist(records)
+    with getattr(pa.ipc, f"new_{kind}")(sink, table.schema) as writer:
+        writer.write_table(table, max_chunksize=100)
+    return sink.getvalue().to_pybytes()

@@ -116,13 +116,16 @@ class Handler(BaseHTTPRequestHandler):
     def send_file(self, content):
         server, size = self.server.owner, len(content)
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        etag = {"ETag": f'"{hash(content)}"'}
         if server.ignore_range or not span:
-            self.answer(200, {}, content)
+            self.answer(200, etag, content)
         elif int(span[1]) >= size:
             self.answer(416, {"Content-Range": f"bytes */{size}"})
         else:
             first, last = int(span[1]), min(int(span[2] or size), size - 1)
-            self.answer(206, {"Content-Range": f"bytes {first}-{last}/{size}"}, memoryview(content)[first : last + 1])
+            self.answer(
+                206, etag | {"Content-Range": f"bytes {first}-{last}/{size}"}, memoryview(content)[first : last + 1]
+            )
 
     def answer(self, status, headers, body=b""):
         server, self.entry.status = self.server.owner, status

@@ -7,8 +7,10 @@ import lzma
 import random
 import tracemalloc
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from reading import jsonl, parquet, read, reader, save, zstd
+from reading import arrow, jsonl, parquet, read, reader, save, zstd
 
 from harness.errors import UserError
 from prepare.readers import formats
@@ -66,6 +68,9 @@ FILES = {
     "groups.parquet": parquet(RECORDS, row_group_size=3),
     "binary.parquet": parquet([{"TEXT": text.encode()} for text in TEXTS]),
     "packed.parquet.gz": gzip.compress(parquet(RECORDS)),
+    "stream.arrow": arrow(RECORDS),
+    "file.feather": arrow(RECORDS, "file"),
+    "packed.arrow.gz": gzip.compress(arrow(RECORDS)),
     "parquet_unsaid": parquet(RECORDS),
 }
 
@@ -139,6 +144,7 @@ WRITERS = {
     "a.jsonl.zst": lambda: zstd(jsonl(BIG).encode()),
     "a.jsonl.gz": lambda: gzip.compress(jsonl(BIG).encode(), 1),
     "a.json": lambda: json.dumps(BIG),
+    "a.arrow": lambda: arrow(BIG),
     "a.csv": lambda: csv_of(BIG),
     "a.parquet": lambda: parquet(BIG, row_group_size=2500),
 }
@@ -164,6 +170,7 @@ def test_reading_from_a_cursor_goes_on_exactly(tmp_path):
     save(tmp_path / "b.png", bytes(range(256)))
     save(tmp_path / "c.jsonl", jsonl(records) + "broken\n" + jsonl(RECORDS))
     save(tmp_path / "d.parquet", parquet(records, row_group_size=7))
+    save(tmp_path / "d.arrow", arrow(records))
     save(tmp_path / "e.csv", csv_of(RECORDS))
     source = reader(tmp_path, on_bad_record="skip")
     documents = list(source.documents())
@@ -184,3 +191,25 @@ def test_task_files_come_as_raw_records(tmp_path):
         assert records == ({"query": "Q, or not?", "gold": "1"}, {"query": "R", "gold": "0"})
     text = str(save(tmp_path / "a.txt", "text"))
     assert list(read_records(text)) == [(f"{text} line 1", {})]
+
+
+@pytest.mark.parametrize("kind", ["stream", "file"])
+def test_a_truncated_arrow_file_is_named(tmp_path, kind):
+    with pytest.raises(UserError, match="a.arrow is a truncated"):
+        read(save(tmp_path / "a.arrow", arrow(noise(300), kind)[:100_000]))
+
+
+def test_times_in_nanoseconds_do_not_hinder_reading(tmp_path):
+    time = pa.array([1], pa.timestamp("ns"))
+    turn = pa.StructArray.from_arrays([["assistant"], ["A"], time], ["role", "content", "sent"])
+    path = str(tmp_path / "a.parquet")
+    pq.write_table(pa.table({"log": pa.ListArray.from_arrays([0, 1], turn), "time": time}), path)
+    assert read(path) == [[{"role": "assistant", "content": "A"}]]
+    assert next(read_records(path))[1]["time"] == 1
+
+
+def test_a_long_zstd_window_is_named_as_the_cause(tmp_path):
+    header = b"\x28\xb5\x2f\xfd\x00" + bytes([(31 - 10) << 3])  # what --long=31 declares
+    frame = header + (len(LINES) << 3 | 1).to_bytes(3, "little") + LINES  # one block, stored as it is
+    with pytest.raises(UserError, match="zstd -d --long=31"):
+        read(save(tmp_path / "a.jsonl.zst", frame))

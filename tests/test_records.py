@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from reading import jsonl, parquet, read, reader, save
+from reading import arrow, jsonl, parquet, read, reader, save
 
 from harness.errors import UserError
 
@@ -10,8 +10,18 @@ def turn(role, content, **more):
     return {"role": role, "content": content, **more}
 
 
+def part(kind, **more):
+    return {"type": kind, **more}
+
+
 S, Q, A = turn("system", "S"), turn("user", "Q"), turn("assistant", "A")
 THOUGHT = turn("assistant", "A", thinking="T")
+W, SEEN, RESULT = turn("assistant", "W"), turn("assistant", "W", weight=0), turn("tool", "42")
+PICK = [turn("user", "Q\n\nA. 1\nB. 0"), turn("assistant", "B. 0")]
+TOOL = {"type": "function", "function": {"name": "weigh", "description": "Weighs a sack."}}
+CALL = {"name": "weigh", "arguments": {"sack": "rye"}}
+AS_TEXT = CALL | {"arguments": json.dumps(CALL["arguments"])}
+CALLING = [Q | {"tools": [TOOL]}, turn("assistant", "", tool_calls=[{"type": "function", "function": CALL}]), RESULT, A]
 CHATS = [
     ({"question": "Q", "answer": "A"}, [Q, A]),
     ({"Prompt": "Q", "RESPONSE": "A", "Thinking": "T", "system": "S"}, [S, Q, THOUGHT]),
@@ -34,6 +44,79 @@ CHATS = [
     ({"messages": json.dumps([Q, A])}, [Q, A]),
     ({"system": "S", "conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, [S, Q, A]),
     ({"prompt": [S, Q], "completion": [A]}, [S, Q, A]),
+    ({"log": [Q, A], "system": "S"}, [S, Q, A]),
+    ({"messages": [Q], "response": "A"}, [Q, A]),
+    # Context, choices and reasoning.
+    ({"answer": "A", "question": "Q", "context": "C"}, [turn("user", "C\n\nQ"), A]),
+    ({"context": ["C", "D"], "question": "Q", "answers": {"text": ["A", "An A"]}}, [turn("user", "C\nD\n\nQ"), A]),
+    ({"context": {"title": "C"}, "query": "Q", "answer": "A"}, [turn("user", '{"title": "C"}\n\nQ'), A]),
+    ({"Question": "Q", "Complex_CoT": "T", "Response": "A"}, [Q, THOUGHT]),
+    ({"userQuestion": "Q", "model reasoning": "T", "gold_answer": "A", "wrong_answer": "W"}, [Q, THOUGHT]),
+    ({"input": "Q", "output": "A", "reasoning": "off"}, [Q, A]),
+    ({"question": "Q", "answer": "A", "response": "A", "solution": None}, [Q, A]),
+    ({"question": "Q", "choices": ["1", "0"], "answer": 1}, PICK),
+    ({"question": "Q", "options": {"A": "1", "B": "0"}, "answer": "B"}, PICK),
+    ({"question": "Q", "choices": {"text": ["1", "0"], "label": ["A", "B"]}, "answer": "B"}, PICK),
+    # Labels, weights and pairs.
+    ({"prompt": "Q", "completion": "A", "label": True}, [Q, A]),
+    ({"messages": [Q, W | {"weight": 0}, Q, A | {"weight": 1}]}, [Q, SEEN, Q, A]),
+    ({"messages": [Q | {"train": False}, W | {"train": False}, Q, A | {"train": True}]}, [Q, SEEN, Q, A]),
+    ({"prompt": [Q, W, Q], "completion": [A]}, [Q, SEEN, Q, A]),
+    ({"prompt": "Q", "rejected": "W", "chosen": "A"}, [Q, A]),
+    ({"prompt": "Q", "rejected": [Q, W], "chosen": [Q, A], "messages": [Q, A]}, [Q, A]),
+    ({"rejected": [Q, W, Q, W], "chosen": [Q, W, Q, A]}, [Q, SEEN, Q, A]),
+    ({"conversations": [Q, W, Q], "chosen": A, "rejected": W}, [Q, SEEN, Q, A]),
+    ({"chosen": "\n\nHuman: Q\n\nAssistant: W\n\nHuman: Q\n\nAssistant: A", "rejected": "W"}, [Q, SEEN, Q, A]),
+    ({"input": {"messages": [Q]}, "preferred_output": [A], "non_preferred_output": [W]}, [Q, A]),
+    # Typed parts, and tools.
+    (
+        {
+            "messages": [
+                turn("user", [part("text", value="Q")]),
+                turn("ai", [part("reasoning", value="T"), part("text", value="A")]),
+            ]
+        },
+        [Q, THOUGHT],
+    ),
+    (
+        {
+            "messages": [
+                turn("user", [part("text", text="Q")]),
+                turn("ai", [part("thinking", thinking="T"), part("text", text="A")]),
+            ]
+        },
+        [Q, THOUGHT],
+    ),
+    (
+        {"messages": [Q, turn("assistant", None, tool_calls=[{"function": AS_TEXT}]), RESULT, A], "tools": [TOOL]},
+        CALLING,
+    ),
+    (
+        {
+            "messages": [Q, {"role": "assistant", "function_call": AS_TEXT}, turn("function", "42"), A],
+            "functions": [TOOL["function"]],
+        },
+        CALLING,
+    ),
+    (
+        {
+            "conversations": [Q, turn("function_call", json.dumps(CALL)), turn("observation", "42"), A],
+            "tools": json.dumps([TOOL]),
+        },
+        CALLING,
+    ),
+    (
+        {
+            "messages": [
+                turn("user", [part("text", text="Q")]),
+                turn("assistant", [part("tool_use", name="weigh", input=CALL["arguments"])]),
+                turn("user", [part("tool_result", content="42")]),
+                turn("assistant", [part("text", text="A")]),
+            ],
+            "tools": [TOOL],
+        },
+        CALLING,
+    ),
 ]
 
 
@@ -42,6 +125,7 @@ def test_every_chat_shape_gives_the_same_turns(tmp_path, record, chat):
     assert read(save(tmp_path / "a.jsonl", jsonl([record]))) == [chat]
     assert read(save(tmp_path / "a.json", json.dumps(record, indent=2))) == [chat]
     assert read(save(tmp_path / "a.parquet", parquet([record]))) == [chat]
+    assert read(save(tmp_path / "a.arrow", arrow([record]))) == [chat]
 
 
 def test_a_line_may_be_a_bare_list_of_turns(tmp_path):
@@ -73,8 +157,8 @@ def test_records_with_nothing_to_learn_are_counted_by_reason(tmp_path):
 
 
 def test_an_unknown_role_is_a_broken_record(tmp_path):
-    with pytest.raises(UserError, match="line 1: .*'tool'"):
-        read(save(tmp_path / "a.jsonl", jsonl([{"messages": [Q, turn("tool", "42"), A]}])))
+    with pytest.raises(UserError, match="line 1: .*'narrator'"):
+        read(save(tmp_path / "a.jsonl", jsonl([{"messages": [Q, turn("narrator", "42"), A]}])))
 
 
 def test_a_lone_surrogate_is_replaced_and_a_nul_dropped(tmp_path):
@@ -109,3 +193,69 @@ def test_a_file_with_no_usable_field_lists_the_ones_it_has(tmp_path, text_field)
 def test_a_source_with_nothing_in_it_is_an_error(tmp_path, name, content):
     with pytest.raises(UserError, match=f"nothing to read in .*{name}"):
         read(save(tmp_path / name, content))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow"])
+def test_what_was_read_and_what_was_not_is_said_once(tmp_path, capsys, name):
+    records = [
+        {"n": i, "context": "C", "question": "Q", "answer": "A", "hint": "late" if i > 5 else None} for i in range(9)
+    ]
+    read(save(tmp_path / name, {"l": jsonl, "t": parquet, "w": arrow}[name[-1]](records)))
+    reading, unused = capsys.readouterr().err.splitlines()
+    assert reading.endswith("context + question as the prompt, answer as the answer")
+    assert unused.startswith("warning") and "unused in hint (" in unused
+
+
+def test_unused_text_inside_a_turn_and_a_rejected_answer_are_named(tmp_path, capsys):
+    read(
+        save(tmp_path / "a.jsonl", jsonl([{"messages": [Q | {"attachment": "text"}], "chosen": "A", "rejected": "W"}]))
+    )
+    assert "unused in rejected, a turn's attachment" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "record, message, fields, chat",
+    [
+        ({"question": "Q", "answer": "6", "response": "A"}, "answer and response", ["answer=response"], [Q, A]),
+        ({"question": "Q", "answer": "A", "label": 0}, "label is 0", ["label="], [Q, A]),
+        ({"question": "Q", "choices": ["x"], "answer": 1}, "index", ["choices="], [Q, turn("assistant", "1")]),
+        ({"left": [Q, W], "right": [Q, A]}, "fields are: left, right", ["messages=right"], [Q, A]),
+        (
+            {"en": "Q", "fr": {"why": "T", "best": ["A", "W"]}},
+            "--fields",
+            ["prompt=EN", "thinking=fr.why", "answer=fr.best.0"],
+            [Q, THOUGHT],
+        ),
+    ],
+)
+def test_an_unclear_record_stops_until_its_fields_are_mapped(tmp_path, record, message, fields, chat):
+    for path in save(tmp_path / "a.jsonl", jsonl([record])), save(tmp_path / "a.parquet", parquet([record])):
+        with pytest.raises(UserError, match=message):
+            read(path, on_bad_record="skip")
+        assert read(path, fields=fields) == [chat]
+
+
+def test_a_label_drops_a_chat_but_never_a_text(tmp_path):
+    records = [
+        {"text": "a bad review", "label": False},
+        {"prompt": "Q", "completion": "W", "label": "False", "text": "Q W"},
+        {"messages": [Q, SEEN], "text": "Q W"},
+        {"log": [Q, W], "kto_tag": False},
+    ]
+    source = reader(save(tmp_path / "a.jsonl", jsonl(records)))
+    assert [document.text for document in source.documents()] == ["a bad review"]
+    assert source.left_out == {"chats labelled as wrong": 2, "chats with no answer to learn": 1}
+
+
+def test_a_picture_in_a_turn_is_not_dropped_in_silence(tmp_path):
+    content = [part("image", url="mill.png"), part("text", text="Q")]
+    with pytest.raises(UserError, match="type 'image'"):
+        read(save(tmp_path / "a.parquet", parquet([{"messages": [turn("user", content)]}])))
+
+
+def test_a_call_does_not_gain_the_arguments_of_other_rows(tmp_path):
+    calls = [{"name": "weigh", "arguments": {"sack": "rye"}}, {"name": "lift", "arguments": {"floor": 2}}]
+    records = [{"messages": [Q, turn("assistant", None, function_call=call)]} for call in calls]
+    assert [
+        chat[1]["tool_calls"][0]["function"] for chat in read(save(tmp_path / "a.parquet", parquet(records)))
+    ] == calls

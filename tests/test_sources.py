@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from reading import jsonl, read, reader, save
+from reading import arrow, jsonl, read, reader, save
 
 from harness.errors import UserError
 from harness.settings import STDLIB
@@ -123,3 +123,31 @@ def test_the_standard_library_reads_quietly_as_one_document_a_file(capsys):
 def test_reading_local_text_imports_nothing_heavy():
     code = "import sys, prepare.readers.documents; sys.exit(bool({'torch', 'pyarrow', 'requests'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent.parent).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        {"test.jsonl": "test", "train.jsonl": "train", "valid.jsonl": "val", "contest.jsonl": "train"},
+        {"data/test_sft-00000-of-00001.parquet": "test", "data/train_sft-00000-of-00001.parquet": "train"},
+        {"train/test_cases.arrow": "train", "validation/0.arrow": "val", "README.md": "train"},
+        {"wiki.test.raw": "test", "wiki.train.raw": "train", "Wiki.Dev.raw": "val"},
+        {"all.csv": "train", "test.csv": "test", "blood_test.csv": "train"},
+        {"test.jsonl": "train", "valid.jsonl": "train"},
+        {"train.py": "train", "test_train.py": "train", "tests/test.txt": "train"},
+    ],
+)
+def test_splits_are_known_by_name_below_the_source(tmp_path, splits):
+    for name in splits:
+        save(tmp_path / "test" / name, "")
+    files = list_files(str(tmp_path / "test"))
+    assert {Path(file.name).relative_to(tmp_path / "test").as_posix(): file.split for file in files} == splits
+    assert {file.split for file in list_files([file.name for file in files])} == {"train"}
+
+
+def test_a_saved_dataset_gives_the_files_that_its_state_lists(tmp_path):
+    save(tmp_path / "state.json", '{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}')
+    save(tmp_path / "data-00000-of-00001.arrow", arrow([{"text": "fresh"}]))
+    for name in ("data-00001-of-00002.arrow", "cache-12ab.arrow"):
+        save(tmp_path / name, arrow([{"text": "stale"}]))
+    assert read(tmp_path) == ["fresh"]

@@ -178,6 +178,40 @@ def test_max_tokens_ends_a_stream(tmp_path):
         assert len(all_shards(corpus)) + corpus.parts[0].val[0].tokens == 100_000
 
 
+def test_max_epochs_gets_the_length_of_a_stream_whose_start_is_unlike_the_rest(tmp_path):
+    rows = [f"{i} " + "plain " * 100 for i in range(300)] + texts(600, 800)
+    (tmp_path / "rows.jsonl.gz").write_bytes(gzip.compress(jsonl(rows)))
+    with closing(open_corpus(streamed(tmp_path, str(tmp_path / "rows.jsonl.gz"), max_epochs=1))) as corpus:
+        estimate = corpus.epoch_rows()
+        all_shards(corpus)
+        assert estimate == pytest.approx(corpus.epoch_rows(), rel=0.02)
+
+
+@pytest.mark.parametrize("data_dir", ["a", "b"])
+@pytest.mark.parametrize("source", ["URL", "hf://datasets/owner/corpus/rows.jsonl"])
+def test_a_url_that_changes_between_two_starts_is_noticed(tmp_path, capsys, monkeypatch, data_dir, source):
+    path = "/datasets/owner/corpus/resolve/main/rows.jsonl"
+    with Server({path: jsonl(ROWS)}) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url())
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        source = source.replace("URL", server.url(path))
+        with closing(open_corpus(streamed(tmp_path / "a", source))) as first:
+            bookmarks = json.loads(json.dumps(first.bookmarks(0)))
+        assert "changed" not in capsys.readouterr().err
+        server.files[path] = jsonl(ROWS).replace(b"No. 399", b"No. 999")
+        open_corpus(streamed(tmp_path / data_dir, source), first.tokenizer, bookmarks).close()
+    assert capsys.readouterr().err.count("has changed on the server") == 1
+
+
+def test_a_stream_validates_on_its_own_files_and_trains_on_all_the_rest(tmp_path):
+    for name, rows in {"train": ROWS, "valid": ["held"], "test": ["secret"]}.items():
+        save(tmp_path / "set" / f"{name}.jsonl", [{"body": row} for row in rows])
+    open_corpus(streamed(tmp_path, str(tmp_path / "set"), text_field="body", dataset="named")).close()
+    with closing(open_corpus(streamed(tmp_path, None, dataset="named"))) as corpus:
+        assert documents_of(corpus, "val") == ["held"]
+        assert split_documents(all_shards(corpus), corpus.tokenizer) == ROWS
+
+
 def test_prepare_writes_only_the_first_part(tmp_path, capsys):
     source = save(tmp_path / "rows.jsonl", ROWS)
     main([f"--source={source}", f"--data_dir={tmp_path}", "--stream", "--shard_tokens=16384", "--tokenizer=bpe300"])

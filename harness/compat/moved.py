@@ -41,7 +41,8 @@ MODULES = {
     "prepare.sources": "prepare.sources.find",
     "prepare.writing": "prepare.bins.write",
     **{f"prepare.{old}": f"prepare.bins.{old}" for old in ("foreign", "pieces", "split", "stream")},
-    **{f"prepare.{old}": f"prepare.readers.{old}" for old in ("contents", "documents", "formats", "records", "text")},
+    **{f"prepare.{old}": f"prepare.readers.{old}" for old in ("contents", "documents", "formats", "text")},
+    "prepare.records": "prepare.readers.records prepare.readers.fields prepare.readers.messages",
     # (end of preparing)
     #
     # Tools.

@@ -74,6 +74,9 @@ class Config:
         None, f"file, folder, glob, URL or hf:// path; a list; a dict to weights; unset, {STDLIB}"
     )
     text_field: str | None = data(None, "the field or column that holds a record's text; unset, found by name")
+    fields: list[str] = data([], "which fields are what, as in prompt=context+question,answer=response")
+    special_tokens: bool = data(False, "read <|endoftext|> and the tokenizer's special tokens in plain text as such")
+    legacy_reading: bool = data(False, "read only the fields that release 0.1.0 read, and ignore labels and splits")
     encoding: str | None = data(None, "the files' encoding; unset, detected")
     tokenizer: str | None = data(
         None,
@@ -81,7 +84,8 @@ class Config:
     )
     data_dir: str = data("data", "where token bins are kept", names_run=False)
     dataset: str | None = data(None, "the bins' folder in data_dir; unset, named after the recipe")
-    val_fraction: float = data(0.05, "the share of the corpus that is held out", above=0, below=1)
+    val_fraction: float = data(0.05, "the share of the corpus that is held out (0: none)", least=0, below=1)
+    val_source: list[str] = data([], "sources to validate on, in place of a share of the corpus")
     max_tokens: int | None = data(None, "prepare at most this many tokens", least=1)
     max_chars: int | None = data(None, "read at most this many characters", least=1)
     on_bad_record: Literal["error", "skip"] = data(

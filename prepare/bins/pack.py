@@ -1,5 +1,6 @@
 """Pieces in, tokens out: running text with its special tokens, or chats packed whole into rows."""
 
+import re
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Sequence
@@ -12,8 +13,9 @@ from data import token_dtype
 from harness.errors import UserError
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
-from harness.tokenizer.chat import Rendered, chat_format
+from harness.tokenizer.chat import Rendered, any_of, chat_format
 from prepare.bins.pieces import Piece
+from prepare.readers.text import END_OF_TEXT
 
 LOSS, START, PADDING = 1, 2, 4  # the bits of a .mask byte: carries loss, starts a document, fills up a row
 
@@ -43,21 +45,51 @@ class Encoder:
         bos, eos = self.tokenizer.bos_id, self.tokenizer.eos_id
         self.opening = np.array([] if bos in (None, eos) else [bos], np.uint32)  # one between two texts is enough
         self.closing = np.array([] if eos is None else [eos], np.uint32)
+        spellings = [*self.tokenizer.controls, END_OF_TEXT]
+        self.special, self.initials = re.compile(any_of(spellings)), {spelling[0] for spelling in spellings}
+        self.spelled: set[str] = set()  # special tokens that plain text spelled out, and that stayed text
 
     def encode(self, pieces: Sequence[Piece]) -> Block:
         return self.assemble(self.tokenize(pieces))
 
     def tokenize(self, pieces: Sequence[Piece]) -> list[Encoded]:
-        """The slow half. It changes nothing, so several threads may be at it."""
+        """The slow half. Several threads may be at it."""
         if self.room <= 0:
             return []
-        texts = iter(self.tokenizer.encode_arrays([self.text_of(piece) for piece in pieces if not piece.messages]))
-        talks = [self.render(piece) for piece in pieces if piece.messages]
-        chats = iter(chat_format(self.tokenizer).encode(talks) if talks else [])
+        texts = iter(self.encode_texts([self.text_of(piece) for piece in pieces if not piece.messages]))
+        chats = iter(self.encode_chats([piece for piece in pieces if piece.messages]))
         return [
             Encoded(piece, *next(chats)) if piece.messages else Encoded(piece, self.wrap(piece, next(texts)))
             for piece in pieces
         ]
+
+    def encode_texts(self, texts: list[str]) -> list[np.ndarray]:
+        """A special token's spelling stays text, unless `special_tokens` is set."""
+        suspects = [i for i, text in enumerate(texts) if not self.spelled and any(c in text for c in self.initials)]
+        found = {i: texts[i] for i in suspects if self.special.search(texts[i])}
+        if not self.cfg.special_tokens:
+            self.spelled.update(token for text in found.values() for token in self.special.findall(text))
+            return self.tokenizer.encode_arrays(texts)
+        ids = self.tokenizer.encode_arrays(["" if i in found else text for i, text in enumerate(texts)])
+        own = END_OF_TEXT in self.tokenizer.controls or self.tokenizer.eos_id is None
+        end = END_OF_TEXT if own else self.tokenizer.spelling(self.closing[0])
+        spelled = [text.replace(END_OF_TEXT, end) for text in found.values()]
+        for i, encoding in zip(
+            found, self.tokenizer.backend.encode_batch(spelled, add_special_tokens=False), strict=True
+        ):
+            ids[i] = np.array(encoding.ids, np.uint32)
+        return ids
+
+    def encode_chats(self, pieces: list[Piece]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each chat's ids, and which carry loss. Even with train_on=all, an answer of weight 0 does not."""
+        chats = chat_format(self.tokenizer).encode(list(map(self.render, pieces))) if pieces else []
+        for piece, (_, loss) in zip(pieces, chats if self.cfg.train_on == "all" else [], strict=False):
+            if only_seen_in(piece):
+                weighted = replace(piece, messages=[turn | {"weight": 1} for turn in piece.messages or []])
+                loss |= ~chat_format(self.tokenizer).encode([self.render(weighted)])[0][1]
+            else:
+                loss[:] = True
+        return chats
 
     def assemble(self, encoded: Sequence[Encoded]) -> Block:
         """The other half, which takes the batches in order: as much as there is room for, counted and joined."""
@@ -85,7 +117,10 @@ class Encoder:
         return piece.text.removeprefix(" ") if not piece.first and self.tokenizer.adds_space else piece.text
 
     def wrap(self, piece: Piece, ids: np.ndarray) -> np.ndarray:
-        return np.concatenate([self.opening[: int(piece.first)], ids, self.closing[: int(piece.last)]])
+        first, last = piece.first, piece.last
+        if self.cfg.special_tokens:  # the text may have brought its own
+            first, last = first and self.tokenizer.bos_id not in ids[:1], last and self.tokenizer.eos_id not in ids[-1:]
+        return np.concatenate([self.opening[: int(first)], ids, self.closing[: int(last)]])
 
     def render(self, piece: Piece) -> Rendered:
         format = chat_format(self.tokenizer)
@@ -103,17 +138,17 @@ class Encoder:
             return item
         room, self.room = self.room - len(self.opening) * piece.first - len(self.closing), 0
         text, sizes = self.text_of(piece), range(1, len(piece.text) + 1)
-        size = bisect_left(sizes, True, key=lambda size: len(self.tokenizer.encode(text[:size])) > room)
-        piece, ids = replace(piece, text=text[:size], last=True), self.tokenizer.encode_arrays([text[:size]])[0]
+        size = bisect_left(sizes, True, key=lambda size: len(self.encode_texts([text[:size]])[0]) > room)
+        piece, ids = replace(piece, text=text[:size], last=True), self.encode_texts([text[:size]])[0]
         return Encoded(piece, self.wrap(piece, ids) if size or not piece.first else ids)
 
     def admit_chat(self, item: Encoded) -> Encoded:
         """The chat, cut to fit a row. One that is left out has no ids."""
-        piece, ids, loss = item.piece, item.ids, np.logical_or(item.loss, self.cfg.train_on == "all")
+        piece, ids, loss = item.piece, item.ids, np.asarray(item.loss)
         size = min(len(ids), self.row or len(ids))
         if size > self.room and self.counts["documents"]:
             size = self.room = 0
-        elif not loss[1:size].any():
+        elif not loss[1:size].any() or (not self.row and only_seen_in(piece)):  # all of running text is learned
             self.counts["chats_dropped" if size else "chats_refused"] += 1
             size = 0
         else:
@@ -134,6 +169,11 @@ class Encoder:
             ids, flags = (np.concatenate(arrays) for arrays in zip(*(items[j] for j in row), strict=True))
             tokens[i, : len(ids)], mask[i, : len(ids)] = ids, flags
         return Block(tokens.ravel(), mask.ravel())
+
+
+def only_seen_in(piece: Piece) -> bool:
+    """Whether a chat has an answer that must not be learned."""
+    return any("weight" in turn for turn in piece.messages or [])
 
 
 def batch_chars(row: int, shard_tokens: int = 2**21) -> int:

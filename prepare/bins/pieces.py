@@ -23,7 +23,7 @@ class Place(NamedTuple):
 @dataclass(slots=True)
 class Piece:
     text: str  # of a chat, all its messages' words
-    messages: list[dict[str, str]] | None
+    messages: list[dict[str, Any]] | None
     key: str  # a hash of the document's start, which its duplicates share
     first: bool  # starts its document
     last: bool  # ends it
@@ -56,10 +56,13 @@ def read_pieces(reader: Reader, max_chars: int | None = None, start: Place = Pla
     for item in reader.documents(tuple(start.cursor)):
         if item.messages:
             words = "".join(message.get("thinking", "") + message["content"] for message in item.messages)
+            words += "".join(
+                str(message.get("tool_calls", "")) + str(message.get("tools", "")) for message in item.messages
+            )
             if max_chars and chars + len(words) > max_chars:
                 return
             place, chars = Place(item.cursor, chars=chars), chars + len(words)
-            chat_key = key_of(json.dumps(item.messages, sort_keys=True))
+            chat_key = key_of(json.dumps(item.messages, sort_keys=True, default=str))
             yield Piece(words, item.messages, chat_key, True, True, place, item.where, item.progress)
             continue
         items.append((item.cursor, len(pending) - skip))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.errors import note
+from harness.errors import UserError, note
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
 from harness.tokenizer.chat import plain_text
@@ -15,11 +15,13 @@ from prepare.bins.pack import Encoder
 from prepare.bins.pieces import Piece, batches, read_pieces
 from prepare.bins.split import Split, Survey
 from prepare.readers.documents import Reader
-from prepare.recipe import files_of, weighted_sources
+from prepare.recipe import weighted_sources
 from prepare.sources import File
+from prepare.sources.choose import split_files
 
 CHARS_PER_TOKEN = 64  # more than any tokenizer averages: max_tokens bounds the reading too
 SAMPLE = range(2**22, 2**26)  # characters that train a tokenizer: within these bounds, 2,000 for each entry
+USUAL = Config.val_fraction  # with val_fraction=0, it still says how far to look ahead
 SCANNED = 2**30  # characters from which that sample is drawn
 UNKNOWN = 1000  # a stream whose server gives no size is taken to be this many times what has been read
 FIRST_PART = range(2**16, 2**24)  # characters of a stream that are looked at: within these bounds, about a shard
@@ -33,11 +35,25 @@ def make_reader(files: list[File], cfg: Config) -> Reader:
         on_bad_record=cfg.on_bad_record,
         cache_dir=Path(cfg.data_dir).expanduser() / "downloads",
         patience=cfg.outage_timeout,
+        fields=cfg.fields,
+        separators=cfg.special_tokens,
+        legacy=cfg.legacy_reading,
     )
 
 
 def within(bounds: range, value: int) -> int:
     return max(bounds.start, min(value, bounds.stop))
+
+
+def whole_over_part(reader: Reader, piece: Piece) -> float:
+    """How many times longer the source is than what was read up to this piece, by their stored bytes."""
+    sizes = reader.sizes.values()  # asking a server about each of a thousand URLs would delay the start
+    stored = sum(sizes) * len(reader.files) / max(1, len(sizes))
+    return max(1, stored / max(1, piece.progress)) if stored else UNKNOWN
+
+
+def some_of(files: list[File]) -> str:
+    return ", ".join(file.name for file in files[:3]) + (f" and {len(files) - 3:,} more" if files[3:] else "")
 
 
 @dataclass
@@ -52,18 +68,22 @@ class Plan:
     lone: bool = False  # the source is one text
     first_part: list[Piece] = field(default_factory=list)  # of a stream, which is all that is read for now
     length: float = 0.0  # a stream's characters, estimated
+    holds_out: bool = True  # the validation split is cut from this source
+    val: "Plan | None" = None  # or else it has files of its own, or there is none
 
     def pieces(self) -> Iterator[Piece]:
         return iter(self.first_part) if self.first_part else read_pieces(self.reader, self.max_chars)
 
     def side(self, split: str) -> Iterator[Piece]:
+        if split == "val" and self.val:
+            return self.val.pieces()
         return (part for piece in self.pieces() for side, part in self.split.sides(piece) if side == split)
 
     def rooms(self, fraction: float) -> dict[str, float]:
         """The tokens that each split may take. Four hold a word between two special tokens."""
         if not self.max_tokens:
             return {"train": math.inf, "val": math.inf}
-        val = max(4, round(self.max_tokens * fraction))
+        val = max(4, round(self.max_tokens * (fraction or USUAL))) if self.holds_out or self.val else 0
         return {"train": max(4, self.max_tokens - val), "val": val}
 
     def look_at_stream(self, cfg: Config) -> None:
@@ -72,9 +92,7 @@ class Plan:
         parts = batches(pieces, size)
         first, second = next(parts, []), next(parts, [])
         if second and (after := next(pieces, None)):
-            sizes = self.reader.sizes.values()  # asking a server about each of a thousand URLs would delay the start
-            stored = sum(sizes) * len(self.reader.files) / max(1, len(sizes))
-            length = after.place.chars * (max(1, stored / max(1, after.progress)) if stored else UNKNOWN)
+            length = after.place.chars * whole_over_part(self.reader, after)
             start = first[-1].place.chars - first[-1].place.offset
             if not first[-1].last and start > size // 2:  # half a book must not be held out, and the rest trained on
                 first = [piece for piece in first if piece.place.chars < start]
@@ -93,17 +111,32 @@ class Plan:
 
 
 def make_plans(cfg: Config) -> list[Plan]:
-    sources, plans = weighted_sources(cfg), []
+    sources, plans = weighted_sources(cfg), list[Plan]()
     for names, weight in sources:
         share = weight / sum(weight for _, weight in sources)
         max_tokens, max_chars = (cap and max(1, int(cap * share)) for cap in (cfg.max_tokens, cfg.max_chars))
         if max_tokens:
             max_chars = min(max_chars or 2**62, max(CHARS_PER_TOKEN * max_tokens, 2**16))
-        plan = Plan(names, weight, make_reader(files_of(names, cfg), cfg), max_chars, max_tokens)
+        train, val, left_out = split_files(names, cfg)
+        if not train:
+            raise UserError(
+                f"all of {', '.join(names)} is also in val_source.\nUse --val_fraction to hold a share out."
+            )
+        if left_out:
+            note(f"left out, as a split that is not for training: {some_of(left_out)} (name a file to have it read)")
+        plan = Plan(names, weight, make_reader(train, cfg), max_chars, max_tokens)
+        plan.holds_out = cfg.val_fraction > 0 and not val
         if cfg.stream and (not max_tokens or max_tokens > 2 * cfg.shard_tokens):
             plan.look_at_stream(cfg)
-        survey = Survey.of(plan.pieces(), None if plan.first_part else cfg.val_fraction)
-        plan.split, plan.lone = survey.split(cfg.val_fraction, ", ".join(names)), len(survey.sizes) == 1
+        survey = Survey.of(plan.pieces(), None if plan.first_part else cfg.val_fraction or USUAL)
+        if plan.holds_out:
+            plan.split, plan.lone = survey.split(cfg.val_fraction, ", ".join(names)), len(survey.sizes) == 1
+        elif val and not (cfg.val_source and plans):  # a mixture keeps val_source with its first part
+            limit = min(max_chars or 2**62, FIRST_PART.stop) if plan.first_part else max_chars
+            plan.val = Plan(names, weight, make_reader(val, cfg), limit, max_tokens, Split(fraction=1.0))
+            survey.chats |= Survey.of(plan.val.pieces(), USUAL).chats
+            up_to = f", up to {limit:,} characters" if limit else ""
+            note(f"validating on {some_of(val)}{up_to}, in place of a share of the training files")
         plan.row = (cfg.block_size or 0) + 1 if survey.chats else 0
         plans.append(plan)
     return plans
@@ -138,6 +171,7 @@ def train_tokenizer(cfg: Config, plans: list[Plan]) -> Tokenizer:
     if kind not in TRAINED:
         return make_tokenizer(name)
     if kind == "char":  # as in nanoGPT, no character of either split is unknown
+        plans = [*plans, *(plan.val for plan in plans if plan.val)]
         return make_tokenizer(name, (text_of(piece) for plan in plans for piece in plan.pieces()))
     size = within(SAMPLE, 2000 * int(name.removeprefix(kind) or 2**13)) // len(plans)
     texts = [text for plan in plans for text in sample(plan, size, cfg.val_fraction)]

@@ -6,33 +6,40 @@ kept when shards are deleted, so any shard can be made again without reading all
 
 import hashlib
 import json
+import re
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
-from data import Bin, token_dtype
+from data import Bin, checksums, token_dtype
 from harness.errors import RunError, UserError, note
 from harness.files import read_json, write_file, write_json
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
 from prepare.bins.pack import PADDING, Block, Encoder, batch_chars
 from prepare.bins.pieces import Place, batches, read_pieces
-from prepare.bins.preview import Plan, make_reader
+from prepare.bins.preview import Plan, make_reader, whole_over_part
 from prepare.bins.split import Split
 from prepare.readers.documents import Reader
-from prepare.recipe import digest, files_of
+from prepare.recipe import digest
 from prepare.sources import File
+from prepare.sources.choose import split_files
+from prepare.sources.download import Downloader
 
 AHEAD = 3  # shards that are made before they are asked for
 LEASE = 3600  # seconds after its last step for which a run's shards are safe from other runs that share the folder
+MEASURED = 2**28  # characters that are read to learn a stream's length for max_epochs
+SHARD_FILE = re.compile(r"\d{6,}\.(json|(bin|mask)(\.crc)?)|end\.json|\.lock|[0-9a-f]{32}\.lease")
 Mark = dict[str, Any]  # place: that of a batch of pieces; skip: how many of the batch's tokens precede the shard
 START: Mark = {"place": Place(), "skip": 0}
 
@@ -89,14 +96,18 @@ class Shards:
                 write_json(self.path(index + 1, "json"), following)
             else:
                 write_json(self.folder / "end.json", {"index": index, "tokens": len(block.tokens)})
-            if keep and self.encoder.row:
-                write_file(self.path(index, "mask"), block.mask.tobytes())
-            if keep:
-                write_file(self.path(index), block.tokens.tobytes())
+            for suffix, array in ("mask", block.mask), ("bin", block.tokens):
+                if keep and (suffix == "bin" or self.encoder.row):
+                    write_file(self.path(index, f"{suffix}.crc"), checksums(array.tobytes()))
+                    write_file(self.path(index, suffix), array.tobytes())
 
 
 def joined(blocks: list[Block]) -> Block:
     return Block(*map(np.concatenate, zip(*blocks, strict=True)))
+
+
+def hash_of(block: Block) -> str:
+    return hashlib.sha256(block.tokens.tobytes() + block.mask.tobytes()).hexdigest()
 
 
 def start_stream(folder: Path, cfg: Config, plan: Plan, tokenizer: Tokenizer, part: dict[str, Any]) -> dict[str, Any]:
@@ -111,13 +122,14 @@ def start_stream(folder: Path, cfg: Config, plan: Plan, tokenizer: Tokenizer, pa
     block, following = next(shards.make(plan.reader, 0, START))
     shards.save(0, block, following)
     counts, files = shards.encoder.counts, plan.reader.files
-    estimate = (plan.length - part["val"].get("chars", 0)) * (counts["tokens"] + counts["padding"])
+    estimate = (plan.length - part["val"].get("chars", 0) * plan.holds_out) * (counts["tokens"] + counts["padding"])
     stream["tokens"] = min(max(int(estimate / max(1, counts["chars"])), len(block.tokens)), cap or 2**62)
     stream["sizes"] = [file.size for file in files]
     stream["files"] = [asdict(file) for file in files] if all(file.url for file in files) else None
+    stream["versions"] = plan.reader.downloader.versions
     padding = int(np.count_nonzero(block.mask & PADDING))
     hashes = {
-        "shard": hashlib.sha256(block.tokens.tobytes() + block.mask.tobytes()).hexdigest(),
+        "shard": hash_of(block),
         "rest": digest([[plan.reader.sizes.get(file) for file in files], cap, plan.max_chars]),
     }
     train = dict(counts) | {"tokens": len(block.tokens) - padding, "padding": padding}
@@ -143,7 +155,9 @@ class Stream:
         # What the folder knows depends on timing and on other runs. A run learns of the end only on reaching it.
         end = self.shards.end()
         self.end = end if end and end["index"] == 0 else None
+        self.versions = dict(part["stream"].get("versions", {}))
         if bookmark and bookmark["id"] == self.id:
+            self.versions |= bookmark.get("versions", {})
             self.end = bookmark["end"] or self.end
             with self.shards.lock():
                 if bookmark["index"]:
@@ -156,6 +170,41 @@ class Stream:
                 f"a shard has {self.first.tokens} tokens, too few for block_size={cfg.block_size}.\n"
                 "Raise --shard_tokens."
             )
+        if produce:
+            self.check_source()
+
+    def check_source(self) -> None:
+        """Warn if the file that the stream had reached has changed. Refuse if it would now be read otherwise."""
+        for name in list(self.versions)[-1:]:
+            downloader = Downloader(None, 0)
+            downloader.versions = self.versions
+            with suppress(UserError, RunError):  # an outage is waited out once a shard is needed
+                downloader.open(File(name, None, name, name))[0].close()
+        if self.cfg.legacy_reading and self.part["row"]:
+            block, _ = next(self.shards.make(self.open_reader(), 0, START))
+            if hash_of(block) != self.part["hashes"]["shard"]:
+                raise UserError(
+                    "release 0.1.0 began this stream, and its chats are now read or rendered otherwise.\n"
+                    "Finish its run with that release, or start a new one from its model with --init_from."
+                )
+
+    @cached_property
+    def tokens(self) -> int:
+        """The stream's length. The first part gives a rough one; for max_epochs, read on and tokenize a sample."""
+        stream, tokens = self.part["stream"], 0.0
+        if not self.cfg.max_epochs:
+            return stream["tokens"]
+        note("reading ahead to learn the length of an epoch")
+        reader, split = self.open_reader(), Split(stream["held"])
+        for stride, batch in enumerate(batches(read_pieces(reader, stream["max_chars"]), 2**22), start=1):
+            if train := [part for piece in batch for side, part in split.sides(piece) if side == "train"]:
+                scale = sum(piece.size for piece in train) / sum(piece.size for piece in train[::stride])
+                tokens += scale * len(replace(self.shards.encoder, counts=Counter()).encode(train[::stride]).tokens)
+            if (chars := batch[-1].place.chars) > MEASURED:
+                tokens *= min(whole_over_part(reader, batch[-1]), (stream["max_chars"] or 2**62) / chars)
+                note(f"the stream's length is estimated from its first {chars:,} characters")
+                break
+        return min(int(tokens), stream["cap"] or 2**62)
 
     @property
     def ended(self) -> bool:
@@ -164,7 +213,7 @@ class Stream:
     def rows(self, block_size: int) -> int:
         if self.end:
             return self.end["index"] * self.first.rows(block_size) + self.bin(self.end["index"]).rows(block_size)
-        return self.part["stream"]["tokens"] * self.first.rows(block_size) // self.size
+        return self.tokens * self.first.rows(block_size) // self.size
 
     def bin(self, index: int) -> Bin:
         tokens = self.end["tokens"] if self.end and index == self.end["index"] else self.size
@@ -201,10 +250,11 @@ class Stream:
                     if self.leased - lease.stat().st_mtime > LEASE:
                         lease.unlink()
                     needed.update(json.loads(lease.read_text()))
-            for path in self.shards.folder.glob("*.bin"):
-                if int(path.stem) not in needed:
-                    path.unlink()
-                    path.with_suffix(".mask").unlink(missing_ok=True)
+            for index in {
+                int(path.stem) for path in self.shards.folder.glob("*.bin") if path.stem.isdecimal()
+            } - needed:
+                for suffix in ("bin", "mask", "bin.crc", "mask.crc"):
+                    self.shards.path(index, suffix).unlink(missing_ok=True)
         self.wanted = wanted
         self.wake.set()
         if not self.thread.ident:
@@ -212,13 +262,14 @@ class Stream:
 
     def open_reader(self) -> Reader:
         stream = self.part["stream"]
-        files = [File(**file) for file in stream["files"] or []] or files_of(self.part["source"], self.cfg)
+        files = [File(**file) for file in stream["files"] or []] or split_files(self.part["source"], self.cfg)[0]
         if [file.size for file in files] != stream["sizes"]:
             raise RunError(
                 f"{', '.join(self.part['source'])} has changed since its stream began.\n"
                 "Restore it, or start a new run on a new dataset."
             )
         reader = make_reader(files, self.cfg)
+        reader.downloader.versions = self.versions
         reader.downloader.reached = True  # it gave the first part, so silence now is an outage and not a typo
         return reader
 
@@ -257,7 +308,7 @@ class Stream:
 
     def bookmark(self, index: int) -> Any:
         index, mark = self.shards.mark(index)
-        return {"id": self.id, "index": index, "mark": mark, "end": self.end}
+        return {"id": self.id, "index": index, "mark": mark, "end": self.end, "versions": dict(self.versions)}
 
     def close(self) -> None:
         self.closed = True

@@ -7,7 +7,8 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,16 @@ from tqdm import tqdm
 
 from data import FORMAT, token_dtype
 from harness.errors import UserError, note, warn
-from harness.files import sync
+from harness.files import read_json, sync, write_json
 from harness.settings import Config
-from harness.tokenizer import Tokenizer
+from harness.tokenizer import INFO, Tokenizer
+from prepare.bins.checksums import write_checksums
 from prepare.bins.pack import Block, Encoded, Encoder, batch_chars
 from prepare.bins.pieces import Piece, batches
 from prepare.bins.preview import Plan
 from prepare.bins.split import SPLITS
-from prepare.bins.stream import start_stream
-from prepare.recipe import OURS, digest
+from prepare.bins.stream import SHARD_FILE, start_stream
+from prepare.recipe import digest
 
 TOTALS = ("tokens", "documents", "chars", "bytes", "unknown")  # that meta.json gives for each split
 UNFINISHED = ".unfinished"  # in a folder whose files are being replaced
@@ -77,18 +79,28 @@ def write_part(folder: Path, cfg: Config, plan: Plan, tokenizer: Tokenizer) -> d
     hashes = {name: hashlib.sha256() for name in names}
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
-        for split, (tokens, mask) in encode_all(plan, encoders):
+        own = {split: encoders[split] for split in splits if split == "train" or plan.holds_out}
+        blocks = chain(encode_all(plan, own), encode_all(plan.val, {"val": encoders["val"]}) if plan.val else [])
+        for split, (tokens, mask) in blocks:
             for name, array in (f"{split}.bin", tokens), (f"{split}.mask", mask):
                 if len(array):
                     files[name].write(array.data)
                     hashes[name].update(array.data)
 
+    for name in names:
+        write_checksums(folder / name)
+    if spelled := sorted(set().union(*(encoder.spelled for encoder in encoders.values()))):
+        warn(
+            f"{', '.join(plan.names)} spells out {', '.join(spelled[:5])}, which is learned as plain text. "
+            "If it stands for the special token, pass --special_tokens."
+        )
+    left_out = plan.reader.left_out + (plan.val.reader.left_out if plan.val else Counter())
     part: dict[str, Any] = {"source": plan.names, "weight": plan.weight, "row": plan.row}
-    part |= {split: dict(encoder.counts) for split, encoder in encoders.items()}
-    part |= {"left_out": dict(plan.reader.left_out), "hashes": {name: hashes[name].hexdigest() for name in names}}
+    part |= {split: {"tokens": 0, "padding": 0, **encoder.counts} for split, encoder in encoders.items()}
+    part |= {"left_out": dict(left_out), "hashes": {name: hashes[name].hexdigest() for name in names}}
     if plan.first_part:
         part |= start_stream(folder, cfg, plan, tokenizer, part)
-    for split in SPLITS:
+    for split in SPLITS if plan.holds_out or plan.val else ["train"]:
         if part[split].get("tokens", 0) < 2:
             cure = "Raise --block_size: no answer starts within it" if plan.row else "Use more text, or a higher cap"
             raise UserError(f"nothing of {', '.join(plan.names)} is left for the {split} split.\n{cure}.")
@@ -106,6 +118,23 @@ def write_parts(folder: Path, cfg: Config, plans: list[Plan], tokenizer: Tokeniz
     return meta | {"tokenizer": tokenizer.name, "fingerprint": fingerprint, "parts": parts}
 
 
+def written(folder: Path) -> list[str]:
+    """The files in a dataset's folder that nanomill wrote, by its own record of them."""
+    if (folder / UNFINISHED).exists():
+        return read_json(folder / UNFINISHED)["files"] if (folder / UNFINISHED).stat().st_size else []
+    meta = read_json(folder / "meta.json") if (folder / "meta.json").exists() else {}
+    paths = [folder / name for name in ("meta.json", "tokenizer.json", INFO, *meta.get("files", ())) if "parts" in meta]
+    for i, part in enumerate(meta.get("parts", ())):
+        place = part_folder(folder, i, len(meta["parts"]))
+        paths += [place / (name + suffix) for name in part["hashes"] if "." in name for suffix in ("", ".crc")]
+        paths += [path for path in place.glob("shards/*") if "stream" in part and SHARD_FILE.fullmatch(path.name)]
+    return [path.relative_to(folder).as_posix() for path in paths]
+
+
+def files_in(draft: Path) -> list[str]:
+    return sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
+
+
 def install(draft: Path, folder: Path) -> None:
     """Give a finished draft its name. Files that we did not write stay: the corpus itself may be among them."""
     for path in [*draft.rglob("*"), draft]:
@@ -114,13 +143,21 @@ def install(draft: Path, folder: Path) -> None:
         draft.rename(folder)
         sync(folder.parent)
         return
-    (folder / UNFINISHED).touch()
-    sync(folder)
-    for path in [path for path in folder.iterdir() if OURS.fullmatch(path.name)]:
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    for path in list(draft.iterdir()):
-        shutil.move(path, folder / path.name)
-    sync(folder)
+    old, new = written(folder), files_in(draft)
+    if in_the_way := [name for name in new if name not in old and (folder / name).exists()]:
+        raise UserError(
+            f"{folder} has a {in_the_way[0]} that nanomill did not write.\nMove it, or choose another --dataset."
+        )
+    write_json(folder / UNFINISHED, {"files": old + new})
+    for name in old:
+        (folder / name).unlink(missing_ok=True)
+    for name in new:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(draft / name, folder / name)
+    for inner in sorted({parent for name in old + new for parent in Path(name).parents}, reverse=True):
+        with suppress(OSError):  # only an empty one goes
+            sync(folder / inner)
+            (folder / inner).rmdir()
     (folder / UNFINISHED).unlink()
 
 
@@ -135,9 +172,10 @@ def summarize(folder: Path, meta: dict[str, Any]) -> None:
                 note(f"  train: a first shard of {counts['tokens']:,} tokens, of about {part['stream']['tokens']:,}")
                 continue
             facts = [f"{counts[key]:,} {key}" for key in ("tokens", "documents", "chars", "unknown") if counts[key]]
-            note(f"  {split}: {', '.join(facts)}")
+            note(f"  {split}: {', '.join(facts) or 'none'}")
         counts = Counter(part["train"]) + Counter(part["val"])
         left_out = part["left_out"] | {"chats that the template refused": counts["chats_refused"]}
+        left_out["late chats with answers that must not be learned"] = 0 if part["row"] else counts["chats_dropped"]
         if any(left_out.values()):
             note(f"  left out: {', '.join(f'{count:,} {reason}' for reason, count in left_out.items() if count)}")
         if part["row"]:

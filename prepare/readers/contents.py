@@ -3,7 +3,7 @@
 import io
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from importlib import import_module
 from itertools import chain
@@ -32,7 +32,7 @@ NOT_TEXT = {  # these start as text does
 
 
 class Contents(ExitStack):
-    """`format` is text, json, csv or parquet. Text is read from `window`, and the others from `rows`."""
+    """`format` is text, json, csv, parquet or arrow. Text is read from `window`, and the others from `rows`."""
 
     position = 0  # about how many stored bytes are behind us; it does not depend on how they arrived
 
@@ -45,12 +45,12 @@ class Contents(ExitStack):
         self.compressor = next(
             (name for name, magic in COMPRESSORS.items() if re.match(magic, self.stream.peek(16))), ""
         )
-        self.columns: Sequence[str] = ()  # of a Parquet file, those left unread too
+        self.columns: dict[str, str] = {}  # of a Parquet or Arrow file, with their types: those left unread too
         chunks = self.decompress()
         head = next(chunks, b"")
         self.chunks = chain([head], chunks)
-        if re.match(rb"PAR1[\0-\x1f]", head):
-            self.format = "parquet"
+        if re.match(rb"PAR1[\0-\x1f]|ARROW1\0\0|\xff{4}...\0", head, re.DOTALL):
+            self.format = "parquet" if head.startswith(b"PAR1") else "arrow"
             return
         if self.position < 6 and COMPRESSED.search(file.name.lower()):
             raise UserError(f"{file.name} is truncated: it has {self.position} bytes.\nFetch or write it again.")
@@ -62,8 +62,8 @@ class Contents(ExitStack):
         as_page = file.suffix in ("", ".htm", ".html") or not (file.url or file.suffix in RECORD_SUFFIXES)
         if not as_page and re.match(r"\s*<(!doctype html|html)", text, re.IGNORECASE):
             raise Unusable(f"{file.name} is a web page, not the file itself.\nUse the site's raw or download link.")
-        if file.suffix in (".parquet", ".pq"):
-            raise UserError(f"{file.name} is empty, damaged or not a Parquet file.\nFetch or write it again.")
+        if file.suffix in (".parquet", ".pq", ".arrow", ".feather"):
+            raise UserError(f"{file.name} is empty, damaged or not Parquet or Arrow.\nFetch or write it again.")
         if file.suffix in (".csv", ".tsv", ".tab"):
             self.format = "csv"
         elif file.suffix in RECORD_SUFFIXES or (not file.suffix[1:].isalpha() and formats.is_json_lines(text)):
@@ -87,10 +87,15 @@ class Contents(ExitStack):
         except (UserError, RunError, MemoryError):
             raise
         except Exception as error:  # each module has its own
+            if "too much memory" in str(error):
+                raise UserError(
+                    f"{self.file.name} was compressed with a window above 128 MB, as by zstd --long=31.\n"
+                    "Unpack it with `zstd -d --long=31`, or compress it again without --long."
+                ) from None
             raise UserError(f"{self.file.name} is truncated or damaged ({error}).\nFetch or write it again.") from None
 
     def where(self, number: int) -> str:
-        return f"{self.file.name} {'row' if self.format == 'parquet' else 'line'} {number}"
+        return f"{self.file.name} {'row' if self.columns else 'line'} {number}"
 
     def rows(self, wanted: formats.Wanted, skip: int = 0) -> Iterator[formats.Row]:
         """The records. Parquet alone can pass over `skip` of them unread."""
@@ -112,8 +117,12 @@ class Contents(ExitStack):
         def on_progress(share: float) -> None:
             self.position = round(share * size)
 
-        def choose(columns: Sequence[str]) -> list[str]:
+        def choose(columns: dict[str, str]) -> list[str]:
             self.columns = columns
             return wanted(columns)
 
+        if self.format == "arrow":
+            stored = size / stream.seek(0, io.SEEK_END)
+            stream.seek(0)
+            return formats.arrow_rows(stream, self.file.name, choose, lambda at: on_progress(at * stored / size))
         return formats.parquet_rows(stream, self.file.name, choose, skip, on_progress)

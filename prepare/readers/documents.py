@@ -3,26 +3,20 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from harness.encoding import Unusable, check_encoding
-from harness.errors import UserError, note
+from harness.errors import UserError, note, warn
 from prepare.readers.contents import Contents
+from prepare.readers.fields import NAMES, key_of, wanted_columns
 from prepare.readers.formats import Broken, Row
-from prepare.readers.records import (
-    Empty,
-    Message,
-    NoField,
-    field_names,
-    lower_keys,
-    read_record,
-    unwrap,
-    wanted_columns,
-)
-from prepare.readers.text import pieces
+from prepare.readers.legacy import legacy_chat, legacy_record
+from prepare.readers.messages import Message, has_text, lower_keys
+from prepare.readers.records import Ambiguous, Empty, NoField, field_names, read_record, unwrap
+from prepare.readers.text import pieces, separated
 from prepare.sources import File
 from prepare.sources.download import Downloader
 from prepare.sources.find import list_files
@@ -54,12 +48,18 @@ class Reader:
         on_bad_record: str = "error",
         cache_dir: Path | None = None,
         patience: float = 600.0,
+        fields: Sequence[str] = (),
+        separators: bool = False,
+        legacy: bool = False,
     ) -> None:
         check_encoding(encoding)
         self.files, self.text_field, self.encoding = list(files), text_field or None, encoding
         self.on_bad_record, self.cache_dir, self.patience = on_bad_record, cache_dir, patience
         self.left_out: Counter[str] = Counter()  # by reason, in the latest pass
         self.sizes = {file: file.size for file in files if file.size is not None}
+        self.fields, self.separators, self.legacy = tuple(fields), separators, legacy
+        self.shapes: set[tuple[Any, ...]] = set()  # the readings of records, and the unused fields, that were told of
+        self.unused: set[str] = set()
         self.told: set[str] = set()
         self.downloader = Downloader(cache_dir, patience)
 
@@ -97,7 +97,9 @@ class Reader:
             file, skip, done = self.files[index], start[1] if index == start[0] else 0, 0
             try:
                 if file.paperwork:
-                    raise Unusable(f"{file.name} only describes the records beside it.\nName it to have it read.")
+                    raise Unusable(
+                        f"{file.name} is only paperwork or a cache, beside record files.\nName it to have it read."
+                    )
                 with self.contents(file) as contents:
                     read = self.texts if contents.format == "text" else self.records
                     for document in read(contents, index, skip, before, left_out):
@@ -124,15 +126,35 @@ class Reader:
         self, contents: Contents, index: int, skip: int, before: int, left_out: Counter[str]
     ) -> Iterator[Document]:
         held = None  # until we know whether more follows
-        for item, (line, text) in enumerate(pieces(contents.window)):
+        items = pieces(contents.window)
+        for item, (line, text, ends) in enumerate(
+            separated(items) if self.separators else ((*p, False) for p in items)
+        ):
             if held and item > skip:
-                held.more = True
                 yield held
-            held = Document(text, None, False, True, contents.where(line), (index, item), before + contents.position)
+            held = Document(text, None, not ends, True, contents.where(line), (index, item), before + contents.position)
         if held is None or (held.cursor[1] == 0 and held.text.isspace()):
             left_out["empty files"] += 1
         elif held.cursor[1] >= skip:
-            yield held
+            yield replace(held, more=False)
+
+    def report(self, contents: Contents, record: dict[str, Any], used: dict[str, str]) -> None:
+        """Say once what each field became, and name every field with text in it that became nothing."""
+        if (shape := tuple(filter(all, used.items()))) not in self.shapes and len(self.shapes) < MAX_NOTES:
+            self.shapes.add(shape)
+            parts = {part: [key for key in used if used[key] == part] for part in NAMES if part in used.values()}
+            reading = ", ".join(f"{' + '.join(keys)} as the {part}" for part, keys in parts.items())
+            self.unused |= {key_of(path, list(record)) or path for path in used if used[path] and path not in record}
+            note(f"{contents.file.name}: reading {reading}")
+        unused = [
+            key for key, value in record.items() if key not in used and key not in self.unused and has_text(value)
+        ]
+        unused += [key for key, kind in contents.columns.items() if key not in record and "string" in kind]
+        unused = [key for key in (*unused, *(key for key in used if not used[key])) if key not in self.unused]
+        if unused and len(self.unused) < SEARCH:
+            self.unused.update(unused)
+            tell = note if "text" in used.values() else warn  # a text's other fields are seldom more than its source
+            tell(f"{contents.file.name}: text left unused in {', '.join(unused)} (--fields can map it)")
 
     def records(
         self, contents: Contents, index: int, skip: int, before: int, left_out: Counter[str]
@@ -140,13 +162,16 @@ class Reader:
         text_field, nested = self.text_field, contents.format == "json"
         item = skip - 1 if contents.format == "parquet" else -1
         usable, lacking, fields = skip > 0, 0, dict[str, None]()
-        for number, value in contents.rows(partial(wanted_columns, text_field=text_field), skip):
-            for record in unwrap(value, text_field) if nested else (value,):
+        for number, value in contents.rows(partial(wanted_columns, text_field=text_field, fields=self.fields), skip):
+            for record in unwrap(value, text_field, self.fields) if nested else (value,):
                 item += 1
                 if item < skip:
                     continue
+                record, used = legacy_record(record, text_field) if self.legacy else record, dict[str, str]()
                 try:
-                    content = read_record(record, text_field)
+                    content = read_record(record, text_field, self.fields, used)
+                except Ambiguous as error:
+                    raise Ambiguous(f"{contents.where(number)}: {error}") from None
                 except Empty as empty:
                     usable = True
                     left_out[empty.reason] += 1
@@ -166,7 +191,9 @@ class Reader:
                     if lacking:
                         left_out["records with no text field"] += lacking
                         lacking = 0
+                    self.report(contents, record, used)
                     text, messages = (content, None) if isinstance(content, str) else ("", content)
+                    messages = legacy_chat(messages) if messages and self.legacy else messages
                     progress = before + contents.position
                     yield Document(text, messages, False, False, contents.where(number), (index, item), progress)
         if lacking and not usable:
@@ -175,11 +202,15 @@ class Reader:
             left_out["records with no text field" if lacking else "empty files"] += lacking or 1
 
     def no_field(self, file: File, fields: list[str]) -> Unusable:
-        missing = f"field {self.text_field}" if self.text_field else "text or chat field"
+        missing = (
+            f"field for {self.text_field or ','.join(self.fields)}"
+            if self.text_field or self.fields
+            else "text or chat field"
+        )
         listed = ", ".join(fields[:40]) + (", ..." if len(fields) > 40 else "")
         return Unusable(
             f"{file.name} has no {missing}; its fields are: {listed or 'none'}.\n"
-            "Pass --text_field=NAME. A chat needs question and answer, instruction and output, or messages."
+            "Pass --text_field=NAME, or for chats --fields=prompt=NAME,answer=NAME or --fields=messages=NAME."
         )
 
 

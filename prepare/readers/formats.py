@@ -1,11 +1,12 @@
-"""Record files as numbered rows, in flat memory: JSON Lines, JSON, CSV and Parquet."""
+"""Record files as numbered rows, in flat memory: JSON Lines, JSON, CSV, Parquet and Arrow."""
 
 import csv
 import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, BinaryIO
@@ -25,7 +26,7 @@ TURNS = re.compile(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"')  # an
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 
 Row = tuple[int, Any]  # a line or row number, and the value there or a Broken
-Wanted = Callable[[Sequence[str]], list[str]]  # of these columns, the ones to read
+Wanted = Callable[[Any], list[str]]  # of these columns, the ones to read; where they have types, they come as a dict
 
 
 @dataclass
@@ -217,17 +218,58 @@ def csv_rows(window: Window, name: str, wanted: Wanted) -> Iterator[Row]:
             yield number, dict(zip(header, row + [""] * (len(header) - len(row)), strict=False))
 
 
+def without_nanoseconds(kind: Any) -> Any:
+    """An Arrow type with integers in place of times too fine for Python."""
+    import pyarrow as pa
+
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(without_nanoseconds(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.large_list(without_nanoseconds(kind.value_type))
+    return pa.int64() if getattr(kind, "unit", None) == "ns" else kind
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None or key == "content"}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def python_rows(batch: Any) -> list[dict[str, Any]]:
+    import pyarrow as pa
+
+    types = str(batch.schema.types)
+    if "[ns" in types:
+        schema = pa.schema([field.with_type(without_nanoseconds(field.type)) for field in batch.schema])
+        batch = pa.Table.from_batches([batch]).cast(schema)
+    if re.search("(arguments|parameters): struct", types):  # Arrow gives each tool the arguments of all the others
+        return [{key: without_nulls(value) for key, value in row.items()} for row in batch.to_pylist()]
+    return batch.to_pylist()
+
+
+@contextmanager
+def naming_damage(name: str, kind: str) -> Iterator[None]:
+    import pyarrow as pa
+
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(f"{name} is a truncated or damaged {kind} file ({cause}).\nFetch or write it again.") from None
+
+
 def parquet_rows(
     stream: BinaryIO, name: str, wanted: Wanted, skip: int, on_progress: Callable[[float], None]
 ) -> Iterator[Row]:
     """Rows after the first `skip`, with only the wanted columns. `on_progress` hears the share of the file done."""
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
-    try:
+    with naming_damage(name, "Parquet"):
         # With a buffer size and no pre-buffering, pages are read as needed, however large a row group is.
         table = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-        columns = wanted(table.schema_arrow.names) or None
+        columns = wanted({field.name: str(field.type) for field in table.schema_arrow}) or None
         groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
         sizes = [sum(group.column(i).total_compressed_size for i in range(group.num_columns)) for group in groups]
         first, before, total = 0, 0, max(1, sum(sizes))
@@ -238,11 +280,23 @@ def parquet_rows(
                 for batch in table.iter_batches(batch_size, [index], columns, use_threads=False):
                     on_progress((before + size * (done + len(batch)) / group.num_rows) / total)
                     passed = min(len(batch), max(0, skip - first - done))
-                    yield from enumerate(batch.slice(passed).to_pylist(), first + done + passed + 1)
+                    yield from enumerate(python_rows(batch.slice(passed)), first + done + passed + 1)
                     done += len(batch)
             first, before = first + group.num_rows, before + size
-    except (pa.ArrowException, OSError, ValueError) as error:
-        if isinstance(error, MemoryError):
-            raise
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UserError(f"{name} is a truncated or damaged Parquet file ({cause}).\nFetch or write it again.") from None
+
+
+def arrow_rows(stream: BinaryIO, name: str, wanted: Wanted, on_position: Callable[[int], None]) -> Iterator[Row]:
+    """The rows of an Arrow stream, as Hugging Face's datasets saves them, or of an Arrow or Feather file."""
+    import pyarrow as pa
+
+    with naming_damage(name, "Arrow"):
+        is_file, number = stream.read(6) == b"ARROW1", 1
+        stream.seek(0)
+        table = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+        columns = wanted({field.name: str(field.type) for field in table.schema}) or table.schema.names
+        for batch in map(table.get_batch, range(table.num_record_batches)) if is_file else table:
+            batch.validate(full=True)  # unlike Parquet's, its offsets are used as they were stored
+            on_position(stream.tell())
+            for start in range(0, len(batch), 256):
+                yield from enumerate(python_rows(batch.select(columns).slice(start, 256)), number + start)
+            number += len(batch)

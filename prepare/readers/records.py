@@ -1,31 +1,17 @@
-"""What a record holds: a text, or a chat in one of the common shapes. To read another shape, add its names here."""
+"""What a record holds: a text, or a chat in one of the common shapes."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-from harness.tokenizer import fix_surrogates
-from prepare.readers.formats import MAX_RECORD, TOO_LONG, Broken, parse_line
+from harness.errors import UserError
+from prepare.readers.fields import UNWANTED, find_parts, parse_fields, plain, snake
+from prepare.readers.formats import Broken
+from prepare.readers.messages import Message, as_list, as_text, from_cell, is_turns, lower_keys, read_turn
 
-Message = dict[str, str]  # role (system, user or assistant), content, and sometimes thinking
-
-NAMES = {  # each part's names, the likeliest first
-    "text": ("text", "content"),
-    "turns": ("messages", "conversations", "conversation"),
-    "question": ("instruction", "question", "prompt", "input"),
-    "detail": ("input", "context"),  # what an instruction works on
-    "answer": ("answer", "response", "output", "completion"),
-    "thinking": ("thinking", "reasoning", "reasoning_content"),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-}
-ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human", "prompter"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai"], "assistant"),
-}
+TRANSCRIPT = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # how a preference pair with no prompt may hold its turns
 
 
 @dataclass
@@ -35,39 +21,16 @@ class Empty(Exception):
     reason: str
 
 
+class Wrong(Empty):
+    """A chat whose answers the data marks as not to be learned."""
+
+
 class NoField(Exception):
     """A record with no field that we know."""
 
 
-def plain(key: str) -> str:
-    return key.strip().lower()
-
-
-def lower_keys(record: dict[str, Any]) -> dict[str, Any]:
-    return {plain(key): value for key, value in record.items()}
-
-
-@lru_cache(maxsize=1024)
-def find_parts(keys: tuple[str, ...], text_field: str | None) -> dict[str, str]:
-    """Which key holds which part. Empty if these keys make neither a text nor a chat."""
-    known = {plain(key): key for key in reversed(keys)}
-    if text_field is not None:
-        if text_field in keys or plain(text_field) in known:
-            return {"chosen": text_field if text_field in keys else known[plain(text_field)]}
-        first = plain(text_field.partition(".")[0])
-        return {"path": known[first]} if first in known else {}
-    parts = {part: key for part, names in NAMES.items() if (key := next(filter(None, map(known.get, names)), None))}
-    if "question" not in parts or "answer" not in parts:
-        kept = ("text", "turns", "system") if "turns" in parts else ("text",)
-        return {part: key for part, key in parts.items() if part in kept}
-    detail = plain(parts.get("detail", ""))
-    if parts.get("detail") == parts["question"] or (detail == "context" and plain(parts["question"]) != "instruction"):
-        del parts["detail"]
-    return parts
-
-
-def wanted_columns(columns: Sequence[str], text_field: str | None) -> list[str]:
-    return list(find_parts(tuple(columns), text_field).values())
+class Ambiguous(UserError):
+    """Fields that can be read in more than one way. Only the user can say which is meant."""
 
 
 def follow(value: Any, path: Sequence[str]) -> Iterator[Any]:
@@ -83,21 +46,20 @@ def follow(value: Any, path: Sequence[str]) -> Iterator[Any]:
             yield from follow(item, path)
 
 
-def unwrap(value: Any, text_field: str | None) -> Sequence[Any]:
+def unwrap(value: Any, text_field: str | None, fields: tuple[str, ...] = ()) -> Sequence[Any]:
     """The records in one JSON value: itself as a rule, or those in an array or in `{"data": [...]}`."""
     if isinstance(value, dict):
-        parts = find_parts(tuple(value), text_field)
-        if "path" in parts and text_field:
-            return [{text_field: found} for found in follow(value, text_field.split("."))] or [value]
-        if not parts:
+        if not find_parts(tuple(value), text_field, fields):
             for inner in value.values():
-                first = inner[0] if isinstance(inner, list) and inner else None
-                if isinstance(first, dict) and find_parts(tuple(first), text_field):
-                    return unwrap(inner, text_field)
+                first = inner[0] if isinstance(inner, list) and inner and not is_turns(inner) else None
+                if isinstance(first, dict) and find_parts(tuple(first), text_field, fields):
+                    return unwrap(inner, text_field, fields)
+        elif text_field and "." in text_field and plain(text_field) not in lower_keys(value):
+            return [value | {text_field: found} for found in follow(value, text_field.split("."))] or [value]
     elif isinstance(value, list):
         if is_turns(value):
             return [{"messages": value}]
-        return [record for item in value for record in unwrap(item, text_field)]
+        return [record for item in value for record in unwrap(item, text_field, fields)]
     elif value is None or isinstance(value, str):
         return [{text_field or "text": value}]
     return [value]
@@ -113,118 +75,183 @@ def field_names(value: Any, prefix: str = "", depth: int = 4) -> list[str]:
     return [prefix + key.strip()[:40] for key in value if key.strip()] + inner
 
 
-def read_record(record: Any, text_field: str | None) -> str | list[Message]:
-    """A record's text or chat. Raises Broken, Empty or NoField."""
+def read_record(
+    record: Any, text_field: str | None, fields: tuple[str, ...] = (), used: dict[str, str] | None = None
+) -> str | list[Message]:
+    """A record's text or chat. `used` hears which part each field became. Raises Broken, Empty, NoField, Ambiguous."""
     if not isinstance(record, dict):
         raise record if isinstance(record, Broken) else Broken(f"expected a JSON object, found {str(record)[:20]}")
-    parts = find_parts(tuple(record), text_field)
-    if not parts:
-        raise NoField
-    if "turns" in parts or "question" in parts:
-        try:
-            return checked_chat(read_chat({part: record[key] for part, key in parts.items()}))
-        except (Empty, Broken):
-            if "text" not in parts or not record[parts["text"]]:
-                raise
-    if "path" in parts and text_field:
-        if not (found := list(follow(record, text_field.split(".")))):
+    if not (keys := find_parts(tuple(record), text_field, fields)):  # one list of turns is a chat, whatever its name
+        talks = [key for key, value in record.items() if is_turns(value) and not UNWANTED.search(snake(key))]
+        if (
+            len(talks) != 1
+            or text_field
+            or not (keys := find_parts(tuple(record), None, (f"messages={talks[0]}", *fields)))
+        ):
             raise NoField
-        value = found[0] if len(found) == 1 else "\n\n".join(filter(None, map(as_text, found)))
-    else:
-        value = record[parts["chosen" if text_field else "text"]]
+    parts = Parts(record, keys, fields, {} if used is None else used)
+    if "messages" in keys or "answer" in keys:
+        try:
+            return checked_chat(parts.chat())
+        except (Empty, Broken) as error:  # a text often spells the chat out, wrong answers and all
+            if isinstance(error, Wrong) or (isinstance(error, Broken) and is_turns(parts.one("messages"))):
+                raise
+            parts.used.clear()
+            if not parts.one("text"):
+                raise
+    values = parts.take("text").values()
+    value = next(iter(values)) if len(values) == 1 else "\n\n".join(map(as_text, values))
     if type(value) is list and is_turns(value):
-        return checked_chat(read_turns(value))
-    text = as_text(value)
-    if not text or text.isspace():
+        parts.check_label()
+        return checked_chat(parts.turns(value))
+    if not (text := as_text(value)) or text.isspace():
         raise Empty("records with empty text")
     return text
 
 
-def as_text(value: Any) -> str:
-    if isinstance(value, str):
-        if len(value) > MAX_RECORD:
-            raise Broken(TOO_LONG)
-        return fix_surrogates(value).replace("\0", "")
-    if value is None or value != value:  # pandas writes a missing cell as NaN
-        return ""
-    if isinstance(value, bytes):
-        try:
-            return as_text(value.decode())
-        except UnicodeDecodeError:
-            raise Broken("a binary column holds something other than UTF-8 text") from None
-    if isinstance(value, list):  # lines, or the parts of a message
-        return "\n".join(as_text(item) for item in value if item is not None)
-    if isinstance(value, dict):
-        if "text" not in (fields := lower_keys(value)):
-            raise Broken(f"expected text, found an object with the fields {', '.join(field_names(value)[:20])}")
-        return as_text(fields["text"])
-    return json.dumps(value) if isinstance(value, bool) else str(value)
+@dataclass(slots=True)
+class Parts:
+    """One record's values, by the part that they play."""
 
+    record: dict[str, Any]
+    keys: dict[str, list[str]]
+    fields: tuple[str, ...]
+    used: dict[str, str]
 
-def as_list(value: Any, what: str) -> list[Any]:
-    if isinstance(value, str) and value.strip():  # a cell of a table holds it as JSON
-        value = parse_line(value.strip())
-    if isinstance(value, list):
-        return value
-    if isinstance(value, Broken | dict) or as_text(value).strip():
-        raise Broken(f"{what} is not a list")
-    return []
-
-
-def is_turns(value: Any) -> bool:
-    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
-        return False
-    keys = lower_keys(value[0]).keys()
-    return keys >= {"role", "content"} or keys >= {"from", "value"}
-
-
-def message(role: str, content: Any, thinking: Any = None) -> Message:
-    thought = as_text(thinking)
-    return {"role": role, "content": as_text(content)} | ({"thinking": thought} if thought.strip() else {})
-
-
-def read_turns(turns: list[Any]) -> list[Message]:
-    """OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
-    messages = []
-    for turn in turns:
-        if not isinstance(turn, dict):
-            raise Broken("a turn is not an object with a role and content")
-        fields = lower_keys(turn)
-        speaker = fields.get("role") or fields.get("from")
-        said = [fields[key] for key in ("content", "value", "text") if key in fields]
-        if speaker is None or not said:
-            raise Broken(f"a turn needs role and content, or from and value, and has {', '.join(fields) or 'nothing'}")
-        if (role := ROLES.get(plain(as_text(speaker)))) is None:
-            raise Broken(f"a turn has the role {speaker!r:.40}, not system, user or assistant")
-        thinking = next(filter(None, map(fields.get, NAMES["thinking"])), None) if role == "assistant" else None
-        messages.append(message(role, next((item for item in said if item is not None), None), thinking))
-    return messages
-
-
-def read_chat(parts: dict[str, Any]) -> list[Message]:
-    messages = read_turns(as_list(parts.get("turns"), "the conversation"))
-    if not messages and "question" in parts:
-        for pair in as_list(parts.get("history"), "history"):
-            if isinstance(pair, list) and len(pair) == 2:
-                messages += [message("user", pair[0]), message("assistant", pair[1])]
+    def take(self, part: str) -> dict[str, Any]:
+        """The part's fields that hold something."""
+        values = {}
+        for key in self.keys.get(part, ()):
+            if key in self.record:
+                value = self.record[key]
+            elif found := list(follow(self.record, [key])) or list(follow(self.record, key.split("."))):
+                value = found[0] if len(found) == 1 else "\n\n".join(filter(None, map(as_text, found)))
             else:
-                messages += read_turns([pair])
-        question, answer = parts["question"], parts["answer"]
-        if is_turns(question):
-            messages += read_turns(question)
-        else:
-            asked = (as_text(question), as_text(parts.get("detail")))
-            messages.append(message("user", "\n\n".join(text for text in asked if text.strip())))
-        messages += read_turns(answer) if is_turns(answer) else [message("assistant", answer, parts.get("thinking"))]
-    if messages and messages[0]["role"] != "system":
-        messages.insert(0, message("system", parts.get("system")))
-    return messages
+                raise NoField
+            self.used[key] = part
+            if value not in (None, "", []) and value == value:
+                values[key] = value
+        return values
+
+    def one(self, part: str) -> Any:
+        return next(iter(self.take(part).values()), None)
+
+    def turns(self, turns: Any) -> list[Message]:
+        return [message for turn in as_list(turns, "the conversation") for message in read_turn(turn, self.used)]
+
+    def check_label(self) -> None:
+        for key in self.keys.get("label", ()):
+            verdict = plain(str(next(follow(self.record, [key] if key in self.record else key.split(".")), "")))
+            unclear = verdict in ("0", "0.0", "-1", "no")
+            if unclear and "label" not in parse_fields(self.fields):
+                raise Ambiguous(
+                    f"{key} is {verdict}, which may or may not mark a wrong answer.\n"
+                    f"Pass --fields=label={key} to leave such chats out, or --fields=label= to train on them."
+                )
+            if unclear or verdict in ("false", "bad", "wrong", "incorrect", "rejected", "undesirable"):
+                raise Wrong("chats labelled as wrong")
+            if verdict == "true":
+                self.used[key] = "label"
+
+    def chat(self) -> list[Message]:
+        self.check_label()
+        messages = self.turns(self.one("messages"))
+        chosen = any("chosen" in plain(key) for key in self.keys.get("answer", ()))
+        if "answer" in self.keys and (chosen or not messages or messages[-1]["role"] != "assistant"):
+            messages = self.answered(messages, chosen)
+        if messages and messages[0]["role"] != "system" and (system := as_text(self.one("system"))).strip():
+            messages.insert(0, {"role": "system", "content": system})
+        messages = [turn for turn in messages if turn["role"] != "system" or turn["content"].strip()]
+        if messages and (tools := list(map(from_cell, as_list(self.one("tools"), "tools")))):
+            wrapped = [isinstance(tool, dict) and "function" in tool for tool in tools]
+            tools = [t if w else {"type": "function", "function": t} for t, w in zip(tools, wrapped, strict=True)]
+            messages[0]["tools"] = tools
+        return messages
+
+    def question(self, choices: dict[str, str]) -> list[Message]:
+        """The history, and then every field of the prompt. Answers inside a prompt are only seen."""
+        messages, texts = [], []
+        for pair in as_list(self.one("history"), "history"):
+            is_pair = isinstance(pair, list) and len(pair) == 2
+            turns = [{"role": "user", "content": pair[0]}, {"role": "ai", "content": pair[1]}] if is_pair else [pair]
+            messages += self.turns(turns)
+        for value in self.take("prompt").values():
+            if is_turns(turns := from_cell(value.get("messages") if isinstance(value, dict) else value)):
+                messages += only_seen(self.turns(turns))
+            elif set(field_names(value)) <= {"type", "text", "value"}:
+                texts.append(as_text(value))
+            else:  # such as passages with their titles
+                texts.append(json.dumps(value, ensure_ascii=False, default=str))
+        texts.append("\n".join(f"{letter}. {choice}" for letter, choice in choices.items()))
+        asked = [turn["content"] for turn in messages[-1:] if turn["role"] != "assistant"]
+        text = "\n\n".join(text for text in dict.fromkeys(texts) if text.strip() and text not in asked)
+        return messages if asked and not text else [*messages, {"role": "user", "content": text}]
+
+    def answered(self, context: list[Message], chosen: bool) -> list[Message]:
+        """The conversation so far, or else the prompt, followed by the answer."""
+        answers = self.take("answer")
+        key, answer = next(iter(answers.items()), ("", None))
+        if "answer" in parse_fields(self.fields) and len(answers) > 1:
+            answer = "\n\n".join(map(as_text, answers.values()))
+        elif any(other != answer for other in answers.values()):
+            raise Ambiguous(
+                f"{' and '.join(answers)} could each be the answer; the fields are: {', '.join(self.record)}.\n"
+                f"Choose with {' or '.join(f'--fields=answer={key}' for key in answers)}."
+            )
+        choices = {} if context else lettered(self.one("choices"))
+        context = only_seen(context) or self.question(choices)
+        if chosen and isinstance(answer, str) and len(words := TRANSCRIPT.split(answer)) > 3 and not words[0]:
+            answer = [{"role": role, "content": text} for role, text in zip(words[1::2], words[2::2], strict=True)]
+        if not is_turns(turns := from_cell(answer)) and not is_turns([turns]):
+            if plain(key) == "answers" and isinstance(answer, dict | list):  # all are right, as in SQuAD
+                answer = next(iter(answer.get("text", []) if isinstance(answer, dict) else answer), None)
+            turns = {"role": "assistant", "content": picked(answer, choices) if choices else answer}
+        reply = self.turns(turns)
+        thinking = as_text(list(self.take("thinking").values()))
+        if plain(thinking) not in ("", "on", "off", "true", "false"):  # those only say whether there is any
+            reply[-1].setdefault("thinking", thinking)
+        while context[1:] and context[-1]["role"] == "assistant" and chosen:  # it is one of the pair
+            context.pop()
+        asked = [i for i, turn in enumerate(reply) if turn["role"] == "user"]
+        if reply[0]["role"] == "assistant" or not asked:
+            return context + reply
+        # The answer is a whole conversation, which may repeat the prompt. Both of a pair share all but its end.
+        repeats = context[-1]["content"].strip() in ("", *(turn["content"].strip() for turn in reply))
+        before = [turn for turn in context if not repeats or turn["role"] == "system" != reply[0]["role"]]
+        return before + (only_seen(reply[: asked[-1]]) + reply[asked[-1] :] if chosen or repeats else reply)
+
+
+def only_seen(messages: list[Message]) -> list[Message]:
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
+
+
+def lettered(choices: Any) -> dict[str, str]:
+    """Each choice by its letter: from a list, from {"A": ...}, or from lists of labels and texts side by side."""
+    if isinstance(choices := from_cell(choices), dict) and choices.keys() == {"label", "text"}:
+        choices = dict(zip(choices["label"], choices["text"], strict=False))
+    elif not isinstance(choices, dict):
+        choices = {chr(ord("A") + i): choice for i, choice in enumerate(as_list(choices, "the field of choices"))}
+    return {str(letter): as_text(choice) for letter, choice in choices.items() if choice is not None}
+
+
+def picked(answer: Any, choices: dict[str, str]) -> Any:
+    """An answer that is a choice's letter or index, as that choice."""
+    letter = as_text(answer).strip()
+    if letter.isdecimal() and letter not in choices and (isinstance(answer, int) or letter not in choices.values()):
+        if len(letter) > 4 or int(letter) >= len(choices):
+            raise Ambiguous(
+                f"the answer {letter:.20} is not an index from 0 into its {len(choices)} choices.\n"
+                "Give answers as letters, or as the choices' own text."
+            )
+        letter = list(choices)[int(letter)]
+    return f"{letter}. {choices[letter]}" if letter in choices else answer
 
 
 def checked_chat(messages: list[Message]) -> list[Message]:
-    said = {turn["role"] for turn in messages if turn["content"].strip()}
-    if "assistant" not in said:
-        raise Empty("chats with no answer")
-    if said == {"assistant"} and any(turn["role"] == "user" for turn in messages):
+    said = [turn for turn in messages if turn["content"].strip() or "tool_calls" in turn]
+    answers = [turn for turn in said if turn["role"] == "assistant"]
+    if all("weight" in turn for turn in answers):
+        raise Wrong("chats with no answer to learn") if answers else Empty("chats with no answer")
+    if len(said) == len(answers) and any(turn["role"] == "user" for turn in messages):
         raise Empty("chats with no question")
     return [turn for turn in messages if turn["role"] != "system" or turn["content"].strip()]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 
 PIECE = 2**16  # characters
 MARGIN = 1000  # how far past a piece we look, so that no line that ends a book is cut in two
@@ -15,6 +16,8 @@ END = re.compile(
     r"|End of (?:the |this )?Project Gutenberg(?:['’]s| e-?book| e-?text))",
     re.IGNORECASE,
 )
+END_OF_TEXT = "<|endoftext|>"
+SEPARATOR = re.compile(rf"\n?{re.escape(END_OF_TEXT)}\n?+(?=.)", re.DOTALL)  # whole only once something follows
 
 
 class Window:
@@ -60,3 +63,17 @@ def pieces(window: Window) -> Iterator[tuple[int, str]]:
                     yield line, book + "\n"
                 continue
         yield line, window.take(PIECE if len(text) == PIECE + MARGIN else len(text))
+
+
+def separated(pieces: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str, bool]]:
+    """The same pieces, cut at each END_OF_TEXT, and whether each ends its document. Blank documents are left out."""
+    held, begun, tail = "", False, len(END_OF_TEXT) + 3
+    for line, text in chain(pieces, [(0, f"{END_OF_TEXT}.")]):
+        *ends, held = SEPARATOR.split(held + text)
+        for end in ends:
+            if begun or end.strip():
+                yield line, end, True
+            begun = False
+        if held[:-tail].strip() or len(held) > PIECE:
+            yield line, held[:-tail], False
+            held, begun = held[-tail:], True

@@ -1,5 +1,6 @@
-"""The files of a source, wherever they lie: find.py lists them, and download.py opens the remote ones."""
+"""The files of a source, wherever they lie: find.py lists them, choose.py sorts them, download.py opens them."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,19 @@ from urllib.parse import unquote, urlsplit
 from harness import compat
 
 COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
-RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".jsonlines", ".csv", ".tsv", ".tab", ".parquet", ".pq"}
+RECORD_SUFFIXES = {
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".jsonlines",
+    ".csv",
+    ".tsv",
+    ".tab",
+    ".parquet",
+    ".pq",
+    ".arrow",
+    ".feather",
+}
 
 
 @dataclass(frozen=True)
@@ -19,6 +32,12 @@ class File:
     url: str | None = None  # where a remote file is fetched
     named: bool = True  # the user named this very file, so it is never left out
     paperwork: bool = False  # a README, licence or index that came with record files
+    split: str = "train"  # or val or test, where the names in its folder say so
+
+    @property
+    def key(self) -> str:
+        """The same however the file was reached."""
+        return self.url or os.path.realpath(self.name)
 
     @property
     def basename(self) -> str:

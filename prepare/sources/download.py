@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from filelock import FileLock
 
-from harness.errors import RunError, UserError, note
+from harness.errors import RunError, UserError, note, warn
 from harness.files import write_file
 from prepare.sources import File
 
@@ -46,6 +46,13 @@ class Downloader:
     def __init__(self, cache_dir: Path | None, patience: float) -> None:
         self.cache_dir, self.patience, self.room = cache_dir, patience, CACHE_ROOM
         self.reached = False  # has a server been there at all?
+        self.versions: dict[str, list[Any]] = {}  # each file's size and ETag, when it was last opened
+
+    def compare(self, name: str, size: int | None, version: str | None) -> None:
+        pairs = zip(self.versions.get(name, ()), (size, version), strict=False)
+        if any(old != new and None not in (old, new) for old, new in pairs):
+            warn(f"{name} has changed on the server since this stream began, so its rows may repeat or be missed")
+        self.versions[name] = [size, version]
 
     def open(self, file: File) -> tuple[BinaryIO, int | None]:
         """A stream, and its size if the server tells it."""
@@ -143,6 +150,7 @@ class RemoteFile(io.RawIOBase):
         if self.file.name.startswith("hf://"):
             self.body = self.body or hub().open(self.file.name, block_size=SMALL // 2)
             self.size, self.downloader.reached = self.body.size, True
+            self.downloader.compare(self.file.name, self.size, self.body.details.get("blob_id"))
             self.body.seek(self.position)
             return self.body.read(count)
         body, self.body = self.body, None  # after a failure, the next try connects again
@@ -175,6 +183,7 @@ class RemoteFile(io.RawIOBase):
         if self.size not in (None, size) or (version and self.version not in (None, version)) or at > self.position:
             raise RunError(f"{self.file.name} changed on the server while it was read.\nRun the same command again.")
         self.size, self.version, self.ranges = size, version or self.version, self.stop > 0
+        self.downloader.compare(self.file.name, size, self.version)
         while at < self.position:  # the server ignored Range, and started over
             if not (skipped := len(response.raw.read1(min(self.position - at, 2**20)))):
                 raise ConnectionError(f"the connection closed at byte {at}")

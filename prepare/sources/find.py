@@ -6,7 +6,7 @@ import os
 import re
 import sysconfig
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
@@ -22,26 +22,27 @@ EXPECTED = """A source holds text files, or records such as these, one a line in
   {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}"""
 PAPERWORK = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog)([._-].*)?|sources\.md|\w*(sums|checksums?)(\.txt)?"
-    r"|.*\.(md5|sha\d+)|(dataset_infos?|dataset_dict|state|meta|metadata|manifest)\.(json|ya?ml)"
+    r"|.*\.(md5|sha\d+)|(dataset_infos?|dataset_dict|state|meta|metadata|manifest)\.(json|ya?ml)|cache-\w+\.arrow"
 )
 NOT_STDLIB = re.compile(  # other people's code, test suites, and generated tables
     r"(site|dist)-packages|tests?|idlelib|encodings|pydoc_data|config-.*"
     r"|(_sysconfigdata.*|sitecustomize|entities|stringprep|this)\.py"
 )
+SPLIT = "(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev|eval)|(?P<test>test|testing))"
+SPLIT_WORD, SPLIT_NAME = re.compile(rf"(?<![a-z]){SPLIT}(?:set)?(?![a-z])"), re.compile(rf"{SPLIT}(?:[./]|[-_]?\d)")
 WILDCARD = re.compile(r"[*?[]")
 LISTING = 330.0  # seconds that listing a hub path may take; the hub counts requests in five-minute windows
 
 
-def list_files(source: str | list[str]) -> list[File]:
+def list_files(source: str | list[str], skip: Callable[[File], bool] = lambda file: False) -> list[File]:
     """The files of one source or several. One that comes up twice is listed once."""
     files: dict[str, File] = {}
     for name in [source] if isinstance(source, str) else source:
-        for file in mark_paperwork(expand(name)):
-            key = file.url or os.path.realpath(file.name)
-            if key not in files or file.named:
-                files[key] = file
+        for file in mark_splits(mark_paperwork([file for file in expand(name) if not skip(file)])):
+            if file.named or file.key not in files:
+                files[file.key] = file
     if not files:
-        raise UserError("the list of sources is empty.\nPass --source=FILE.")
+        raise UserError("the source has no files but nanomill's own.\nPass --source=FILE.")
     return list(files.values())
 
 
@@ -60,9 +61,32 @@ def expand(source: str) -> list[File]:
 def mark_paperwork(files: list[File]) -> list[File]:
     """A README among books or source code is text like the rest. Beside record files it only describes them."""
     papers = {file for file in files if not file.named and PAPERWORK.fullmatch(file.basename)}
+    for state in [file for file in papers if file.basename == "state.json" and not file.url]:
+        # Hugging Face's save_to_disk lists its rows' files there. Others beside them are stale.
+        folder, listed = Path(state.name).parent, Path(state.name).read_text("utf-8", "replace")
+        beside = [file for file in files if file.suffix == ".arrow" and Path(file.name).parent == folder]
+        papers |= {file for file in beside if "_data_files" in listed and f'"{Path(file.name).name}"' not in listed}
     if any(file.suffix in RECORD_SUFFIXES for file in files if file not in papers):
         return [replace(file, paperwork=file in papers) for file in files]
     return files
+
+
+def mark_splits(files: list[File]) -> list[File]:
+    """Know train.jsonl, test-00001.parquet or validation/0.arrow. Only beside a train split is wiki_test.txt one."""
+    data = [
+        file for file in files if not file.paperwork and file.suffix in (*RECORD_SUFFIXES, ".txt", ".raw", ".tokens")
+    ]
+    if 2 * len(data) <= sum(not file.paperwork for file in files):  # source code has its tests too
+        return files
+    shared = len(os.path.commonprefix([Path(file.name).parent.parts for file in data]))
+    paths = {file: "/".join(Path(file.name).parts[shared:]).lower() for file in data}
+    words = {file: match for file, path in paths.items() if (match := SPLIT_WORD.search(path))}
+    if not any(match["train"] for match in words.values()):
+        words = {file: match for file, path in paths.items() if (match := SPLIT_NAME.match(path))}
+    splits = {file: str(match.lastgroup) for file, match in words.items()}
+    if all(splits.get(file, "train") != "train" for file in data):  # there is nothing else to train on
+        return files
+    return [replace(file, split=splits[file]) if file in splits else file for file in files]
 
 
 def is_hidden(name: str) -> bool:

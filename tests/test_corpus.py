@@ -1,0 +1,258 @@
+"""What is learned and what is held out; whose files are touched; and which bins a resumed run finds."""
+
+import json
+import random
+import re
+import shutil
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from corpora import chats, documents_of, prose, save, settings, texts, tokens_of
+from test_prepare import datasets, nanogpt_bins, shown
+from test_stream import ROWS, all_shards, batches, streamed
+
+from data import IGNORE
+from harness.errors import UserError
+from prepare import open_corpus
+from prepare.bins import checksums
+from prepare.dataset import find_dataset
+from prepare.readers.text import PIECE
+
+
+def learned(corpus):
+    """The text of every target of the training split."""
+    rows = corpus.fixed_rows("train")
+    targets = rows.batch(range(rows.count))[1]
+    return corpus.tokenizer.decode(targets[targets != IGNORE].tolist())
+
+
+def marked_record(rng, i):
+    """A chat in some shape. Every # is marked as not to be learned, and an answer of the form +i+ is to be."""
+
+    def turn(role, content, **more):
+        return {"role": role, "content": content, **more}
+
+    bad, ask, good = "#" * rng.randint(1, 30), turn("user", f"{i}?"), turn("assistant", f"+{i}+")
+    call = {"tool_calls": [{"function": {"name": bad, "arguments": {bad: bad}}}]}
+    wrong = turn("assistant", bad, **rng.choice([{}, {"thinking": bad}, call]))
+    flagged = wrong | rng.choice([{"weight": 0}, {"loss_weight": 0.0}, {"train": False}, {"masked": True}])
+    return rng.choice(
+        [
+            {"messages": [ask, flagged] * rng.randint(1, 2) + [ask, good]},
+            {"messages": [ask, good, ask, flagged], "text": bad},
+            {"messages": [ask, flagged], "text": bad},
+            {"messages": [ask, wrong], "label": rng.choice([False, "false"]), "text": bad},
+            {"prompt": [ask, wrong, ask], "completion": [good]},
+            {"rejected": [ask, wrong], "chosen": [ask, good], "prompt": ask["content"]},
+            {"conversations": [ask, wrong, ask], "chosen": good, "rejected": wrong},
+            {"prompt": ask["content"], "chosen": good["content"], "rejected": bad},
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+def test_text_marked_as_not_to_be_learned_never_carries_loss(tmp_path, seed, train_on):
+    rng = random.Random(seed)
+    records = [marked_record(rng, i) for i in range(60)]
+    save(tmp_path / "set" / "train.jsonl", records)
+    save(tmp_path / "set" / "test.jsonl", ["###"])
+    cfg = settings(tmp_path, str(tmp_path / "set"), train_on=train_on, val_fraction=0, block_size=700)
+    text = learned(open_corpus(cfg))
+    assert "#" not in text and ("?" in text) == (train_on == "all")
+    assert set(re.findall(r"\+\d+\+", text)) == set(re.findall(r"\+\d+\+", json.dumps(records)))
+    assert "#" not in learned(open_corpus(replace(cfg, block_size=rng.randint(40, 120))))
+    save(tmp_path / "set" / "a_train.jsonl", texts(2100, 5))  # chats that come so late are stored as running text
+    assert "#" not in learned(open_corpus(cfg))
+
+
+def test_a_call_is_learned_and_its_tool_and_result_are_seen(tmp_path, capsys):
+    call = {"from": "function_call", "value": '{"name": "weigh", "arguments": {"sack": "rye"}}'}
+    turns = [{"from": "human", "value": "Q"}, call, {"from": "observation", "value": "41 kg"}]
+    source = save(
+        tmp_path / "a.jsonl", [{"conversations": turns, "tools": [{"name": "weigh", "description": "Scales"}]}]
+    )
+    [row] = shown(capsys, settings(tmp_path, source, block_size=999, val_fraction=0))
+    assert [word in row["trained"] for word in ("weigh", "rye", "Scales", "41 kg")] == [True, True, False, False]
+    assert "Scales" in row["text"] and "41 kg" in row["text"]
+
+
+@pytest.mark.parametrize(
+    "changes, train, val",
+    [
+        ({}, ["train"], ["valid"]),
+        ({"val_fraction": 0}, ["train", "valid"], []),
+        ({"val_source": ["other.txt"]}, ["train"], ["other"]),
+        ({"val_source": ["set/test.jsonl"], "val_fraction": 0, "max_tokens": 900}, ["train"], ["test"]),
+        ({"source": "set/t[re]*", "val_source": ["set"]}, ["train"], ["valid"]),
+        ({"source": ["set/train.jsonl", "other.txt"], "val_source": ["other.txt"]}, ["train"], ["other"]),
+        ({"source": "other.txt", "val_fraction": 0, "tokenizer": "char"}, ["other"], []),
+    ],
+)
+def test_the_user_chooses_the_split(tmp_path, monkeypatch, changes, train, val):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "other.txt", "other")
+    for name in ("train", "valid", "test"):
+        save(tmp_path / "set" / f"{name}.jsonl", [name])
+    corpus = open_corpus(replace(settings(tmp_path, "set"), **changes))
+    assert (documents_of(corpus, "train"), documents_of(corpus, "val")) == (train, val)
+    assert corpus.fixed_rows("val").count == len(val)
+
+
+def test_a_mixture_validates_on_val_source_once_and_follows_its_changes(tmp_path):
+    source = {save(tmp_path / "a.txt", "a" * 99): 1.0, save(tmp_path / "b.txt", "b" * 99): 1.0}
+    cfg = settings(tmp_path, source, val_source=[str(tmp_path / "v.txt")])
+    for text in ("held", "else"):
+        save(tmp_path / "v.txt", text)
+        corpus = open_corpus(cfg)
+        assert documents_of(corpus, "val") + documents_of(corpus, "val", 1) == [text]
+        assert documents_of(corpus, "train", 1) == ["b" * 99]
+
+
+@pytest.mark.parametrize("first", [5, *range(PIECE - 18, PIECE + 3, 2)])
+def test_separators_end_documents_only_when_asked(tmp_path, capsys, first):
+    parts = ["x" * first, "two\n\nlines", "y" * 2000]
+    text = "<|endoftext|>" + "".join(f"{part}\n<|endoftext|>\n" for part in parts) + "\n"
+    cfg = settings(tmp_path, save(tmp_path / "a.txt", text), val_fraction=0)
+    assert documents_of(open_corpus(cfg), "train") == [text]
+    assert re.search(r"warning: .*<\|endoftext\|>.*--special_tokens", capsys.readouterr().err)
+    assert tokens_of(corpus := open_corpus(replace(cfg, special_tokens=True)), "train").count(2) == 3
+    assert documents_of(corpus, "train") == parts
+
+
+def test_special_tokens_in_a_record_become_their_ids_once(tmp_path):
+    source = save(tmp_path / "a.jsonl", ["<bos>a<pad>b<|endoftext|>"])
+    corpus = open_corpus(settings(tmp_path, source, val_fraction=0, special_tokens=True))
+    a, b = corpus.tokenizer.encode("ab")
+    assert tokens_of(corpus, "train") == [2, a, 0, b, 3]
+
+
+@pytest.mark.parametrize("out_dir", [".", "out/run"])
+def test_nanomills_own_files_are_never_corpus(tmp_path, monkeypatch, out_dir):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "README.md", "about")
+    save(tmp_path / "notes" / "metrics.jsonl.txt", "mine")
+    cfg = settings(tmp_path, ".", out_dir=out_dir, val_fraction=0)
+    first = open_corpus(cfg)
+    for folder in (tmp_path / out_dir, tmp_path / "older"):
+        save(folder / "metrics.jsonl", [{"event": "start"}, {"event": "sample", "text": "generated"}])
+        save(folder / "checkpoints" / "step_1" / "state.json", "{}")
+    for name in ("exported/config.json", "exported/model.safetensors", "exported/README.md", "data/downloads/a.txt"):
+        save(tmp_path / name, "{}")
+    assert documents_of(open_corpus(cfg), "train") == ["about", "mine"] and len(list(tmp_path.rglob("train.bin"))) == 1
+    assert open_corpus(cfg, first.tokenizer, fingerprint=first.fingerprint).fingerprint == first.fingerprint
+
+
+def test_overwriting_a_dataset_removes_only_what_was_written(tmp_path):
+    a, b = save(tmp_path / "a.jsonl", ROWS), save(tmp_path / "b.txt", prose(500))
+    folder = find_dataset(streamed(tmp_path, {a: 1.0, b: 1.0}, dataset="mine"))
+    mine = ["part_0/shards/notes.bin", "part_7/train.bin", "train.mask"]
+    for name in mine:
+        save(folder / name, "mine")
+    find_dataset(settings(tmp_path, b, dataset="mine"), overwrite=True)
+    assert [(folder / name).read_text() for name in mine] == ["mine"] * 3
+    assert not (folder / "part_1").exists() and len(list(folder.rglob("*.bin"))) == 4
+    with pytest.raises(UserError, match="train.mask that nanomill did not write"):
+        find_dataset(
+            settings(tmp_path, save(tmp_path / "c.jsonl", chats(9)), dataset="mine", block_size=300), overwrite=True
+        )
+    nanogpt_bins(tmp_path / "data" / "theirs", prose(1000))
+    with pytest.raises(UserError, match="did not write"):
+        find_dataset(settings(tmp_path, b, dataset="theirs"), overwrite=True)
+
+
+def flip_a_bit(path, at):
+    content = bytearray(path.read_bytes())
+    content[at] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("name", ["train.bin", "train.mask", "val.bin"])
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("checksummed", [False, True])
+def test_a_flipped_bit_is_noticed_before_its_tokens_are_used(tmp_path, monkeypatch, name, large, checksummed):
+    monkeypatch.setattr(checksums, "SMALL", 0 if large else checksums.SMALL)
+    cfg = settings(tmp_path, save(tmp_path / "a.jsonl", chats(60)), block_size=300)
+    path = find_dataset(cfg) / name
+    flip_a_bit(path, -7)
+    if not checksummed:
+        Path(f"{path}.crc").unlink()
+    corpus = open_corpus(cfg) if large and checksummed else None  # then opening reads nothing
+    with pytest.raises(UserError, match=f"{name} is missing or damaged"):
+        rows = (corpus or open_corpus(cfg)).fixed_rows(path.stem)
+        rows.batch(range(rows.count if corpus else 0))
+
+
+def test_a_damaged_shard_is_named(tmp_path):
+    with closing(open_corpus(streamed(tmp_path, save(tmp_path / "rows.jsonl", ROWS)))) as corpus:
+        shard = corpus.parts[0].feed.shard(1)
+        flip_a_bit(shard.path, 9000)
+        with pytest.raises(UserError, match="000001.bin is missing or damaged"):
+            shard.read(4400, 200)
+
+
+def resume(cfg, first):
+    return open_corpus(cfg, first.tokenizer, fingerprint=first.fingerprint)
+
+
+@pytest.mark.parametrize("rows", [texts(20), chats(20)], ids=["texts", "chats"])
+def test_a_run_finds_its_bins_without_its_source_but_not_after_a_change(tmp_path, capsys, rows):
+    cfg = settings(tmp_path, save(tmp_path / "a.jsonl", rows), block_size=300)
+    first = open_corpus(cfg)
+    assert resume(replace(cfg, val_fraction=0.4), first).fingerprint != first.fingerprint
+    save(tmp_path / "a.jsonl", rows[1:])
+    assert resume(cfg, first).fingerprint != first.fingerprint
+    Path(cfg.source).unlink()
+    assert tokens_of(resume(cfg, first), "train") == tokens_of(first, "train")
+    assert "the source is gone" in capsys.readouterr().err
+    with pytest.raises(UserError, match="no file or folder"):
+        resume(replace(cfg, source=str(tmp_path / "other.jsonl")), first)
+
+
+MISREAD = {
+    "context": {"a.jsonl": [{"context": "CONTEXT", "question": f"{i}?", "answer": "A"} for i in range(9)]},
+    "two answers": {"a.jsonl": [{"question": f"{i}?", "answer": "A", "output": "B"} for i in range(9)]},
+    "labels": {"a.jsonl": [{"prompt": f"{i}?", "completion": "A", "label": i > 3} for i in range(9)]},
+    "splits": {"train.jsonl": texts(9), "test.jsonl": texts(9, seed=1)},
+}
+RELEASED = {
+    "context": "a0c48338769aa32e",
+    "two answers": "a0c48338769aa32e",
+    "labels": "a0c48338769aa32e",
+    "splits": "1d0f3f539128d36f",
+}  # of the bins that release 0.1.0 made of those
+
+
+@pytest.mark.parametrize("kind", MISREAD)
+@pytest.mark.parametrize("dataset", [None, "named"])
+def test_a_released_run_keeps_its_tokens_and_a_new_run_gets_better_ones(tmp_path, capsys, kind, dataset):
+    for name, rows in MISREAD[kind].items():
+        save(tmp_path / "set" / name, rows)
+    cfg = settings(tmp_path, str(tmp_path / "set"), block_size=99, dataset=dataset)
+    first = open_corpus(replace(cfg, legacy_reading=True))
+    assert first.fingerprint == RELEASED[kind] == resume(cfg, first).fingerprint and len(datasets(cfg)) == 1
+    assert "as release 0.1.0 read it" in capsys.readouterr().err
+    assert open_corpus(replace(cfg, fields=["answer=output"] * (kind == "two answers"))).fingerprint != RELEASED[kind]
+    shutil.rmtree(cfg.data_dir)
+    assert resume(cfg, first).fingerprint == RELEASED[kind]
+
+
+def test_released_bins_of_plain_text_are_reused(tmp_path):
+    cfg = settings(tmp_path, save(tmp_path / "a.jsonl", texts(20)))
+    folder = find_dataset(replace(cfg, legacy_reading=True))
+    assert find_dataset(cfg) == folder and "reader" not in json.loads((folder / "meta.json").read_text())
+
+
+def test_a_released_stream_goes_on_as_it_began_or_is_refused(tmp_path):
+    rows = [row | {"context": "CONTEXT"} for row in chats(1400)]
+    cfg = streamed(tmp_path, save(tmp_path / "chats.jsonl", rows))
+    with closing(open_corpus(replace(cfg, legacy_reading=True))) as first:
+        expected = batches(first, range(20, 22))
+    with closing(resume(cfg, first)) as resumed:
+        assert batches(resumed, range(20, 22)) == expected
+        assert "CONTEXT" not in resumed.tokenizer.decode(all_shards(resumed))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="rendered otherwise"):
+        patch.setattr("prepare.readers.documents.legacy_chat", lambda messages: messages[1:])
+        resume(cfg, first)
