@@ -168,6 +168,7 @@ def test_a_sentencepiece_model_is_carried_over_or_missed_aloud(tmp_path, capsys)
     assert "tokenizer.model" not in capsys.readouterr().err
     oracle = transformers.AutoTokenizer.from_pretrained(out)
     assert oracle("the hat").input_ids == saved.tokenizer().encode_prompt("the hat")
+    assert (export(source, out, "--overwrite") / "tokenizer.model").exists()
 
 
 def test_dtype_picks_the_precision_and_never_overflows(tmp_path):

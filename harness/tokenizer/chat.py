@@ -91,7 +91,7 @@ class ChatFormat:
         self.variables, self.legacy = tokenizer.template_tokens(), legacy
         self.control = re.compile(f"(?={any_of(tokenizer.controls)})(.)", re.DOTALL)
         spelling = tokenizer.backend.id_to_token if legacy else tokenizer.spelling
-        self.stop = re.compile(any_of([spelling(id) for id in tokenizer.stop_ids]))
+        self.stop = re.compile(any_of([spelling(id) or "" for id in tokenizer.stop_ids]))
         self.prompt = self.apply([QUESTION], prompt=True)
         self.header = self.prompt.removeprefix(self.apply([QUESTION]))  # what opens an answer
         self.opens_thinking = self.header.rstrip().endswith("<think>") and not legacy
