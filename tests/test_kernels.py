@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import model
 from harness import kernels
 from model import ModelConfig, rotation
 
@@ -47,10 +48,52 @@ def test_rotating_equals_a_product_of_complex_numbers():
 @pytest.mark.parametrize("outputs", [512, 521])
 @pytest.mark.parametrize("shape", [(256,), (1, 1, 256), (2, 3, 256)])
 @torch.no_grad()
-def test_a_product_in_slabs_equals_the_whole(outputs, shape):
+def test_a_product_in_slabs_equals_the_whole(outputs, shape, monkeypatch):
+    monkeypatch.setattr(kernels, "FEW_ROWS", range(1, 9))  # on Intel's processors, a single row would go to F.linear
     x, weight, bias = leaves(shape, (outputs, 256), (outputs,))
-    for added in (None, bias):
-        torch.testing.assert_close(kernels.linear(x, weight, added), F.linear(x, weight, added), atol=1e-4, rtol=1e-4)
+    for added, expected in [(None, x.double() @ weight.double().T), (bias, x.double() @ weight.double().T + bias)]:
+        with torch.profiler.profile() as profile:
+            torch.testing.assert_close(kernels.linear(x, weight, added), expected.float(), atol=1e-4, rtol=1e-4)
+        assert "aten::bmm" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "swiglu", "rotate"])
+def test_each_plain_form_in_model_py_agrees_with_its_kernel(name):
+    assert kernels.agree(getattr(model, name).__wrapped__, getattr(kernels, name))
+    assert kernels.agree(model.loss_terms, kernels.cross_entropy_terms)
+
+
+@pytest.mark.parametrize(
+    "edited",
+    [
+        lambda x: F.silu(x[:, :8].clamp(max=7)) * x[:, 8:],
+        lambda x: F.silu(x[:, :8]).detach() * x[:, 8:],
+        lambda x: F.silu(x[:, :8]) * x[:, 8:] * (1 + 1e-7),
+        lambda x, slope=1: F.silu(slope * x[:, :8]) * x[:, 8:],
+    ],
+)
+def test_an_edited_plain_form_runs_as_written(edited, capsys):
+    ours = value_and_gradients(kernels.faster(kernels.swiglu)(edited), *leaves((3, 16)))
+    torch.testing.assert_close(ours, value_and_gradients(edited, *leaves((3, 16))), atol=0, rtol=0)
+    assert "runs as written" in capsys.readouterr().err
+
+
+def test_the_fused_loss_takes_any_terms_of_the_logits():
+    def terms(logits, targets, softcap):
+        smoothed = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=0.1)
+        return {"loss": smoothed, "z_loss": 0.1 * logits.logsumexp(dim=1).square().sum()}
+
+    targets, inputs = torch.arange(23), leaves((23, 8), (31, 8))
+    ours = value_and_gradients(lambda x, head: kernels.FusedLoss(terms, rows=7)(x, head, targets, 0.0)[0], *inputs)
+    plain = value_and_gradients(lambda x, head: sum(terms(x @ head.T, targets, 0.0).values()), *inputs)
+    torch.testing.assert_close(ours, plain)
+
+
+def test_the_heads_gradient_does_not_overflow_in_fp16():
+    x, head = torch.full((256, 4), 400.0), torch.zeros(8, 4, requires_grad=True)
+    with torch.autocast("cpu", torch.float16):
+        loss, _ = kernels.FusedLoss(model.loss_terms)(x, head, torch.zeros(256, dtype=torch.long), 0.0)
+    assert torch.autograd.grad(loss, head)[0][0].tolist() == pytest.approx([-256 * 400 * 7 / 8] * 4)
 
 
 @pytest.mark.parametrize("softcap", [0.0, 2.0])

@@ -1,5 +1,6 @@
 """Every preset in model.py gets these tests, with no line added here."""
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,7 @@ from helpers import random_model
 from harness.distributed import World
 from harness.kernels import FusedLoss
 from harness.settings import Config
-from model import PRESETS, Cache, loss_terms, windowed_attention
+from model import PRESETS, Cache, ModelConfig, Transformer, loss_terms, windowed_attention
 from train import compile_and_replicate
 
 VARIANTS = [pytest.param(arch, {}, id=arch) for arch in PRESETS] + [
@@ -98,6 +99,15 @@ def test_fused_loss_and_its_gradients_equal_plain_cross_entropy(softcap, rows, i
     fused, _ = FusedLoss(loss_terms, rows)(x, weight, targets, softcap)
     torch.testing.assert_close(fused, plain)
     torch.testing.assert_close(*(torch.autograd.grad(0.3 * loss, (x, weight)) for loss in (fused, plain)))
+
+
+def test_a_blank_model_takes_no_memory_and_keeps_what_its_modules_set():
+    before = psutil.Process().memory_info().rss
+    model = Transformer(ModelConfig(32_000, 64, n_layer=4, n_head=32, n_embd=4096), init=False)
+    assert psutil.Process().memory_info().rss - before < 0.05 * 4 * model.count_parameters()
+    model.blocks[0].mixer.out.weight.data.zero_()
+    matrices = {name for name, p in model.named_parameters() if p.ndim == 2}
+    assert matrices - set(model.blanks()) == {"blocks.0.mixer.out.weight"}
 
 
 def test_fused_loss_never_holds_all_the_logits():

@@ -111,3 +111,14 @@ def test_constant_schedules():
 
 def test_a_warm_up_longer_than_the_run_shrinks():
     assert max(optim.schedule(settings(warmup_iters=2000), step, 20) for step in range(5)) == 1
+
+
+@pytest.mark.parametrize(("limit", "scale"), [(1.0, 1.0), (1.0, 3.0), (1e4, 0.5), (0.0, 2.0)])
+def test_clipping_equals_torchs_on_the_scaled_gradients(limit, scale):
+    ours, theirs = random_model(), random_model()
+    give_gradients(0, ours, theirs)
+    for p in theirs.parameters():
+        p.grad *= scale
+    norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), limit or math.inf)
+    torch.testing.assert_close(optim.clip_gradients(optim.build_optimizer(ours, settings()), limit, scale), norm)
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, theirs)))

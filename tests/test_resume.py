@@ -339,3 +339,31 @@ def test_a_run_folder_of_format_1_resumes(workspace):
     train(parse_run_args(["--out_dir=run", "--init_from=resume", "--device=cpu"]))
     assert [row["step"] for row in events("run", "resume")] == [4]
     assert losses("run") == pytest.approx(json.loads(Path("losses.json").read_text()), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "NAdam", "RMSprop", "Adagrad", "Rprop", "ASGD"])
+def test_a_stock_optimizer_is_scheduled_and_resumes_exactly(tiny, monkeypatch, name):
+    def build(model, cfg):
+        made.append(getattr(torch.optim, name)(model.parameters(), lr=0.01))
+        return made[-1]
+
+    made = []
+    monkeypatch.setattr("train.build_optimizer", build)
+    train(tiny(out_dir="whole", max_iters=10))
+    stop_at(4, tiny(max_iters=10), monkeypatch)
+    train(tiny(max_iters=10))
+    assert_same_run("run", "whole")
+    assert made[-1].param_groups[0]["lr"] == pytest.approx(0.01 / 6)  # the last of six steps of decay
+
+
+@pytest.mark.parametrize("name", ["chat", "sharded"])
+@pytest.mark.parametrize("with_source", [True, False])
+def test_released_runs_go_on_from_their_own_bins(workspace, name, with_source):
+    """Each was stopped at step 4 of 8, the sharded one on two processes. NAME.json has the whole run's losses."""
+    shutil.copytree(ROOT / "tests/fixtures/format_1_more", workspace, dirs_exist_ok=True)
+    if not with_source:
+        Path("chats.jsonl").unlink()
+        Path("corpus.txt").unlink()
+    train(out_dir=name, init_from="resume", device="cpu")
+    assert [row["step"] for row in events(name, "resume")] == [4]
+    assert losses(name) == pytest.approx(json.loads(Path(f"{name}.json").read_text()), abs=1e-4)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import random_model
+from helpers import TINY, random_model
 
 import sample
 from harness.errors import UserError
@@ -101,3 +101,34 @@ def test_a_chat_model_answers_each_turn_and_stops(tiny, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.StringIO("hi!\n\nand\n"))
     assert run_sample(monkeypatch, capsys, "--out_dir=run", "--chat", "--temperature=0") == "ไง\nbye\n"
     assert run_sample(monkeypatch, capsys, "--out_dir=run", "--chat", "--temperature=0", "--start=hi!!") == "ไง\n"
+
+
+def test_train_and_load_from_python_do_what_the_commands_do(workspace, monkeypatch, capsys):
+    settings = TINY | {"out_dir": None, "max_iters": 40, "block_size": 64, "tokenizer": "byte"}
+    result = train("config/shakespeare_char.py", **settings)
+    model, folder = sample.load(result["out_dir"], device="cpu"), result["out_dir"]
+    printed = run_sample(monkeypatch, capsys, folder, "--start=the ", "--max_new_tokens=30")
+    assert printed == f"the {model.generate('the ', max_new_tokens=30)}\n"
+    assert model.generate("the ", max_new_tokens=30) != model.generate("the ", max_new_tokens=30, seed=1337)
+    printed = run_sample(monkeypatch, capsys, folder, "--start=hi", "--system=stone", "--max_new_tokens=30")
+    turns = [{"role": "system", "content": "stone"}, {"role": "user", "content": "hi"}]
+    assert printed == model.chat("hi", system="stone", max_new_tokens=30, seed=1337) + "\n"
+    assert printed == model.chat(turns, max_new_tokens=30, seed=1337) + "\n"
+    ids = torch.tensor([model.tokenizer.encode("the miller")])
+    loss = torch.nn.functional.cross_entropy(model.model(ids)[0, :-1], ids[0, 1:])
+    assert model.score("the miller")["loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: train(n_layers=2), "Did you mean n_layer"),
+        (lambda: train("config/nope.py"), "no config file"),
+        (lambda: train(norm="batch"), "one of rms, layer"),
+        (lambda: sample.load("./nowhere"), "no folder"),
+        (lambda: sample.conversation([("user", "hi")], None), "not messages"),
+    ],
+)
+def test_a_mistake_in_python_raises(workspace, call, message):
+    with pytest.raises(UserError, match=message):
+        call()

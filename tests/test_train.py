@@ -16,6 +16,7 @@ import data
 from harness import errors
 from harness.checkpoints.models import find_model
 from harness.errors import UserError
+from harness.report.plots import plot_runs
 from model import PRESETS
 from sample import load_model
 from tools import plot
@@ -200,3 +201,23 @@ def test_plot_overlays_runs_on_each_axis(tiny, monkeypatch):
         pictures.add(picture := Path("both.svg").read_text())
         assert "a: validation" in picture and "b: training" in picture and axis in picture
     assert len(pictures) == 3
+
+
+def test_the_loop_steps_on_clipped_gradients(tiny, monkeypatch):
+    monkeypatch.setattr("train.build_optimizer", lambda model, cfg: torch.optim.SGD(model.parameters(), lr=1.0))
+    for steps in (0, 1):
+        train(tiny(out_dir=f"after{steps}", max_iters=steps, grad_clip=0.01))
+    before, after = tensors("after0/final"), tensors("after1/final")
+    moved = torch.cat([(after[name] - before[name]).flatten() for name in before]).norm()
+    assert moved.item() == pytest.approx(0.01, rel=1e-3) and events("after1", "step")[0]["grad_norm"] > 0.1
+
+
+@pytest.mark.parametrize("flag", [{"qk_norm": False}, {"norm": "layer"}, {"positions": "learned"}], ids=str)
+def test_a_field_of_the_model_is_a_setting(tiny, flag):
+    assert train(tiny(**flag, max_iters=5))["val_loss"] != train(tiny(out_dir="plain", max_iters=5))["val_loss"]
+    assert flag.items() <= find_model("run").settings.items()
+
+
+def test_a_metric_of_the_users_gets_a_panel_in_the_plot(workspace):
+    plot_runs({"run": [{"event": "step", "step": n, "loss": 1, "z_loss": n} for n in range(3)]}, Path("plot.svg"))
+    assert "z_loss" in Path("plot.svg").read_text()
