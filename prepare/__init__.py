@@ -17,8 +17,7 @@ from prepare.bins.stream import Stream
 from prepare.bins.write import part_folder
 from prepare.dataset import find_again, find_dataset, is_foreign, read_meta
 from prepare.readers.fields import parse_fields
-from prepare.recipe import fingerprint_of, settings_of, weighted_sources
-from prepare.sources import is_remote
+from prepare.recipe import fingerprint_of, local_names, settings_of, weighted_sources
 from prepare.sources.find import list_files
 
 
@@ -28,9 +27,7 @@ def check_source(cfg: Config) -> None:
     parse_fields(cfg.fields)
     if not cfg.pretrained:
         kind_of(cfg.tokenizer)
-    names = [name for names, _ in weighted_sources(cfg) for name in names] + cfg.val_source
-    local = [name for name in names if not is_remote(name)]
-    if local and not cfg.dataset:  # named bins may outlive their source
+    if (local := local_names(cfg)) and not cfg.dataset:  # named bins may outlive their source
         list_files(local)
 
 

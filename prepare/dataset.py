@@ -18,8 +18,8 @@ from prepare.bins.foreign import find_bins
 from prepare.bins.preview import make_plans, make_reader, train_tokenizer
 from prepare.bins.write import UNFINISHED, files_in, install, summarize, write_parts
 from prepare.readers.records import Ambiguous
-from prepare.recipe import OPTIONS, dataset_name, fingerprint_of, for_chats, make_recipe, weighted_sources
-from prepare.sources import File, is_remote
+from prepare.recipe import OPTIONS, dataset_name, fingerprint_of, for_chats, local_names, make_recipe, weighted_sources
+from prepare.sources import File
 from prepare.sources.choose import OURS, files_of
 
 READER = {
@@ -59,10 +59,9 @@ def read_otherwise_now(cfg: Config, meta: dict[str, Any] | None = None) -> bool:
 
 def source_is_gone(cfg: Config) -> bool:
     try:
-        make_recipe(cfg, "", lambda name, cfg: "" if is_remote(name) else files_of([name], cfg)[0].name)
+        return not all(files_of([name], cfg) for name in local_names(cfg))
     except UserError:
         return True
-    return False
 
 
 def differing(meta: dict[str, Any], cfg: Config, tokenizer: str | None) -> list[str]:

@@ -29,6 +29,11 @@ def weighted_sources(cfg: Config) -> list[tuple[list[str], float]]:
     return [([name], weight) for name, weight in source.items() if weight]
 
 
+def local_names(cfg: Config) -> list[str]:
+    names = [name for names, _ in weighted_sources(cfg) for name in names] + cfg.val_source
+    return [name for name in names if not is_remote(name)]
+
+
 def digest(value: Any, length: int = 16) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
 

@@ -53,6 +53,8 @@ FILES = {
     "pretty.json": json.dumps(RECORDS, indent=2),
     "array.jsonl": json.dumps(RECORDS, indent=2),
     "pretty.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "pasted.json": f"```json\n{json.dumps(RECORDS, indent=2)}\n```\n",
+    "pasted.jsonl": b"```jsonl\n" + LINES + b"```",
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
     "comma.csv": csv_of(RECORDS),

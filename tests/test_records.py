@@ -57,6 +57,9 @@ CHATS = [
     ({"question": "Q", "choices": ["1", "0"], "answer": 1}, PICK),
     ({"question": "Q", "options": {"A": "1", "B": "0"}, "answer": "B"}, PICK),
     ({"question": "Q", "choices": {"text": ["1", "0"], "label": ["A", "B"]}, "answer": "B"}, PICK),
+    ({"question": "Q", "choices": ["1", "0"], "answer": 1.0}, PICK),
+    ({"question": "Q", "options": "a) 1 b) 0", "answer": "A"}, [turn("user", "Q\n\na) 1 b) 0"), A]),
+    ({"question": "Q", "options": {"temperature": 1}, "functions": ["f"], "reasoning": 4, "answer": "A"}, [Q, A]),
     # Labels, weights and pairs.
     ({"prompt": "Q", "completion": "A", "label": True}, [Q, A]),
     ({"messages": [Q, W | {"weight": 0}, Q, A | {"weight": 1}]}, [Q, SEEN, Q, A]),
@@ -259,3 +262,10 @@ def test_a_call_does_not_gain_the_arguments_of_other_rows(tmp_path):
     assert [
         chat[1]["tool_calls"][0]["function"] for chat in read(save(tmp_path / "a.parquet", parquet(records)))
     ] == calls
+
+
+def test_nested_records_keep_what_lies_beside_them(tmp_path, capsys):
+    paragraph = {"context": "C", "qas": [{"question": "Q", "answers": [{"text": "A", "answer_start": 0}]}] * 2}
+    squad = {"test": [{"text": "secret"}], "train": [{"title": "Mills", "paragraphs": [paragraph]}]}
+    assert read(save(tmp_path / "a.json", json.dumps(squad))) == [[turn("user", "C\n\nQ"), A]] * 2
+    assert "unused in test[], title" in capsys.readouterr().err

@@ -45,8 +45,7 @@ class Encoder:
         bos, eos = self.tokenizer.bos_id, self.tokenizer.eos_id
         self.opening = np.array([] if bos in (None, eos) else [bos], np.uint32)  # one between two texts is enough
         self.closing = np.array([] if eos is None else [eos], np.uint32)
-        spellings = [*self.tokenizer.controls, END_OF_TEXT]
-        self.special, self.initials = re.compile(any_of(spellings)), {spelling[0] for spelling in spellings}
+        self.special = re.compile(any_of([*self.tokenizer.controls, END_OF_TEXT]))
         self.spelled: set[str] = set()  # special tokens that plain text spelled out, and that stayed text
 
     def encode(self, pieces: Sequence[Piece]) -> Block:
@@ -65,8 +64,7 @@ class Encoder:
 
     def encode_texts(self, texts: list[str]) -> list[np.ndarray]:
         """A special token's spelling stays text, unless `special_tokens` is set."""
-        suspects = [i for i, text in enumerate(texts) if not self.spelled and any(c in text for c in self.initials)]
-        found = {i: texts[i] for i in suspects if self.special.search(texts[i])}
+        found = {i: text for i, text in enumerate(texts) if not self.spelled and self.special.search(text)}
         if not self.cfg.special_tokens:
             self.spelled.update(token for text in found.values() for token in self.special.findall(text))
             return self.tokenizer.encode_arrays(texts)
@@ -120,7 +118,7 @@ class Encoder:
         first, last = piece.first, piece.last
         if self.cfg.special_tokens:  # the text may have brought its own
             first, last = first and self.tokenizer.bos_id not in ids[:1], last and self.tokenizer.eos_id not in ids[-1:]
-        return np.concatenate([self.opening[: int(first)], ids, self.closing[: int(last)]])
+        return np.concatenate([self.opening] * first + [ids] + [self.closing] * last)
 
     def render(self, piece: Piece) -> Rendered:
         format = chat_format(self.tokenizer)

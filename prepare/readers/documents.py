@@ -1,5 +1,6 @@
 """Files in, documents out: texts and chats in a fixed order, with a count of everything that is left out."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from prepare.sources.download import Downloader
 from prepare.sources.find import list_files
 
 SEARCH = 1000  # a file whose first records all lack a usable field is taken to have none
+IDENTIFIER = re.compile(r"(^|[_ ])(id|uuid|hash)$", re.IGNORECASE)  # letters, but no text
 MAX_NOTES = 20  # about single files; the counts in `left_out` go on
 
 
@@ -58,8 +60,8 @@ class Reader:
         self.left_out: Counter[str] = Counter()  # by reason, in the latest pass
         self.sizes = {file: file.size for file in files if file.size is not None}
         self.fields, self.separators, self.legacy = tuple(fields), separators, legacy
-        self.shapes: set[tuple[Any, ...]] = set()  # the readings of records, and the unused fields, that were told of
-        self.unused: set[str] = set()
+        self.shapes: dict[tuple[Any, ...], list[str]] = {}  # for each kind of record, the fields that are not read
+        self.reported: set[str] = set()
         self.told: set[str] = set()
         self.downloader = Downloader(cache_dir, patience)
 
@@ -140,19 +142,22 @@ class Reader:
 
     def report(self, contents: Contents, record: dict[str, Any], used: dict[str, str]) -> None:
         """Say once what each field became, and name every field with text in it that became nothing."""
-        if (shape := tuple(filter(all, used.items()))) not in self.shapes and len(self.shapes) < MAX_NOTES:
-            self.shapes.add(shape)
+        keys = (*contents.columns, *record, *used.items())
+        if (unread := self.shapes.get(keys)) is None:
+            read = {key_of(path, list(record)) for path, part in used.items() if part}
+            columns = [key for key, kind in contents.columns.items() if "string" in kind]
+            others = dict.fromkeys([*record, *columns, *(key for key, part in used.items() if not part)])
+            unread = [key for key in others if key not in read and not IDENTIFIER.search(key)]
+            if len(self.shapes) < SEARCH:
+                self.shapes[keys] = unread
             parts = {part: [key for key in used if used[key] == part] for part in NAMES if part in used.values()}
-            reading = ", ".join(f"{' + '.join(keys)} as the {part}" for part, keys in parts.items())
-            self.unused |= {key_of(path, list(record)) or path for path in used if used[path] and path not in record}
-            note(f"{contents.file.name}: reading {reading}")
-        unused = [
-            key for key, value in record.items() if key not in used and key not in self.unused and has_text(value)
-        ]
-        unused += [key for key, kind in contents.columns.items() if key not in record and "string" in kind]
-        unused = [key for key in (*unused, *(key for key in used if not used[key])) if key not in self.unused]
-        if unused and len(self.unused) < SEARCH:
-            self.unused.update(unused)
+            reading = ", ".join(f"{' + '.join(names)} as the {part}" for part, names in parts.items())
+            if reading not in self.reported:
+                note(f"{contents.file.name}: reading {reading}")
+            self.reported.add(reading)
+        unused = unread and [key for key in unread if key not in self.reported and has_text(record.get(key, "unseen"))]
+        if unused and len(self.reported) < SEARCH:
+            self.reported.update(unused)
             tell = note if "text" in used.values() else warn  # a text's other fields are seldom more than its source
             tell(f"{contents.file.name}: text left unused in {', '.join(unused)} (--fields can map it)")
 

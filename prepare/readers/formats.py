@@ -21,7 +21,7 @@ TOO_LONG = f"the record is longer than the limit of {MAX_RECORD:,} characters"
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 HEAD = 2**16  # characters that a file's layout is judged by
 DECODER = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
-SPACE = re.compile(r"\s*")
+SPACE = re.compile(r"\s*(```\w*\s*)?")  # pasted JSON comes in a fence
 TURNS = re.compile(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"')  # an array that is one chat
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 
@@ -95,14 +95,14 @@ def is_json_lines(head: str) -> bool:
 
 
 def json_rows(window: Window, name: str, named_lines: bool) -> Iterator[Row]:
-    head = window.peek(HEAD)
+    head = re.sub(r"\A```\w*", "", window.peek(HEAD))
     if not (is_json_lines(head) or (named_lines and not re.match(r"\s*(\[|\{\s*\n)", head))):
         yield from json_values(window, name)
         return
     for number, line in enumerate(lines(window), 1):
         if isinstance(line, Broken):
             yield number, line
-        elif line := line.strip(" \t\x1a\x1e\ufeff\xa0"):  # files joined end to end keep their marks
+        elif (line := line.strip(" \t\x1a\x1e\ufeff\xa0")) and line[:3] != "```":  # joined files keep their BOMs
             yield number, parse_line(line)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,14 +46,24 @@ def follow(value: Any, path: Sequence[str]) -> Iterator[Any]:
             yield from follow(item, path)
 
 
+def holds_records(value: Any, text_field: str | None, fields: tuple[str, ...]) -> bool:
+    first = value[0] if isinstance(value, list) and value and not is_turns(value) else None
+    return isinstance(first, dict) and (
+        bool(find_parts(tuple(first), text_field, fields))
+        or any(holds_records(x, text_field, fields) for x in first.values())
+    )
+
+
 def unwrap(value: Any, text_field: str | None, fields: tuple[str, ...] = ()) -> Sequence[Any]:
     """The records in one JSON value: itself as a rule, or those in an array or in `{"data": [...]}`."""
     if isinstance(value, dict):
         if not find_parts(tuple(value), text_field, fields):
-            for inner in value.values():
-                first = inner[0] if isinstance(inner, list) and inner and not is_turns(inner) else None
-                if isinstance(first, dict) and find_parts(tuple(first), text_field, fields):
-                    return unwrap(inner, text_field, fields)
+            for key in sorted(value, key=lambda key: plain(key) != "train"):
+                if holds_records(value[key], text_field, fields):  # what lies beside them belongs to each
+                    lists = [other for other in value if holds_records(value[other], text_field, fields)]
+                    shared = {other: item for other, item in value.items() if other not in lists}
+                    shared |= {f"{other}[]": other for other in lists if other != key}  # to be named as unused
+                    return unwrap([shared | x if isinstance(x, dict) else x for x in value[key]], text_field, fields)
         elif text_field and "." in text_field and plain(text_field) not in lower_keys(value):
             return [value | {text_field: found} for found in follow(value, text_field.split("."))] or [value]
     elif isinstance(value, list):
@@ -89,7 +99,11 @@ def read_record(
             or not (keys := find_parts(tuple(record), None, (f"messages={talks[0]}", *fields)))
         ):
             raise NoField
-    parts = Parts(record, keys, fields, {} if used is None else used)
+    used = {} if used is None else used
+    if len(keys) == 1 and len(names := keys.get("text", ())) == 1 and type(text := record.get(names[0])) is str:
+        used[names[0]] = "text"  # most records are this plain, and there may be a billion
+        return checked_text(text)
+    parts = Parts(record, keys, fields, used)
     if "messages" in keys or "answer" in keys:
         try:
             return checked_chat(parts.chat())
@@ -104,6 +118,10 @@ def read_record(
     if type(value) is list and is_turns(value):
         parts.check_label()
         return checked_chat(parts.turns(value))
+    return checked_text(value)
+
+
+def checked_text(value: Any) -> str:
     if not (text := as_text(value)) or text.isspace():
         raise Empty("records with empty text")
     return text
@@ -133,8 +151,13 @@ class Parts:
                 values[key] = value
         return values
 
-    def one(self, part: str) -> Any:
-        return next(iter(self.take(part).values()), None)
+    def one(self, part: str, fits: Callable[[Any], Any] = lambda value: True) -> Any:
+        """The part's value. A field that only has its name is left unused."""
+        key, value = next(iter(self.take(part).items()), ("", None))
+        if value is None or fits(from_cell(value)):
+            return value
+        del self.used[key]
+        return None
 
     def turns(self, turns: Any) -> list[Message]:
         return [message for turn in as_list(turns, "the conversation") for message in read_turn(turn, self.used)]
@@ -162,10 +185,8 @@ class Parts:
         if messages and messages[0]["role"] != "system" and (system := as_text(self.one("system"))).strip():
             messages.insert(0, {"role": "system", "content": system})
         messages = [turn for turn in messages if turn["role"] != "system" or turn["content"].strip()]
-        if messages and (tools := list(map(from_cell, as_list(self.one("tools"), "tools")))):
-            wrapped = [isinstance(tool, dict) and "function" in tool for tool in tools]
-            tools = [t if w else {"type": "function", "function": t} for t, w in zip(tools, wrapped, strict=True)]
-            messages[0]["tools"] = tools
+        if messages and (tools := list(map(from_cell, as_list(self.one("tools", are_tools), "tools")))):
+            messages[0]["tools"] = [t if "function" in t else {"type": "function", "function": t} for t in tools]
         return messages
 
     def question(self, choices: dict[str, str]) -> list[Message]:
@@ -182,7 +203,8 @@ class Parts:
                 texts.append(as_text(value))
             else:  # such as passages with their titles
                 texts.append(json.dumps(value, ensure_ascii=False, default=str))
-        texts.append("\n".join(f"{letter}. {choice}" for letter, choice in choices.items()))
+        if messages or "".join(texts).strip():
+            texts.append("\n".join(f"{letter}. {choice}".removeprefix(". ") for letter, choice in choices.items()))
         asked = [turn["content"] for turn in messages[-1:] if turn["role"] != "assistant"]
         text = "\n\n".join(text for text in dict.fromkeys(texts) if text.strip() and text not in asked)
         return messages if asked and not text else [*messages, {"role": "user", "content": text}]
@@ -198,16 +220,16 @@ class Parts:
                 f"{' and '.join(answers)} could each be the answer; the fields are: {', '.join(self.record)}.\n"
                 f"Choose with {' or '.join(f'--fields=answer={key}' for key in answers)}."
             )
-        choices = {} if context else lettered(self.one("choices"))
+        choices = {} if context else lettered(self.one("choices", lettered))
         context = only_seen(context) or self.question(choices)
         if chosen and isinstance(answer, str) and len(words := TRANSCRIPT.split(answer)) > 3 and not words[0]:
             answer = [{"role": role, "content": text} for role, text in zip(words[1::2], words[2::2], strict=True)]
         if not is_turns(turns := from_cell(answer)) and not is_turns([turns]):
             if plain(key) == "answers" and isinstance(answer, dict | list):  # all are right, as in SQuAD
                 answer = next(iter(answer.get("text", []) if isinstance(answer, dict) else answer), None)
-            turns = {"role": "assistant", "content": picked(answer, choices) if choices else answer}
+            turns = {"role": "assistant", "content": picked(answer, choices) if any(choices) else answer}
         reply = self.turns(turns)
-        thinking = as_text(list(self.take("thinking").values()))
+        thinking = as_text([x for x in self.take("thinking").values() if isinstance(x, str | list | dict)])
         if plain(thinking) not in ("", "on", "off", "true", "false"):  # those only say whether there is any
             reply[-1].setdefault("thinking", thinking)
         while context[1:] and context[-1]["role"] == "assistant" and chosen:  # it is one of the pair
@@ -221,23 +243,31 @@ class Parts:
         return before + (only_seen(reply[: asked[-1]]) + reply[asked[-1] :] if chosen or repeats else reply)
 
 
+def are_tools(value: Any) -> bool:
+    return all(isinstance(from_cell(tool), dict) for tool in (value if isinstance(value, list) else [value]))
+
+
 def only_seen(messages: list[Message]) -> list[Message]:
     return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
 
 
 def lettered(choices: Any) -> dict[str, str]:
     """Each choice by its letter: from a list, from {"A": ...}, or from lists of labels and texts side by side."""
-    if isinstance(choices := from_cell(choices), dict) and choices.keys() == {"label", "text"}:
-        choices = dict(zip(choices["label"], choices["text"], strict=False))
-    elif not isinstance(choices, dict):
-        choices = {chr(ord("A") + i): choice for i, choice in enumerate(as_list(choices, "the field of choices"))}
-    return {str(letter): as_text(choice) for letter, choice in choices.items() if choice is not None}
+    if isinstance(choices := from_cell(choices), str):  # already written out
+        return {"": as_text(choices)}
+    if isinstance(choices, list):
+        choices = {chr(ord("A") + i): choice for i, choice in enumerate(choices)}
+    elif isinstance(choices, dict) and choices.keys() == {"label", "text"}:
+        choices = dict(zip(map(str, choices["label"]), choices["text"], strict=False))
+    if not isinstance(choices, dict) or any(len(key) > 2 or isinstance(choices[key], dict) for key in choices):
+        return {}
+    return {letter: as_text(choice) for letter, choice in choices.items() if choice is not None}
 
 
 def picked(answer: Any, choices: dict[str, str]) -> Any:
     """An answer that is a choice's letter or index, as that choice."""
-    letter = as_text(answer).strip()
-    if letter.isdecimal() and letter not in choices and (isinstance(answer, int) or letter not in choices.values()):
+    letter = as_text(answer).strip().removesuffix(".0")
+    if letter.isdecimal() and letter not in choices and answer not in choices.values():
         if len(letter) > 4 or int(letter) >= len(choices):
             raise Ambiguous(
                 f"the answer {letter:.20} is not an index from 0 into its {len(choices)} choices.\n"

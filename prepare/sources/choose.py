@@ -1,5 +1,6 @@
 """Which of a source's files are trained on, which are validated on, and which are not corpus at all."""
 
+import os
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from harness.settings import Config
 from harness.tokenizer import INFO
-from prepare.sources import File, is_remote
+from prepare.sources import File
 from prepare.sources.find import list_files
 
 OURS = re.compile(r"(train|val)\.(bin|mask)(\.crc)?|meta\.json|tokenizer(_info)?\.(json|model)|shards|part_\d+")
@@ -26,7 +27,7 @@ def is_output(folder: Path) -> bool:
 
 def files_of(names: list[str], cfg: Config) -> list[File]:
     """A source's files, apart from what nanomill writes: a corpus may lie around that, or in the same folder."""
-    roots = [Path(name).expanduser().resolve() for name in names if not is_remote(name)]
+    roots = [Path(os.path.expanduser(name)).resolve() for name in names]  # noqa: PTH111 (as in find.py)
     outputs = [Path(path).expanduser().resolve() for path in (cfg.out_dir, f"{cfg.data_dir}/downloads") if path]
 
     @cache

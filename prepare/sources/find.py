@@ -72,7 +72,7 @@ def mark_paperwork(files: list[File]) -> list[File]:
 
 
 def mark_splits(files: list[File]) -> list[File]:
-    """Know train.jsonl, test-00001.parquet or validation/0.arrow. Only beside a train split is wiki_test.txt one."""
+    """Know train.jsonl, test-00001.parquet or validation/0.arrow. Alone, blood_test.csv is no split."""
     data = [
         file for file in files if not file.paperwork and file.suffix in (*RECORD_SUFFIXES, ".txt", ".raw", ".tokens")
     ]
@@ -81,9 +81,9 @@ def mark_splits(files: list[File]) -> list[File]:
     shared = len(os.path.commonprefix([Path(file.name).parent.parts for file in data]))
     paths = {file: "/".join(Path(file.name).parts[shared:]).lower() for file in data}
     words = {file: match for file, path in paths.items() if (match := SPLIT_WORD.search(path))}
-    if not any(match["train"] for match in words.values()):
-        words = {file: match for file, path in paths.items() if (match := SPLIT_NAME.match(path))}
     splits = {file: str(match.lastgroup) for file, match in words.items()}
+    if "train" not in splits.values() and not any(map(SPLIT_NAME.match, paths.values())):
+        return files
     if all(splits.get(file, "train") != "train" for file in data):  # there is nothing else to train on
         return files
     return [replace(file, split=splits[file]) if file in splits else file for file in files]
