@@ -100,7 +100,8 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
                 corpus.tokenizer.check(text)  # a character that it lacks is refused now, not hours from now
 
             model = blank_model(cfg, config, corpus.tokenizer.vocab_size)
-            plan_run(cfg, world, model, model.flops_per_token(cfg.context), state.epoch_rows)
+            flops = model.flops_per_token(cfg.context)
+            plan_run(cfg, world, model, flops, state.epoch_rows)
             shard_and_fill(model, cfg, world, checkpoint or base)
             if cfg.eval_only:
                 with devices.inference(model), world.autocast():
@@ -110,21 +111,18 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
                 resume.restore_optimizer(checkpoint, model, optimizer)
                 resume.warn_of_changes(checkpoint, cfg)
             state.origin = runs.origin(given, cfg, corpus.tokenizer.fingerprint, corpus.fingerprint)
-            flops = model.flops_per_token(cfg.context)
-            compiled = devices.should_compile(
-                cfg.compile, world.device, flops * cfg.tokens_per_step * state.max_steps, flops
-            )
-            cfg = replace(cfg, compile=compiled)
+            run_flops = flops * cfg.tokens_per_step * state.max_steps
+            cfg = replace(cfg, compile=devices.should_compile(cfg.compile, world.device, run_flops, flops))
             replica = compile_and_replicate(model, cfg, world)
 
             world.on_main(partial(resume.take_over_folder, cfg, checkpoint))  # only now that all has loaded
             report = Report(cfg.folder, world, state)
-            save = partial(save_checkpoint, cfg, world, corpus, model, optimizer, state, report)
+            save = partial(save_checkpoint, cfg, corpus, model, optimizer, state, report)
             with world.stop, closing(report):  # from here a signal only sets a flag, on which `world.stop.check` acts
                 report.begin(cfg, flops, model.count_parameters(), checkpoint)
-                with saving.on_stop(world, state, report, save):
+                with saving.on_stop(report, save):
                     run_steps(cfg, world, corpus, model, replica, optimizer, state, report, texts)
-                    result = saving.finish_run(cfg, world, corpus.tokenizer, model, asdict(state), report)
+                    result = saving.finish_run(cfg, corpus.tokenizer, model, asdict(state), report)
                 world.stop.check()  # a signal that came too late to stop this run still stops its caller
             return result
 
@@ -208,7 +206,8 @@ def run_steps(
         totals = world.sum_each(sums)
         count = totals.pop("targets")
         grad_norm = clip_gradients(optimizer, cfg.grad_clip, scale=cfg.tokens_per_step / count)
-        metrics = devices.to_floats({name: total / count for name, total in totals.items()} | {"grad_norm": grad_norm})
+        values = torch.stack([*(total / count for total in totals.values()), grad_norm])
+        metrics = dict(zip([*totals, "grad_norm"], values.tolist(), strict=True))  # the step's only wait for the GPU
 
         # Check, and step. Loss and norm are global, so every process skips together.
         if finite := math.isfinite(metrics["loss"] + metrics["grad_norm"]):
@@ -223,9 +222,7 @@ def run_steps(
             state.position += cfg.rows_per_step
             state.skips += 1
             if state.skips >= cfg.max_skips:
-                raise saving.failure(
-                    cfg.folder, state.step, f"{state.skips} steps in a row were not finite (max_skips)"
-                )
+                raise saving.failure(cfg.folder, state.step, f"{state.skips} steps in a row were not finite")
             continue
         saving.watch_loss(state.health, cfg.folder, state.step, metrics["loss"])  # warns, and spares a checkpoint
         state.step += 1
@@ -238,8 +235,8 @@ def run_steps(
         improved = evaluate_and_sample(cfg, world, corpus, model, state, report, texts)
         with_evaluation = state.due(cfg.eval_interval) and (cfg.always_save_checkpoint or improved)
         if with_evaluation if cfg.save_interval is None else state.due(cfg.save_interval):
-            save_checkpoint(cfg, world, corpus, model, optimizer, state, report)
-    save_checkpoint(cfg, world, corpus, model, optimizer, state, report)
+            save_checkpoint(cfg, corpus, model, optimizer, state, report)
+    save_checkpoint(cfg, corpus, model, optimizer, state, report)
 
 
 def evaluate_and_sample(
@@ -314,16 +311,10 @@ def continue_prompt(cfg: Config, world: World, corpus: Corpus, model: Transforme
 
 
 def save_checkpoint(
-    cfg: Config,
-    world: World,
-    corpus: Corpus,
-    model: Transformer,
-    optimizer: Optimizer,
-    state: TrainState,
-    report: Report,
+    cfg: Config, corpus: Corpus, model: Transformer, optimizer: Optimizer, state: TrainState, report: Report
 ) -> None:
     """The model's parameters, buffers and settings, its tokenizer, the optimizer's state, and `state`."""
-    state.saved = saving.save_checkpoint(cfg, world, corpus, model, optimizer, asdict(state), report)
+    state.saved = saving.save_checkpoint(cfg, corpus, model, optimizer, asdict(state), report)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import os
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -112,11 +112,6 @@ def to_device(array: Any, device: torch.device) -> torch.Tensor:
     """A numpy array as a tensor there. From pinned memory, the copy does not make the host wait for the GPU."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-def to_floats(scalars: Mapping[str, torch.Tensor]) -> dict[str, float]:
-    """All at once, so that the host waits for the GPU once."""
-    return dict(zip(scalars, torch.stack(list(scalars.values())).tolist(), strict=True))
 
 
 def device_name(device: torch.device) -> str:

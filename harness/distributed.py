@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -55,10 +55,9 @@ class World:
         return tensor
 
     def max(self, *numbers: int) -> list[int]:
-        if self.size == 1:
-            return list(numbers)
         tensor = torch.tensor(numbers)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.hosts)
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.hosts)
         return tensor.tolist()
 
     def on_all(self, work: Callable[[], T]) -> list[T]:
@@ -102,22 +101,16 @@ def start_processes(cfg: Config) -> Iterator[World]:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     device = devices.pick_device(cfg.device)
     devices.configure(device, cfg.deterministic)
-    with join_world(device, cfg.backend) as world:
-        yield replace(world, dtype=devices.pick_dtype(cfg.dtype, device))
-
-
-@contextmanager
-def join_world(device: torch.device, backend: str | None) -> Iterator[World]:
+    dtype, cuda = devices.pick_dtype(cfg.dtype, device), device.type == "cuda"
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield World(device)
+        yield World(device, dtype=dtype)
         return
-    cuda = device.type == "cuda"
-    backend = backend or ("nccl" if cuda else "gloo")
+    backend = cfg.backend or ("nccl" if cuda else "gloo")
     if not dist.is_backend_available(backend) or (backend == "nccl" and not cuda):
         raise UserError(f"the backend {backend} is not available on {device.type}.\nPass --backend=gloo.")
     dist.init_process_group(backend, device_id=device if cuda else None)
     hosts = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-    yield World(device, dist.get_rank(), dist.get_world_size(), hosts)
+    yield World(device, dist.get_rank(), dist.get_world_size(), hosts, dtype)
     dist.destroy_process_group()  # not after an error: it would wait for ranks that are still in a collective
 
 

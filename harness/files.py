@@ -63,16 +63,12 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
     """Read a JSON object. With `newest_format`, refuse one that a later release wrote."""
     try:
-        value = json.loads(path.read_bytes())
+        if not isinstance(value := json.loads(path.read_bytes()), dict):
+            raise ValueError("it does not hold a JSON object")
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {path}: {error}.\nRestore the file, or make its folder again.") from None
-    if not isinstance(value, dict):
-        raise UserError(f"{path} does not hold a JSON object.\nRestore the file, or make its folder again.")
-    if newest_format is not None and value.get("format") not in range(1, newest_format + 1):
-        raise UserError(
-            f"{path} has format {value.get('format')}, and this nanomill reads up to format {newest_format}.\n"
-            "Upgrade nanomill."
-        )
+    if newest_format is not None and (found := value.get("format")) not in range(1, newest_format + 1):
+        raise UserError(f"{path} has format {found}, and this reads up to {newest_format}.\nUpgrade nanomill.")
     return value
 
 
@@ -105,14 +101,10 @@ def remove(folder: Path) -> None:
 
 def recover(parent: Path, names: str) -> None:
     """Clear what a killed writer left of the folders in `parent` that match the glob `names`. Hold their lock."""
-    for old in parent.glob(f".{names}.old"):
-        folder = old.with_name(old.name[1 : -len(".old")])
-        if folder.exists():
-            remove(old)
-        else:
-            old.rename(folder)
-    for draft in [*parent.glob(f".{names}.draft"), *parent.glob(f"..{names}.old.draft")]:
-        shutil.rmtree(draft, ignore_errors=True)
+    for path in [*parent.glob(f".{names}.old"), *parent.glob(f".{names}.draft"), *parent.glob(f"..{names}.old.draft")]:
+        if path.suffix == ".old" and not (parent / path.stem[1:]).exists():
+            path.rename(parent / path.stem[1:])
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def own_files(folder: Path) -> set[str]:
@@ -171,17 +163,19 @@ def remove_own(folder: Path) -> None:
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
     """Hold a folder. The system frees the lock of a process that dies, unless the file system has no such locks."""
+    path, made = folder / ".lock", not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / ".lock"
     try:
         lock = FileLock(path).acquire(timeout=0)
     except Timeout:
-        raise UserError(
-            f"another run is using {folder}.\n"
-            f"Wait for it, stop it, or choose another --out_dir. If it has died, delete {path}."
-        ) from None
+        cure = f"Wait for it, stop it, or choose another --out_dir. If it has died, delete {path}."
+        raise UserError(f"another run is using {folder}.\n{cure}") from None
     with lock:
-        yield
+        try:
+            yield
+        finally:
+            if made and set(folder.iterdir()) <= {path}:  # a mistake leaves no trace
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from harness import compat
 from harness.errors import note
 
 Terms = dict[str, Tensor]
@@ -275,6 +274,3 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: flo
     # cuDNN plans anew for every shape, and decoding brings a new one with every token.
     with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda and not torch.is_grad_enabled() else nullcontext():
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=k.size(1) < q.size(1))
-
-
-compat.keep_old_names(globals())

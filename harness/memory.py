@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -42,54 +43,37 @@ def kept_bytes(block: nn.Module, config: dict[str, Any], length: int, device: st
 
 
 def estimate(cfg: Config, world: World, model: nn.Module) -> dict[str, float]:
-    """Bytes on each device. `total` is the highest of three moments, so it can be less than the parts' sum."""
-    config, device, half = vars(model.config), world.device.type, world.dtype != torch.float32
-    blocks, params = list(model.get_submodule("blocks").children()), count(model.parameters())
-    rows, batches = micro_batches(cfg, world.size)
+    """Bytes on each device. Gradients grow as activations go, so `total` can be less than the parts' sum."""
+    config, device, size = vars(model.config), world.device.type, world.dtype.itemsize
+    blocks, (rows, batches) = list(model.get_submodule("blocks").children()), micro_batches(cfg, world.size)
     shards, tokens = world.size if cfg.fsdp else 1, rows * cfg.context
-    weights, optimizer = 4 * params / shards, optimizer_bytes(cfg, model) / shards
-    table, block = config["vocab_size"] * config["n_embd"], max(count(block.parameters()) for block in blocks)
-
+    weights, optimizer = 4 * count(model.parameters()) / shards, optimizer_bytes(cfg, model) / shards
     kept = [tokens * kept_bytes(block, config, cfg.context, device, world.dtype) for block in blocks]
-    stream, one_block = 4 * tokens * config["n_embd"], max(kept)
-    held = stream * len(kept) + one_block if cfg.activation_checkpointing else sum(kept)
-    casts = 2 * (block if cfg.activation_checkpointing or shards > 1 else params) * half
-    activations = held + casts + 4 * stream + one_block  # the last: gradients on their way through a block
-
-    logits = min(tokens, logit_rows(device, config["vocab_size"])) * config["vocab_size"] * (4 + 4 * half)
-    tables = table * (2 - config["tie_embeddings"])
-    gathered = (tables + 2 * block) * (world.dtype.itemsize + 4) * (shards > 1)  # FSDP2's weights and gradients
-    sizes = [p.numel() for p in matrices(model)]  # Muon holds five copies of its largest batch of matrices
-    muon = 5 * 4 * max(max(size, min(2**24, size * sizes.count(size))) for size in sizes) * (cfg.optimizer == "muon")
-    earlier = weights * (batches > world.size) + weights * (world.size > shards)  # accumulated; DDP's buckets
-    waiting = activations - one_block * (1 + cfg.activation_checkpointing)  # while the head works
-    peak = max(
-        earlier + 4 * table + max(activations, waiting + max(logits, 4 * table)),  # as the backward pass starts
-        weights + 4 * table * (batches > world.size) + max(one_block, 4 * table * config["tie_embeddings"]),  # ends
-        weights + muon,  # in the optimizer's step
-    )
-    total = RUNTIME[device] + weights + optimizer + gathered + peak
+    held = 4 * tokens * config["n_embd"] * len(kept) + max(kept) if cfg.activation_checkpointing else sum(kept)
+    casts = weights / 2 * (size < 4 and shards == 1 and not cfg.activation_checkpointing)
+    activations = held + casts + max(kept)  # the last: gradients on their way through a block
+    table, largest = config["vocab_size"] * config["n_embd"], max(count(block.parameters()) for block in blocks)
+    head = 4 * table + 8 * min(tokens, logit_rows(device, config["vocab_size"])) * config["vocab_size"]
+    exchange = (2 * largest * (size + 4) + table * size if shards > 1 else weights) * (world.size > 1)  # FSDP2's; DDP's
+    other = RUNTIME[device] + head + exchange
+    passes = weights + activations if batches > world.size else max(weights, activations)
     split = {"weights": weights, "gradients": weights, "optimizer": optimizer, "activations": activations}
-    return split | {"other": max(RUNTIME[device], total - sum(split.values())), "total": total}
+    return split | {"other": other, "total": weights + optimizer + passes + other}
 
 
 def remedy(cfg: Config, world: World, model: nn.Module, room: float) -> str:
     """Changes that keep a step's tokens as they are, added one by one until the run fits."""
-    rows, batches = micro_batches(cfg, world.size)
+    rows = cfg.rows_per_step
     changes: list[dict[str, Any]] = [
-        {"batch_size": size, "gradient_accumulation_steps": batches * rows // size}
-        for size in range(rows - 1, 0, -1)
-        if rows % size == 0
+        {"batch_size": size, "gradient_accumulation_steps": rows // size}
+        for size in range(cfg.batch_size - 1, 0, -1)
+        if rows % (size * world.size) == 0
     ]
-    changes += [{"activation_checkpointing": True}] + [{"fsdp": True}] * (world.size > 1)
-    changes += [{"fsdp": True, "processes": n} for n in (2, 4, 8, 16, 32, 64) if n > world.size]
-    made: dict[str, Any] = {}
-    for change in changes:
-        made |= {key: value for key, value in change.items() if value != getattr(cfg, key)}
+    changes += [{"activation_checkpointing": True}]
+    changes += [{"fsdp": True, "processes": n} for n in range(max(2, world.size), 65) if rows % n == 0]
+    for made in accumulate(changes, dict.__or__):
         n = made.get("processes", world.size)
-        if rows * batches % n:
-            made["gradient_accumulation_steps"] = n
         if (total := estimate(replace(cfg, **made), replace(world, size=n), model)["total"]) <= room:
-            flags = " ".join(f"--{key}={value}" for key, value in made.items() if key != "processes")
+            flags = " ".join(f"--{k}={v}" for k, v in made.items() if k != "processes" and v != getattr(cfg, k))
             return f"It would need {total / GB:.1f} GB with {flags}{f' on {n} devices' * (n > world.size)}."
     return "Lower --block_size, or choose a smaller model."

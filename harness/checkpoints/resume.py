@@ -1,7 +1,6 @@
 """Taking up a run's folder: its lock, its newest whole checkpoint, and what may have changed on the way."""
 
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -17,49 +16,32 @@ from harness.checkpoints.runs import MAY_CHANGE, START_AGAIN, changes, edited_co
 from harness.checkpoints.tensors import load_tensors, optimizer_tensors, stored_tensors
 from harness.distributed import World
 from harness.errors import RunError, UserError, note, warn
-from harness.files import draft_of, is_whole, lock_folder, own_files, read_json, recover, remove_own
+from harness.files import is_whole, lock_folder, own_files, read_json, recover, remove_own
 from harness.hf.export import obstacles
 from harness.report.metrics import is_our_log
 from harness.settings import Config
 
 T = TypeVar("T", bound=Tokens)
-FOLDERS = ("best", "final", "export/final", "export/step_*", "checkpoints/step_*")  # that a run writes
+FOLDERS = ("best", "final", "export/final", "export/step_*", EXPORTING, "checkpoints/step_*")  # that a run writes
 
 
 @contextmanager
 def hold_run(cfg: Config, world: World) -> Iterator[Checkpoint | None]:
     """Lock the run's folder, and yield the checkpoint to go on from."""
-    if cfg.dry_run:
-        yield None
-        return
-    with lock_run(cfg.folder, world):
-        yield world.on_main(lambda: find_checkpoint(cfg.folder, cfg))
 
-
-@contextmanager
-def lock_run(folder: Path, world: World) -> Iterator[None]:
-    def acquire() -> None:
-        made = not folder.exists()
-        stack.enter_context(lock_folder(folder))
-        if made:
-            stack.callback(leave_no_trace)
-        tidy(folder)
-
-    def leave_no_trace() -> None:  # of a mistake
-        if all(path.name == ".lock" for path in folder.iterdir()):
-            shutil.rmtree(folder, ignore_errors=True)
+    def take() -> Checkpoint | None:
+        stack.enter_context(lock_folder(cfg.folder))
+        tidy(cfg.folder)
+        return find_checkpoint(cfg.folder, cfg)
 
     with ExitStack() as stack:
-        world.on_main(acquire)
-        yield
+        yield None if cfg.dry_run else world.on_main(take)
 
 
 def tidy(run: Path) -> None:
     """Finish or undo what a kill cut short."""
     for pattern in FOLDERS:
         recover((run / pattern).parent, Path(pattern).name)
-    for folder in (run / EXPORTING, draft_of(run / EXPORTING)):
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def check_ownership(run: Path) -> None:
@@ -90,11 +72,9 @@ def find_checkpoint(folder: Path, cfg: Config) -> Checkpoint | None:
         return Checkpoint(path, read_json(path / "config.json", FORMAT)["model"], state)
     if saved:
         raise RunError(f"every checkpoint in {folder} is damaged.\nRestore one from a backup. {START_AGAIN}")
-    if cfg.init_from == "resume":
-        cure = "Drop --overwrite." if cfg.overwrite else "Check --out_dir, or leave out --init_from=resume to start."
-        raise UserError(f"there is no checkpoint to resume in {folder}.\n{cure}")
-    if cfg.eval_only and not cfg.pretrained:
-        raise UserError(f"there is no checkpoint to evaluate in {folder}.\nCheck --out_dir, or pass --init_from=MODEL.")
+    if cfg.init_from == "resume" or (cfg.eval_only and not cfg.pretrained):
+        cure = "Drop --overwrite." if cfg.overwrite else "Check --out_dir and --init_from."
+        raise UserError(f"there is no checkpoint to {'evaluate' if cfg.eval_only else 'resume'} in {folder}.\n{cure}")
     if not cfg.overwrite and (own_files(folder / "final") or (folder / "config.json").exists()):
         raise UserError(f"{folder} holds a finished model but no checkpoint to go on from.\n{START_AGAIN}")
     return None
@@ -103,13 +83,8 @@ def find_checkpoint(folder: Path, cfg: Config) -> Checkpoint | None:
 def earlier_result(cfg: Config, step: int, max_steps: int) -> dict[str, Any] | None:
     """The result of a run that has nothing left to do. If its final/ is damaged, it has: writing that again."""
     result, folder = folders.saved_result(cfg.folder), cfg.folder
-    if (
-        cfg.eval_only
-        or cfg.overwrite
-        or step < max_steps
-        or result.get("steps") != step
-        or not is_whole(folder / "final")
-    ):
+    ended = step >= max_steps and result.get("steps") == step
+    if not ended or cfg.eval_only or cfg.overwrite or not is_whole(folder / "final"):
         return None
     limits = "--max_iters" + " and --max_epochs" * bool(cfg.max_epochs)
     note(f"{folder} has already finished, at step {step}.")
@@ -165,15 +140,13 @@ def restore_optimizer(checkpoint: Checkpoint, model: nn.Module, optimizer: torch
     """Load any optimizer's state in place. Most make theirs in their first step, so take one that moves nothing."""
     stored, groups = dict(stored_tensors(checkpoint.folder, "optimizer")), optimizer.param_groups
     if not optimizer.state:
-        known, rates = {name.rpartition(".")[0] for name in stored}, [group["lr"] for group in groups]
+        known = {name.rpartition(".")[0] for name in stored}
         for name, p in model.named_parameters():
             p.grad = torch.zeros_like(p) if name in known and p.requires_grad else None
-        for group in groups:
-            group["lr"] = 0.0
+        optimizer.param_groups = [group | {"lr": 0.0} for group in groups]
         optimizer.step()
+        optimizer.param_groups = groups
         model.zero_grad()
-        for group, rate in zip(groups, rates, strict=True):
-            group["lr"] = rate
     tensors = optimizer_tensors(model, optimizer)
     if unused := [name for name in stored if name not in tensors]:
         warn(f"the optimizer has changed: it has no use for {len(unused)} saved tensors, such as {unused[0]}")
@@ -205,9 +178,7 @@ def clear(run: Path) -> None:
 
 
 def set_aside(folder: Path, name: str) -> Path:
-    while folder.with_name(name).exists():
-        name += "_"
-    return folder.rename(folder.with_name(name))
+    return set_aside(folder, f"{name}_") if folder.with_name(name).exists() else folder.rename(folder.with_name(name))
 
 
 def set_aside_best(folder: Path) -> None:

@@ -116,7 +116,7 @@ def slug(value: Any) -> str:
 
 def parse_run_args(argv: Sequence[str] | None = None, about: str | None = None) -> Config:
     argv = sys.argv[1:] if argv is None else argv
-    cli.exit_with_help(argv, about, [*COMMON.split(), *(field.metadata["section"] for field in cli.FIELDS.values())])
+    cli.parse_args(argv, about, [*COMMON.split(), *(field.metadata["section"] for field in cli.FIELDS.values())])
     return named_run(*cli.split_args(argv))
 
 
@@ -124,7 +124,7 @@ def run_config(cfg: Config | str | Path | None, *files: str | Path, **settings: 
     """The checked settings of `train`'s arguments, with an `out_dir` that holds no other run's result."""
     flags = cli.checked_flags(settings)
     if isinstance(cfg, Config):
-        given = cli.build_config([vars(cli.check_config(cfg)), *(cli.read_config(str(file)) for file in files), flags])
+        given = cli.build_config([cli.checked_flags(vars(cfg)), *(cli.read_config(str(file)) for file in files), flags])
         given.out_dir = given.out_dir or pick_folder("default", given)
     else:
         given = named_run([str(file) for file in (cfg, *files) if file], flags)

@@ -15,7 +15,7 @@ from harness.distributed import World
 from harness.errors import RunError, note, warn
 from harness.files import draft_of, read_json, remove, remove_own, seal, sha256, write_json
 from harness.hf.export import export_model
-from harness.report.logger import Progress, Report
+from harness.report.logger import Report
 from harness.scoring import perplexity
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
@@ -64,41 +64,31 @@ def save_model(
 
 
 def save_checkpoint(
-    cfg: Config,
-    world: World,
-    corpus: Tokens,
-    model: nn.Module,
-    optimizer: Optimizer,
-    fields: dict[str, Any],
-    report: Report,
+    cfg: Config, corpus: Tokens, model: nn.Module, optimizer: Optimizer, fields: dict[str, Any], report: Report
 ) -> bool:
     """Write one, and delete those beyond keep_last. `fields` are a TrainState's. Returns whether it is on disk."""
+    world, step, health = report.world, fields["step"], fields["health"]
     progress = {"reviewed" if key == "evaluated" else key: value for key, value in fields.items()}
     if progress.pop("saved"):
         return True
     state = progress.pop("origin") | {key: progress.pop(key) for key in ("scaler", "epoch_rows")}
     state["progress"] = progress | {"elapsed_s": (began := report.elapsed_s())}
     state["bookmarks"] = corpus.bookmarks(fields["position"]) if world.rank == 0 else None  # where each stream stands
-    name, tensors, health = (
-        f"checkpoints/{step_name(fields['step'])}",
-        optimizer_tensors(model, optimizer),
-        fields["health"],
-    )
-    if saved := save_model(cfg.folder / name, world, model, corpus.tokenizer, fields["step"], tensors, state):
-        world.on_main(
-            lambda: rotate(cfg.folder, cfg.keep_last, health["good_step"] if health.get("diverged") else None)
-        )
+    name, tensors = f"checkpoints/{step_name(step)}", optimizer_tensors(model, optimizer)
+    if saved := save_model(cfg.folder / name, world, model, corpus.tokenizer, step, tensors, state):
+        world.on_main(lambda: rotate(cfg.folder, cfg.keep_last, health["good"] if health.get("diverged") else None))
         report.event("save", path=name, seconds=report.elapsed_s() - began)
         note(f"saved {cfg.folder / name}")
     return saved
 
 
 @contextmanager
-def on_stop(world: World, progress: Progress, report: Report, save: Callable[[], object]) -> Iterator[None]:
+def on_stop(report: Report, save: Callable[[], object]) -> Iterator[None]:
     """Save if the block ends early while the weights are a whole step's: after a stop, or in an evaluation."""
     try:
         yield
     except BaseException as error:
+        world, progress = report.world, report.progress
         evaluating = not progress.evaluated and not isinstance(error, RunError)
         if progress.step and (world.stop.halted or (evaluating and world.size == 1)):  # only a stop reaches all ranks
             save()
@@ -126,15 +116,15 @@ def watch_loss(health: dict[str, Any], run: Path, step: int, loss: float) -> Non
     limit, was_diverged = 1.5 * health["lowest"] + 1, health.get("diverged")
     health["diverged"] = health["mean"] > limit
     if max(loss, health["mean"]) <= limit:
-        health["good_step"] = step
+        health["good"] = step
     if health["diverged"] and not was_diverged:
         warn_of_divergence(health, run)
 
 
 def warn_of_divergence(health: dict[str, Any], run: Path) -> None:
-    kept = " and ".join(str(folder) for folder in (checkpoint_at(run, health["good_step"]), run / "best") if folder)
+    kept = " and ".join(str(folder) for folder in (checkpoint_at(run, health["good"]), run / "best") if folder)
     warn(
-        f"the run has diverged: after step {health['good_step']} its mean loss rose from {health['lowest']:.3g} to "
+        f"the run has diverged: after step {health['good']} its mean loss rose from {health['lowest']:.3g} to "
         f"{health['mean']:.3g}. Kept from before: {kept}.\n"
         "To go on from there, give that to --init_from, with a lower --learning_rate and a new --out_dir."
     )
@@ -159,15 +149,15 @@ def export_step(run: Path, world: World, model: nn.Module, tokenizer: Tokenizer,
 
 
 def finish_run(
-    cfg: Config, world: World, tokenizer: Tokenizer, model: nn.Module, fields: dict[str, Any], report: Report
+    cfg: Config, tokenizer: Tokenizer, model: nn.Module, fields: dict[str, Any], report: Report
 ) -> dict[str, Any]:
     """Write final/, its export, and last of all result.json, which marks the run finished."""
+    world, loss = report.world, fields["scores"].get("val_loss")
     if not fields["saved"] or not save_model(cfg.folder / "final", world, model, tokenizer, fields["step"]):
         raise failure(cfg.folder, fields["step"], "the weights or the validation loss are not finite")
     if cfg.export_interval:
         export(cfg.folder, world, "final", "final")
     report.plot()
-    loss = fields["scores"].get("val_loss")
     result = {
         "steps": fields["step"],
         "tokens": fields["tokens"],

@@ -1,6 +1,6 @@
 """Released names that have moved, served from today's code. Nothing else in nanomill uses them.
 
-A module that is gone is made by an import hook. One that still exists ends with `compat.keep_old_names(globals())`.
+An import hook serves them. A root file may load before the hook, so it ends with `compat.keep_old_names(globals())`.
 """
 
 import sys
@@ -66,14 +66,27 @@ def honouring_starts(init: Callable[..., None]) -> Callable[..., None]:
 
 
 class OldModules(MetaPathFinder, Loader):
-    """Comes last among the finders, so it is asked only for modules that have no file."""
+    """Adds its old names to a module as it loads, or makes the module if it is gone."""
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         old = name.removeprefix(PREFIX)
-        return ModuleSpec(name, self) if name.startswith(PREFIX) and "." in old and old in MODULES else None
+        if not (name.startswith(PREFIX) and "." in old and (old in MODULES or old in METHODS)):
+            return None
+        specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, specs), None)
+        if not spec:
+            return ModuleSpec(name, self)
+        execute = spec.loader.exec_module
+
+        def execute_then_add(module: ModuleType) -> None:
+            execute(module)
+            self.exec_module(module)
+
+        spec.loader.exec_module = execute_then_add
+        return spec
 
     def exec_module(self, module: ModuleType) -> None:
         keep_old_names(vars(module))
 
 
-sys.meta_path.append(OldModules())
+sys.meta_path.insert(0, OldModules())

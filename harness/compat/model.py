@@ -97,7 +97,7 @@ class Planner:
 
     def plan(self, cfg: Config, processes: int, steps: int, epoch_rows: int | None) -> dict[str, Any]:
         cfg = replace(cfg, max_iters=steps, total_tokens=None)
-        return plans.make_plan(*self._of(cfg, processes), self.model.flops_per_token(self.block_size), epoch_rows)
+        return plans.plan_run(*self._of(cfg, processes), self.model.flops_per_token(self.block_size), epoch_rows or 0)
 
     def remedy(self, cfg: Config, processes: int, room: float) -> str:
         return memory.remedy(*self._of(cfg, processes), room)

@@ -1,7 +1,7 @@
 """The released `Run`, on which copies of the released train.py stand, and the functions that took one."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
@@ -14,10 +14,12 @@ from harness.checkpoints.models import find_model
 from harness.compat import PREFIX
 from harness.compat.model import speed_up
 from harness.errors import RunError
+from harness.files import lock_folder
 from harness.report.logger import Report
 from harness.report.metrics import strict
 from harness.report.plan import plan_run
 from harness.settings import Config, defaults
+from harness.settings.cli import checked_flags
 
 
 @dataclass
@@ -45,6 +47,21 @@ def saved_settings(run: Path) -> dict[str, Any]:
 
 def check_same_model(checkpoint: Checkpoint, cfg: Config, model: dict[str, Any]) -> None:
     resume.check_model(checkpoint, cfg, model)
+
+
+def check_config(cfg: Config) -> Config:
+    return Config(**checked_flags(vars(cfg)))
+
+
+def join_world(device: Any, backend: str | None) -> Any:
+    return distributed.start_processes(Config(device=str(device), backend=backend))
+
+
+@contextmanager
+def lock_run(folder: Path, world: distributed.World) -> Iterator[None]:
+    with ExitStack() as stack:
+        world.on_main(lambda: stack.enter_context(lock_folder(folder)) or resume.tidy(folder))
+        yield
 
 
 @contextmanager
@@ -87,7 +104,7 @@ class Run:
         return resume.earlier_result(self.cfg, self.progress.step, self.last_step)
 
     def plan(self, model: Any) -> dict[str, Any]:
-        return plan_run(self.cfg, self.world, model, model.flops_per_token(self.block_size), self.epoch_rows)
+        return plan_run(self.cfg, self.world, model, model.flops_per_token(self.block_size), self.epoch_rows or 0)
 
     @contextmanager
     def training(self, model: Any, optimizer: Any) -> Iterator[None]:
@@ -105,7 +122,7 @@ class Run:
             distributed.warm_up(self.replica, (self.batch_size, self.block_size), world.device, self.autocast())
         world.on_main(self.take_over_folder)
         progress.reviewed &= progress.step < self.last_step or progress.scored_step == progress.step
-        with self.stop, closing(self.report), saving.on_stop(world, self.progress, self.report, self.save):
+        with self.stop, closing(self.report), saving.on_stop(self.report, self.save):
             self.report.begin(replace(cfg, compile=compiled), flops, model.count_parameters(), self.checkpoint)
             yield
 
@@ -158,9 +175,7 @@ class Run:
         return asdict(self.progress) | others
 
     def save(self) -> None:
-        if saving.save_checkpoint(
-            self.cfg, self.world, self.corpus, self.model, self.optimizer, self._fields(), self.report
-        ):
+        if saving.save_checkpoint(self.cfg, self.corpus, self.model, self.optimizer, self._fields(), self.report):
             self.saved = self.progress.step, self.progress.reviewed
 
     def export(self, model_folder: str, name: str) -> None:
@@ -171,7 +186,7 @@ class Run:
 
     def finish(self) -> dict[str, Any]:
         self.save()
-        return saving.finish_run(self.cfg, self.world, self.corpus.tokenizer, self.model, self._fields(), self.report)
+        return saving.finish_run(self.cfg, self.corpus.tokenizer, self.model, self._fields(), self.report)
 
 
 def today() -> Any:

@@ -7,7 +7,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -30,13 +30,10 @@ PLOT_EVERY_S = 60
 
 def provenance() -> dict[str, Any]:
     """The code and the libraries that a run used."""
-    commit = None
+    commit, describe = None, ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     if (ROOT / ".git").exists():  # installed, we may be inside somebody else's repository
-        try:
-            describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        with suppress(OSError, subprocess.TimeoutExpired):
             commit = subprocess.run(describe, cwd=ROOT, capture_output=True, text=True, timeout=10).stdout.strip()
-        except (OSError, subprocess.TimeoutExpired):
-            pass
     versions = {name: version(name) for name in ("torch", "numpy", "tokenizers", "safetensors")}
     return {"git_commit": commit or None, "versions": {"python": platform.python_version(), **versions}}
 
@@ -84,9 +81,8 @@ class Report:
         world, peak = self.world, peak_flops(self.world.device, self.world.dtype)
         chosen: Any = {"device": str(world.device), "dtype": str(world.dtype).removeprefix("torch.")}
         facts = {"params": params, "processes": world.size, "threads": torch.get_num_threads()}
-        self.start(
-            replace(cfg, **chosen), self.progress.max_steps, peak and peak * world.size / flops_per_token, **facts
-        )
+        fastest = peak and peak * world.size / flops_per_token
+        self.start(replace(cfg, **chosen), self.progress.max_steps, fastest, **facts)
         if resumed:
             self.event("resume", position=self.progress.position)
             note(f"resuming from {resumed.folder}")
@@ -103,13 +99,9 @@ class Report:
                 import wandb
 
                 progress.wandb_id = progress.wandb_id or uuid.uuid4().hex[:16]
-                name = cfg.wandb_run_name or self.folder.name
-                self.wandb = wandb.init(
-                    project=cfg.wandb_project, name=name, id=progress.wandb_id, resume="allow", config=asdict(cfg)
-                )
-                self.wandb.define_metric(
-                    "*", step_metric="step"
-                )  # its own counter would drop steps that are done again
+                names = {"project": cfg.wandb_project, "name": cfg.wandb_run_name or self.folder.name}
+                self.wandb = wandb.init(**names, id=progress.wandb_id, resume="allow", config=asdict(cfg))
+                self.wandb.define_metric("*", step_metric="step")  # its own counter drops steps that are done again
         if sys.stderr.isatty():
             layout = "{n_fmt}/{total_fmt} {bar} {desc} [{elapsed}<{remaining}]"
             self.bar = tqdm(total=steps, initial=progress.step, bar_format=layout, dynamic_ncols=True, smoothing=0.05)

@@ -29,10 +29,8 @@ def guess_vocabulary(cfg: Config) -> int:
     return 50_257
 
 
-def make_plan(
-    cfg: Config, world: World, model: nn.Module, flops_per_token: int, epoch_rows: int | None
-) -> dict[str, Any]:
-    """Without `epoch_rows`, the corpus is taken to be read once. A stream keeps only a few shards of it."""
+def plan_run(cfg: Config, world: World, model: nn.Module, flops_per_token: int, epoch_rows: int = 0) -> dict[str, Any]:
+    """Print the plan, and return it. Without `epoch_rows`, the corpus is taken to be read once."""
     steps, params = planned_steps(cfg, cfg.rows_per_step, cfg.context, epoch_rows), memory.count(model.parameters())
     tokens, needs = steps * cfg.tokens_per_step, memory.estimate(cfg, world, model)
     corpus = epoch_rows * cfg.context if epoch_rows else cfg.max_tokens or tokens
@@ -41,12 +39,12 @@ def make_plan(
     kept = min(saves, cfg.keep_last + 1) if cfg.keep_last else saves  # the oldest goes once the newest is whole
     width = 2 if vars(model.config)["vocab_size"] <= 2**16 else 4
     disk = {
-        "bins": width * (min(corpus, 8 * cfg.shard_tokens) if cfg.stream else corpus),
+        "bins": width * (min(corpus, 8 * cfg.shard_tokens) if cfg.stream else corpus),  # a stream keeps few
         "checkpoints": kept * (4 * params + memory.optimizer_bytes(cfg, model)),
         "best_and_final": 2 * 4 * params,
         "exports": (steps // cfg.export_interval + 1) * 4 * params if cfg.export_interval else 0,
     }
-    return {
+    plan = {
         "params": params,
         "tokens_per_step": cfg.tokens_per_step,
         "steps": steps,
@@ -60,6 +58,8 @@ def make_plan(
         "memory_split_gb": {key: round(size / GB, 3) for key, size in needs.items()},
         "disk_gb": {key: round(size / GB, 3) for key, size in disk.items()},
     }
+    print_plan(plan, cfg, world, model, devices.memory_bytes(world.device))
+    return plan
 
 
 def print_plan(plan: dict[str, Any], cfg: Config, world: World, model: nn.Module, room: float | None) -> None:
@@ -85,11 +85,3 @@ def print_plan(plan: dict[str, Any], cfg: Config, world: World, model: nn.Module
     free = shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free / GB
     if disk - plan["disk_gb"]["bins"] > free:
         warn(f"the disk has only {free:,.1f} GB free. Lower --keep_last, or choose another --out_dir.")
-
-
-def plan_run(
-    cfg: Config, world: World, model: nn.Module, flops_per_token: int, epoch_rows: int | None = None
-) -> dict[str, Any]:
-    plan = make_plan(cfg, world, model, flops_per_token, epoch_rows)
-    print_plan(plan, cfg, world, model, devices.memory_bytes(world.device))
-    return plan

@@ -1,13 +1,13 @@
 """Every setting, with its type, its default and a line of help. `None` means that it follows from others."""
 
-from collections.abc import Callable
+import ast
+import typing
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from harness.settings.model_fields import ROOT as ROOT
-from harness.settings.model_fields import model_fields
-
+ROOT = Path(__file__).resolve().parents[2]
 Source = str | list[str] | dict[str, float]
 STDLIB = "python-stdlib"  # the source that needs no download: the running Python's standard library
 
@@ -36,6 +36,23 @@ machine = section("Machine")
 planning = section("Planning")
 sampling = section("Sampling")
 tools = section("Tools")
+
+
+def model_fields() -> Iterator[tuple[str, Any, str]]:
+    """The name, type and help of ModelConfig's fields, from its text: importing it would make `prepare` load torch."""
+    text = (ROOT / "model.py").read_text("utf-8-sig")
+    [config] = [node for node in ast.parse(text).body if isinstance(node, ast.ClassDef) and node.name == "ModelConfig"]
+    for node in config.body:
+        if isinstance(node, ast.AnnAssign):
+            comment = text.split("\n")[node.lineno - 1].partition("# ")[2]
+            default = f"unset, the preset's or {ast.unparse(node.value)}" if node.value else ""
+            try:
+                kind = eval(ast.unparse(node.annotation), dict(vars(typing)))
+            except NameError:  # a type of the user's own: any literal will do
+                kind = Any
+            yield ast.unparse(node.target), kind, "; ".join(filter(None, [comment, default]))
+
+
 MODEL_KEYS = {name: (kind, text) for name, kind, text in model_fields()}
 
 
@@ -54,25 +71,15 @@ def with_model_fields(config: type) -> Any:
 class Config:
     out_dir: str | None = run(None, "the run's folder; unset, out/ + the last config's name + the flags that matter")
     init_from: str = run("scratch", "scratch, resume, a hub id, or a model, checkpoint or run folder", names_run=True)
-    seed: int = run(
-        1337,
-        "seeds the weights, the order of the data, dropout and sampling",
-        least=0,
-        below=2**63,
-        names_run=True,
-    )
+    seed: int = run(1337, "of the weights, data order, dropout and sampling", least=0, below=2**63, names_run=True)
     overwrite: bool = run(False, "start again in a used out_dir; for prepare, replace a named dataset")
-    save_interval: int | None = run(
-        None, "steps between checkpoints (0: only at the end); unset, at evaluations", least=0
-    )
+    save_interval: int | None = run(None, "steps between checkpoints (0: at the end); unset, at evaluations", least=0)
     always_save_checkpoint: bool = run(True, "with no save_interval: save at every evaluation, not only the best")
     keep_last: int = run(3, "checkpoints to keep (0: all)", least=0)
     max_skips: int = run(20, "non-finite steps in a row that end the run", least=1)
     export_interval: int = run(0, "steps between Hugging Face exports, with one at the end (0: none)", least=0)
 
-    source: Source | None = data(
-        None, f"file, folder, glob, URL or hf:// path; a list; a dict to weights; unset, {STDLIB}"
-    )
+    source: Source | None = data(None, f"file, folder, glob, URL or hf:// path; a list; or weighted; unset, {STDLIB}")
     text_field: str | None = data(None, "the field or column that holds a record's text; unset, found by name")
     fields: list[str] = data([], "which fields are what, as in prompt=context+question,answer=response")
     special_tokens: bool = data(False, "read <|endoftext|> and the tokenizer's special tokens in plain text as such")
@@ -88,22 +95,14 @@ class Config:
     val_source: list[str] = data([], "sources to validate on, in place of a share of the corpus")
     max_tokens: int | None = data(None, "prepare at most this many tokens", least=1)
     max_chars: int | None = data(None, "read at most this many characters", least=1)
-    on_bad_record: Literal["error", "skip"] = data(
-        "error",
-        "what a broken record does; skipped ones are counted",
-        names_run=False,
-    )
+    on_bad_record: Literal["error", "skip"] = data("error", "what a broken record does", names_run=False)
     train_on: Literal["assistant", "all"] = data("assistant", "the part of a chat that carries loss")
     stream: bool = data(False, "train while preparing, a shard at a time")
     shard_tokens: int = data(2**22, "tokens in a streamed shard, the span within which it is shuffled", least=2)
-    outage_timeout: float = data(
-        600.0, "seconds of retrying a stalled stream before giving up", least=0, names_run=False
-    )
+    outage_timeout: float = data(600.0, "seconds of retrying a stalled stream", least=0, names_run=False)
     show: int = data(0, "for prepare: print the first N documents of each split (-1: all)", least=-1, names_run=False)
 
-    arch: str = model(
-        "gpt", "a preset of the settings below, from PRESETS in model.py: gpt, gpt2, llama, qwen3, jirack, phimind"
-    )
+    arch: str = model("gpt", "a preset of the settings below: gpt, gpt2, llama, qwen3, jirack or phimind")
     block_size: int | None = model(None, "context length in tokens; unset, 128, or up to 1024 with init_from", least=1)
     softcap: float | None = model(None, "squash logits to within this size (0: off); unset, 0", least=0)
     hrr_local_window: int | None = model(None, "Φ-Mind's name for window", least=1)
@@ -116,12 +115,8 @@ class Config:
     batch_size: int = batch(16, "sequences in a micro-batch", least=1)
     gradient_accumulation_steps: int | None = batch(None, "micro-batches a step, over all processes; unset, 1", least=1)
 
-    optimizer: Literal["muon", "adamw"] = rates(
-        "muon", "Muon for hidden matrices and AdamW for the rest, or AdamW for all"
-    )
-    learning_rate: float | None = rates(
-        None, "AdamW's peak rate, which the rates below follow; unset, by model", least=0
-    )
+    optimizer: Literal["muon", "adamw"] = rates("muon", "what trains the hidden matrices; AdamW trains the rest")
+    learning_rate: float | None = rates(None, "AdamW's peak rate, which those below follow; unset, by model", least=0)
     muon_lr: float | None = rates(None, "Muon's peak rate; unset, 10 learning_rate", least=0)
     embedding_lr: float | None = rates(None, "the rate of untied embeddings; unset, follows learning_rate", least=0)
     head_lr: float | None = rates(None, "the rate of the head; unset, follows learning_rate", least=0)
@@ -138,9 +133,7 @@ class Config:
     )
     decay_lr: bool = rates(True, "false holds the peak rate throughout, with no warm-up")
     warmup_iters: int | None = rates(None, "warm-up steps; unset, from warmup_fraction", least=0)
-    warmup_fraction: float | None = rates(
-        None, "the share of the run spent warming up; unset, by model", least=0, most=1
-    )
+    warmup_fraction: float | None = rates(None, "the same as a share of the run; unset, by model", least=0, most=1)
     decay_fraction: float = rates(0.6, "the share of a trapezoid spent decaying", least=0, most=1)
     lr_decay_iters: int | None = rates(None, "the step at which decay ends; unset, the last", least=1)
     min_lr: float | None = rates(None, "where learning_rate ends; unset, from min_lr_fraction", least=0)

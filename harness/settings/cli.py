@@ -46,7 +46,9 @@ def parse_args(
 ) -> Config:
     """The settings of a command. If it `takes_model`, a bare word that is no config names that model."""
     argv = sys.argv[1:] if argv is None else argv
-    exit_with_help(argv, about, sections)
+    if "--help" in argv or "-h" in argv:
+        print(f"{about or ''}\n{describe_settings(sections)}".strip())
+        sys.exit(0)
     words, flags = split_args(argv)
     models = [word for word in words if takes_model and is_model(word)]
     if models and (len(models) > 1 or flags.keys() & {"init_from", "out_dir"}):
@@ -62,12 +64,6 @@ def is_model(word: str) -> bool:
         return path.is_dir()
     bundled = word != "gpt2" and (BUNDLED / f"{word.removeprefix('config/')}.py").exists()  # GPT-2 is on the hub too
     return not bundled and "=" not in word.partition("/")[0]
-
-
-def exit_with_help(argv: Sequence[str], about: str | None, sections: Sequence[str]) -> None:
-    if "--help" in argv or "-h" in argv:
-        print(f"{about or ''}\n{describe_settings(sections)}".strip())
-        sys.exit(0)
 
 
 def keys_of(*sections: str) -> list[str]:
@@ -100,10 +96,9 @@ def split_args(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 def read_config(name: str) -> dict[str, Any]:
     """Run a config file and return its assignments. Bundled ones are found from any folder."""
     path = Path(name).expanduser()
-    if "=" in name and path.suffix != ".py":
-        raise UserError(f"{name} is not a config file.\nWrite a setting as --{name}.")
-    if path.is_file() and path.suffix != ".py":
-        raise UserError(f"{name} is not a config file, which ends in .py.\nName a corpus with --source={name}.")
+    if path.suffix != ".py" and (path.is_file() or "=" in name):
+        flag = name if "=" in name else f"source={name}"
+        raise UserError(f"{name} is not a config file, which ends in .py.\nDid you mean --{flag}?")
     if not path.is_file() and path.parent in (Path(), Path("config")):
         path = BUNDLED / f"{path.name.removesuffix('.py')}.py"
     if not path.is_file():
@@ -116,9 +111,7 @@ def read_config(name: str) -> dict[str, Any]:
     except Exception as error:
         frames = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = frames[-1] if frames else getattr(error, "lineno", None) or 1
-        raise UserError(
-            f"{path} line {line}: {type(error).__name__}: {error}.\nA config is a Python file of plain assignments."
-        ) from None
+        raise UserError(f"{path} line {line}: {type(error).__name__}: {error}.\nA config is plain Python.") from None
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     imported = {(alias.asname or alias.name).split(".")[0] for node in imports for alias in node.names}
     return {
@@ -128,31 +121,20 @@ def read_config(name: str) -> dict[str, Any]:
     }
 
 
-def merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
+def build_config(layers: Iterable[dict[str, Any]]) -> Config:
+    """Stack layers of checked settings, later over earlier."""
     values: dict[str, Any] = {}
     for layer in layers:
         changed = [key for key, value in layer.items() if value is not None and value != values.get(key)]
-        for key in changed:
-            for displaced in DISPLACES.get(key, []):
-                values.pop(displaced, None)
+        for displaced in [name for key in changed for name in DISPLACES.get(key, [])]:
+            values.pop(displaced, None)
         if "n_head" in changed and values.get("n_kv_head"):
             values["n_kv_head"] = math.gcd(values["n_kv_head"], layer["n_head"])
         values |= layer
-    return values
-
-
-def build_config(layers: Iterable[dict[str, Any]]) -> Config:
-    """Stack layers of checked settings, later over earlier."""
-    return Config(**merge(layers))
-
-
-def check_config(cfg: Config) -> Config:
-    """A checked copy of a Config that was made in code."""
-    return Config(**{key: checked(key, getattr(cfg, key), "") for key in FIELDS})
+    return Config(**values)
 
 
 def checked_flags(settings: dict[str, Any]) -> dict[str, Any]:
-    """The same for a function's keywords."""
     return {key: checked(known_key(key, ""), value, "") for key, value in settings.items()}
 
 
@@ -178,10 +160,8 @@ def parse_flag(key: str, text: str) -> Any:
     if bool in kinds:
         return BOOLEANS.get(text.lower(), text)
     if int in kinds or float in kinds:
-        try:
+        with suppress(ValueError):
             return int(text) if text.isdigit() else float(text)
-        except ValueError:
-            return text
     containers = any(get_origin(kind) in (list, tuple, dict) for kind in kinds)
     if Any in kinds or (containers and (list[str] not in kinds or text.startswith(("[", "(", "{")))):
         with suppress(ValueError, SyntaxError):  # a glob or a prompt may start with a bracket too

@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from harness import compat
 from harness.errors import UserError
 from harness.files import read_json, write_file, write_json
 from harness.tokenizer.published import parse_spec, read_published, read_spec
@@ -303,6 +302,3 @@ def load_tokenizer(folder: Path | str) -> Tokenizer:
     info = read_json(path.with_name(INFO), FORMAT)
     del info["format"]
     return Tokenizer(spec=read_spec(path), **info)
-
-
-compat.keep_old_names(globals())

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from harness import compat
-
 COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
 RECORD_SUFFIXES = {
     ".json",
@@ -52,6 +50,3 @@ class File:
 
 def is_remote(source: str) -> bool:
     return source.lower().startswith(("http://", "https://", "hf://"))
-
-
-compat.keep_old_names(globals())
