@@ -1,4 +1,4 @@
-# JiRack with 1.18B parameters on the Pile (uncopyrighted), streamed, for one 24 GB card or several smaller ones:
+# JiRack with 1.18B parameters on the Pile (uncopyrighted), streamed, for one 24 GB GPU or several smaller ones:
 #   torchrun --nproc_per_node=8 train.py config/jirack_1b.py
 # --dry_run=True --processes=8 shows what it needs. To try it small, add
 # --source=FILE --tokenizer=bpe2048 --n_layer=2 --n_embd=64 --n_head=2 --block_size=1024 --max_iters=20
