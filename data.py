@@ -184,10 +184,9 @@ class Corpus:
     def check_length(self) -> None:
         for part in self.parts:
             if not any(bin.rows(self.block_size) for bin in part.train):
-                raise UserError(
-                    f"the training split has {max((bin.tokens for bin in part.train), default=0)} tokens, and "
-                    f"block_size={self.block_size} needs {self.block_size + 1}.\nUse more text, or lower --block_size."
-                )
+                tokens, size = max((bin.tokens for bin in part.train), default=0), self.block_size
+                problem = f"the training split has {tokens} tokens, and block_size={size} needs {size + 1}"
+                raise UserError(f"{problem}.\nUse more text, or lower --block_size.")
 
     def epoch_rows(self) -> int:
         """How many rows are drawn before some part comes round again."""

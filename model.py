@@ -1,7 +1,6 @@
 """The Transformer, in plain torch. An architecture is a preset of its settings; `forward` never asks for one by name.
 
 Shapes: B sequences, T positions, C width, H heads of size D, V vocabulary.
-`@faster` runs a kernel in a function's place for as long as the two agree, so an edited function runs as written.
 """
 
 import math
@@ -16,7 +15,6 @@ from torch import Tensor, nn
 
 from harness import compat, kernels
 from harness.errors import UserError, choose, indivisible
-from harness.kernels import faster
 
 IGNORE = -1  # a target that carries no loss
 
@@ -93,10 +91,7 @@ class ModelConfig:
         if self.n_head % self.n_kv_head:
             raise indivisible("n_kv_head", self.n_kv_head, "n_head", self.n_head)
         if self.positions == "rope" and self.head_dim % 2:
-            raise UserError(
-                f"rotary positions need an even head size, and it is {self.head_dim}.\n"
-                "Change --n_embd or --n_head, or set --head_dim."
-            )
+            raise UserError(f"rotary positions need an even head size, not {self.head_dim}.\nSet --head_dim.")
 
 
 class Cache:
@@ -143,8 +138,9 @@ class Linear(nn.Linear):
         return kernels.linear(x, self.weight, self.bias)  # F.linear, but quicker at decoding on a CPU
 
 
-@faster(kernels.rms_norm)
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    if x.is_cuda:  # torch has the two lines below as one kernel: delete this branch if you edit them
+        return F.rms_norm(x, x.shape[-1:], weight, eps)
     x = x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps)
     return x if weight is None else x * weight
 
@@ -193,11 +189,10 @@ def rotation(config: ModelConfig, positions: Tensor) -> Tensor:
     return torch.stack([torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)])
 
 
-@faster(kernels.rotate)
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
     """RoPE: turn each pair of channels (i, i + D/2) of x, (B, T, H, D), by its position's angle."""
     cos, signed_sin = rope
-    return (x * cos + x.roll(x.size(-1) // 2, dims=-1) * signed_sin).type_as(x)
+    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, dims=-1), signed_sin).type_as(x)
 
 
 def windowed_attention(q: Tensor, k: Tensor, v: Tensor, start: int, dropout: float) -> Tensor:
@@ -335,12 +330,6 @@ class CoarseGraining(nn.Module):
         return self.out(mixed)
 
 
-@faster(kernels.swiglu)
-def swiglu(x: Tensor) -> Tensor:
-    gate, value = x.chunk(2, dim=-1)
-    return F.silu(gate) * value
-
-
 class SwiGLU(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -348,7 +337,8 @@ class SwiGLU(nn.Module):
         self.out = Linear(config.n_hidden, config.n_embd, config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out(swiglu(self.up(x)))
+        gate, value = self.up(x).chunk(2, dim=-1)
+        return self.out(F.silu(gate) * value)
 
 
 class Phi4MLP(SwiGLU):
@@ -466,9 +456,8 @@ class Transformer(nn.Module):
 
     def blanks(self) -> list[str]:
         """The matrices that have no values yet. Every other parameter, and every buffer, keeps its own."""
-        return [
-            name for name, p in self.named_parameters() if p.ndim == 2 and not p.is_meta and p[:1, :1].isnan().any()
-        ]
+        matrices = {name: p for name, p in self.named_parameters() if p.ndim == 2 and not p.is_meta}
+        return [name for name, p in matrices.items() if p[:1, :1].isnan().any()]
 
     def init_weights(self, names: list[str], seed: int, unit_scale: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Values for these matrices, one whole tensor at a time on the CPU, so that device and sharding change nothing.

@@ -22,7 +22,7 @@ from harness.checkpoints.models import chosen_model
 from harness.devices import autocast, pick_device, pick_dtype
 from harness.encoding import read_text_file
 from harness.errors import RunError, UserError, note, printable, run_command
-from harness.scoring import score_text
+from harness.scoring import Device, score_text, window_for
 from harness.settings import Config
 from harness.settings.cli import checked_flags, parse_args
 from harness.tokenizer import Tokenizer
@@ -88,15 +88,11 @@ def continue_text(
         going = [alive and token not in tokenizer.stop_ids for alive, token in zip(going, tokens, strict=True)]
         if not any(going):
             break
-        yield [
-            decoder.step(token) if alive else "" for decoder, token, alive in zip(decoders, tokens, going, strict=True)
-        ]
+        yield [decoders[i].step(tokens[i]) if going[i] else "" for i in range(count)]
     yield [decoder.flush() for decoder in decoders]
 
 
-def load_model(
-    saved: SavedModel, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
-) -> Transformer:
+def load_model(saved: SavedModel, device: Device = "cpu", dtype: torch.dtype = torch.float32) -> Transformer:
     """A saved model, ready to be sampled or scored."""
     model = Transformer(ModelConfig(**saved.model_settings()), init=False)
     saved.fill(model, model.blanks(), device, dtype)
@@ -130,11 +126,10 @@ class LanguageModel:
 
     def score(self, text: str, **settings: Any) -> dict[str, Any]:
         """loss, perplexity, bpb and tokens, as tools.evaluate prints them."""
-        cfg, longest = replace(self.cfg, **checked_flags(settings)), self.model.config.block_size
-        if (cfg.block_size or 0) > longest:
-            raise UserError(f"the model has only {longest} positions.\nLower block_size to that, or leave it out.")
+        cfg = replace(self.cfg, **checked_flags(settings))
+        window = window_for(cfg.block_size, vars(self.model.config))
         with autocast(self.device, self.dtype):
-            return score_text(self.model, self.tokenizer, text, cfg.block_size or longest, self.device, cfg.batch_size)
+            return score_text(self.model, self.tokenizer, text, window, self.device, cfg.batch_size)
 
 
 def load(model: str | Path | None = None, **settings: Any) -> LanguageModel:
@@ -188,9 +183,7 @@ def conversation(messages: str | Messages, system: str | None) -> Messages:
 
 
 def read_start(start: str, encoding: str | None) -> str:
-    return (
-        read_text_file(Path(start.removeprefix("FILE:")).expanduser(), encoding) if start.startswith("FILE:") else start
-    )
+    return read_text_file(Path(start[5:]).expanduser(), encoding) if start.startswith("FILE:") else start
 
 
 def main() -> None:

@@ -140,7 +140,7 @@ def shard_and_fill(model: Transformer, cfg: Config, world: World, saved: SavedMo
         distributed.shard(model, world, world.dtype)  # FSDP2
     model.to(world.device)
     tensors = model_tensors(model)
-    new = saved.load_into(tensors) if saved else list(tensors)
+    new = saved.load_into(model) if saved else list(tensors)
     fresh = model.init_weights([name for name in blanks if name in new], cfg.seed, defaults.unit_scale(cfg))
     load_tensors(tensors, fresh, partial=True)
 

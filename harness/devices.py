@@ -2,10 +2,12 @@
 
 import os
 import random
+import re
 import sys
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,10 +40,8 @@ def pick_device(name: str | None) -> torch.device:
     index = int(number or (os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else 0))
     if index >= counts[kind]:
         cure = "Start no more processes than there are GPUs" if many and counts[kind] else f"Pass --device={present[0]}"
-        raise UserError(
-            f"device {kind}:{index} is missing: torch {torch.__version__} finds {counts[kind]} {kind} devices.\n"
-            f"{cure}, or install a build of torch for your GPU."
-        )
+        problem = f"device {kind}:{index} is missing: torch {torch.__version__} finds {counts[kind]} {kind} devices"
+        raise UserError(f"{problem}.\n{cure}, or install a build of torch for your GPU.")
     if kind != "cuda":
         return torch.device(kind)
     torch.cuda.set_device(index)
@@ -123,24 +123,20 @@ def device_name(device: torch.device) -> str:
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     """The most FLOP/s that the device can give: a GPU's from its maker, a CPU's from a quick measurement."""
     if device.type == "cpu":
-        x, times = torch.ones(384, 384, dtype=dtype), list[float]()
-        while len(times) < 40 and sum(times) < 0.3:  # the fastest of many, since other work may interrupt some
-            start = time.perf_counter()
-            torch.mm(x, x)
-            times.append(time.perf_counter() - start)
-        return 2 * 384**3 / min(times)
+        x = torch.ones(384, 384, dtype=dtype)  # the fastest of several, since other work may interrupt some
+        return 2 * 384**3 / min(timeit.repeat(lambda: x @ x, number=1, repeat=40 if dtype == torch.float32 else 2))
     known = [tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if name in device_name(device)]
     return known[0] if known and dtype != torch.float32 else None
 
 
 def peak_memory_gb(device: torch.device) -> float:
     """The most that this process has held: tensors on a GPU, resident memory on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e9
-    if device.type == "mps":
-        return torch.mps.driver_allocated_memory() / 1e9
+    if device.type != "cpu":
+        return (torch.cuda.max_memory_allocated if device.type == "cuda" else torch.mps.driver_allocated_memory)() / 1e9
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 1e9
+    if sys.platform == "linux" and (peak := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())):
+        return 1024 * int(peak[1]) / 1e9  # getrusage would count the peak of the process that started this one
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

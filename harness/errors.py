@@ -76,16 +76,20 @@ def warn(message: str) -> None:
     note(f"warning: {message}")
 
 
+def progress_bar(desc: str, total: float | None, unit: str, shown: bool = True) -> "tqdm[Any]":
+    """On a terminal a bar. In a log, a line every half minute."""
+    in_a_log: Any = {"delay": 30, "mininterval": 30, "maxinterval": 60, "bar_format": "{l_bar} {r_bar}\n"}
+    pace = {} if sys.stderr.isatty() else in_a_log
+    return tqdm(desc=desc, total=total, unit=unit, unit_scale=True, leave=False, disable=not shown, **pace)
+
+
 def explain(error: BaseException) -> tuple[str, int] | None:
     """The message and exit status for a failure that is not a bug. Bugs keep their tracebacks."""
-    if isinstance(error, UserError):
-        return f"error: {error}", 2
-    if isinstance(error, RunError):
-        return f"error: {error}", 1
-    if isinstance(error, Stopped):
-        return f"stopped by {signal.Signals(error.args[0]).name}", 128 + error.args[0]
-    if isinstance(error, KeyboardInterrupt):
-        return "stopped by SIGINT", 128 + signal.SIGINT
+    if isinstance(error, UserError | RunError):
+        return f"error: {error}", 2 if isinstance(error, UserError) else 1
+    if isinstance(error, Stopped | KeyboardInterrupt):
+        signum = signal.Signals(error.args[0] if isinstance(error, Stopped) else signal.SIGINT)
+        return f"stopped by {signum.name}", 128 + signum
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"error: the disk is full ({error}).\nFree some space, then run the same command again.", 1
     if isinstance(error, OSError) and error.errno in BAD_PATH:

@@ -179,13 +179,19 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """Yield an empty draft, which replaces `folder` if the block ends well. One writer at a time."""
-    draft = draft_of(folder)
-    shutil.rmtree(draft, ignore_errors=True)
+def drafting(folder: Path) -> Iterator[Path]:
+    """Yield an empty draft of `folder`, and leave nothing of it: on a full disk, it must not hold on to the space."""
+    shutil.rmtree(draft := draft_of(folder), ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
-        seal(folder, {})
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty draft, which replaces `folder` if the block ends well. One writer at a time."""
+    with drafting(folder) as draft:
+        yield draft
+        seal(folder, {})

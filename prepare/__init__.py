@@ -1,5 +1,6 @@
 """Corpora in, token bins out. `open_corpus` is all that training needs; docs/data.md follows a text on its way."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +9,19 @@ import numpy as np
 from data import Bin, Corpus, Part, damaged
 from harness.encoding import check_encoding
 from harness.errors import UserError, note
+from harness.files import sha256
 from harness.settings import Config
 from harness.tokenizer import Tokenizer, load_tokenizer
 from harness.tokenizer.vocabularies import kind_of
-from prepare.bins.checksums import check_hash
 from prepare.bins.foreign import open_foreign
 from prepare.bins.stream import Stream
-from prepare.bins.write import part_folder
-from prepare.dataset import find_again, find_dataset, is_foreign, read_meta
+from prepare.bins.write import part_folder, write_checksums
+from prepare.dataset import find_dataset, is_foreign, orphaned_bins, read_meta
 from prepare.readers.fields import parse_fields
 from prepare.recipe import fingerprint_of, local_names, settings_of, weighted_sources
 from prepare.sources.find import list_files
+
+SMALL = 2**26  # bytes that are hashed in a moment
 
 
 def check_source(cfg: Config) -> None:
@@ -43,7 +46,7 @@ def open_corpus(
     `tokenizer` is an imported model's or a checkpoint's, and `bookmarks` and `fingerprint` are a checkpoint's.
     Of a run's processes, only one is to `produce` a stream's shards.
     """
-    folder = find_again(cfg, tokenizer, fingerprint) if fingerprint else find_dataset(cfg, tokenizer)
+    folder = (fingerprint and orphaned_bins(cfg, fingerprint)) or find_dataset(cfg, tokenizer)
     return open_folder(folder, cfg, tokenizer, bookmarks, produce)
 
 
@@ -67,28 +70,25 @@ def open_folder(
     for i, entry in enumerate(entries):
         place = part_folder(folder, i, len(entries))
         path = place / "shards" / "000000.bin" if "stream" in entry else place / "train.bin"
-        train, val = (
-            open_bin(path, meta, entry, "train", produce),
-            open_bin(place / "val.bin", meta, entry, "val", produce),
-        )
+        train, val = open_bin(path, meta, entry, "train"), open_bin(place / "val.bin", meta, entry, "val")
         feed = Stream(place, settings_of(meta, cfg), entry, tokenizer, marks[i], produce) if "stream" in entry else None
         parts.append(Part([train], [val], entry["weight"], feed))
     fingerprint = fingerprint_of(meta, [part.weight for part in parts])
     return Corpus(parts, given or tokenizer, fingerprint, cfg.block_size, cfg.seed)
 
 
-def open_bin(path: Path, meta: dict[str, Any], entry: dict[str, Any], split: str, upgrade: bool) -> Bin:
+def open_bin(path: Path, meta: dict[str, Any], entry: dict[str, Any], split: str) -> Bin:
+    """A small bin is hashed now. A large one is checked block by block, as data.py reads it, once it has checksums."""
     bin = Bin(path, meta["dtype"], entry[split]["tokens"] + entry[split]["padding"], packed=bool(entry["row"]))
-    sizes = {path: bin.tokens * np.dtype(bin.dtype).itemsize} | (
-        {path.with_suffix(".mask"): bin.tokens} if bin.packed else {}
-    )
-    for file, size in sizes.items():
-        if not file.exists() or file.stat().st_size != size:
+    sizes = [(path, bin.tokens * np.dtype(bin.dtype).itemsize), *[(path.with_suffix(".mask"), bin.tokens)] * bin.packed]
+    for file, size in sizes:
+        expected = entry["hashes"].get(file.name, not bin.packed and entry["hashes"].get("shard"))
+        hashed = expected and (size <= SMALL or not Path(f"{file}.crc").exists())
+        if not file.exists() or file.stat().st_size != size or (hashed and sha256(file) != expected):
             raise damaged(file)
-        if file.name in entry["hashes"]:
-            check_hash([file], entry["hashes"][file.name], upgrade)
-    if path.name not in entry["hashes"]:
-        check_hash(list(sizes), entry["hashes"]["shard"], upgrade)
+        if hashed and size > SMALL:
+            with suppress(OSError):  # the folder may be read-only
+                write_checksums(file)
     return bin
 
 
@@ -98,8 +98,6 @@ def check_match(folder: Path, tokenizer: Tokenizer, given: Tokenizer | None, cha
         return
     same_ids = tokenizer.vocabulary.items() <= given.vocabulary.items()
     if not same_ids or (chats and given.chat_template != tokenizer.chat_template):
-        raise UserError(
-            f"{folder} was written with another {'chat template' if same_ids else 'tokenizer'} ({tokenizer.name}, "
-            f"{tokenizer.vocab_size:,} entries) than the model's ({given.name}, {given.vocab_size:,}).\n"
-            "Give --source and leave --dataset unset, to prepare the text with the model's own."
-        )
+        what = f"{'chat template' if same_ids else 'tokenizer'} ({tokenizer.name}, {tokenizer.vocab_size:,} entries)"
+        cure = "Give --source and leave --dataset unset, to prepare the text with the model's own."
+        raise UserError(f"{folder} was written with another {what} than the model's ({given.name}).\n{cure}")

@@ -1,7 +1,6 @@
 """The texts whose perplexity a run reports."""
 
 import re
-from pathlib import Path
 
 from harness.errors import RunError, UserError
 from harness.settings import Config
@@ -17,18 +16,12 @@ def read_excerpts(cfg: Config) -> dict[str, str]:
 
 def read_excerpt(source: str, cfg: Config) -> str:
     try:
-        text = read_text(source, cache_dir=Path(cfg.data_dir).expanduser() / "downloads")
+        text = read_text(source, cache_dir=cfg.downloads)
     except (UserError, RunError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(
-            f"cannot get the text to score: {cause}\n"
-            "Pass a local copy with --eval_texts=FILE, or do without: --eval_texts=[]."
-        ) from None
+        cure = "Pass a local copy with --eval_texts=FILE, or do without: --eval_texts=[]."
+        raise UserError(f"cannot get the text to score: {str(error).splitlines()[0]}\n{cure}") from None
     # Editions break their lines in different places.
-    start = re.search(r"\s+".join(map(re.escape, cfg.eval_text_start.split())), text)
-    if not start:
-        raise UserError(
-            f"{source} does not contain {cfg.eval_text_start!r}.\n"
-            'Name the right file in --eval_texts, or score this one from its beginning: --eval_text_start="".'
-        )
+    if not (start := re.search(r"\s+".join(map(re.escape, cfg.eval_text_start.split())), text)):
+        cure = 'Name the right file in --eval_texts, or score this one from its beginning: --eval_text_start="".'
+        raise UserError(f"{source} does not contain {cfg.eval_text_start!r}.\n{cure}")
     return text[start.start() :][: cfg.eval_text_chars or None]

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -49,7 +48,7 @@ def identity(name: str, cfg: Config) -> str:
     return digest([facts, splits] if set(splits) - {"train"} else facts)
 
 
-def make_recipe(cfg: Config, tokenizer: str, identity: Callable[[str, Config], str] = identity) -> dict[str, Any]:
+def make_recipe(cfg: Config, tokenizer: str) -> dict[str, Any]:
     parts = weighted_sources(cfg)
     recipe = {key: getattr(cfg, key) for key in KEYS} | {"tokenizer": tokenizer}
     recipe["source"] = [[identity(name, cfg) for name in names] for names, _ in parts]
@@ -70,7 +69,8 @@ def for_chats(recipe: dict[str, Any], cfg: Config) -> dict[str, Any]:
 def settings_of(meta: dict[str, Any], cfg: Config) -> Config:
     """The settings with which these bins' sources were read."""
     made = {key: value for key, value in meta["recipe"].items() if key in (*KEYS, *OPTIONS, "train_on")}
-    return replace(replace(cfg, **made), val_source=meta.get("val_source", []), legacy_reading="reader" not in meta)
+    legacy = "reader" not in meta["recipe"]
+    return replace(replace(cfg, **made), val_source=meta.get("val_source", []), legacy_reading=legacy)
 
 
 def fingerprint_of(meta: dict[str, Any], weights: list[float]) -> str:

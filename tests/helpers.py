@@ -15,6 +15,7 @@ import torch
 
 from harness.checkpoints.folders import checkpoints
 from harness.checkpoints.tensors import stored_tensors
+from harness.tokenizer.chat import chat_format
 from model import PRESETS, ModelConfig, Transformer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -43,6 +44,12 @@ def random_model(arch="gpt", seed=0, **changes):
     for p in model.parameters():
         p.data += 0.2 * torch.randn(p.shape)
     return model
+
+
+def render_chat(tokenizer, messages):
+    """A conversation's ids, and a mask that is true where they carry loss."""
+    [(ids, mask)] = chat_format(tokenizer).encode([chat_format(tokenizer).render(messages)])
+    return ids.tolist(), mask.tolist()
 
 
 def flags(**changes):

@@ -3,12 +3,13 @@ from dataclasses import replace
 
 import pytest
 from corpora import prose
+from helpers import render_chat
 from test_tokenizer import sentencepiece_style, toy_encoding
 from tokenizers import AddedToken
 
 from harness.errors import UserError
 from harness.tokenizer import load_tokenizer
-from harness.tokenizer.chat import chat_prompt, plain_text, render_chat
+from harness.tokenizer.chat import chat_prompt, plain_text
 from harness.tokenizer.vocabularies import from_characters, from_encoding, make_tokenizer
 
 CHAT = [

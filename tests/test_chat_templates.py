@@ -9,13 +9,14 @@ from functools import cache
 import pytest
 import tokenizers
 from corpora import prose
+from helpers import render_chat
 from test_chat import trained
 from test_tokenizer import sentencepiece_style
 from transformers import AutoTokenizer
 
 from harness.errors import UserError
 from harness.tokenizer import load_tokenizer
-from harness.tokenizer.chat import chat_format, chat_prompt, plain_text, render_chat
+from harness.tokenizer.chat import chat_format, chat_prompt, plain_text
 from harness.tokenizer.vocabularies import make_tokenizer
 
 # Thinking is kept after the last question only; results are wrapped in one user's turn.

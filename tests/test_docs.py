@@ -31,7 +31,7 @@ def test_the_settings_page_is_what_help_prints():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_configs_and_flags_in_the_manual_exist(page):
     text = page.read_text(encoding="utf-8")
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+    for link in re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"(?s)```.*?```", "", text)):
         assert (page.parent / link).exists(), link
     for path in re.findall(r"(?<![\w/])(?:config|harness|prepare|tools|tests)/\w+\.py", text):
         assert (ROOT / path).exists(), path

@@ -24,13 +24,8 @@ def test_rms_norm_equals_torchs(size):
     def scaled(norm):
         return value_and_gradients(lambda x, gain: norm(size * x[:, ::2], gain), *leaves((3, 10, 8), (8,)))
 
-    ours = scaled(lambda x, gain: kernels.rms_norm(x, gain, 1e-6))
+    ours = scaled(lambda x, gain: model.rms_norm(x, gain, 1e-6))
     torch.testing.assert_close(ours, scaled(lambda x, gain: F.rms_norm(x, (8,), gain, 1e-6)))
-
-
-def test_swiglu_equals_its_formula():
-    plain = value_and_gradients(lambda x: F.silu(x[..., :6]) * x[..., 6:], *leaves((2, 5, 12)))
-    torch.testing.assert_close(value_and_gradients(kernels.swiglu, *leaves((2, 5, 12))), plain)
 
 
 def test_rotating_equals_a_product_of_complex_numbers():
@@ -41,7 +36,7 @@ def test_rotating_equals_a_product_of_complex_numbers():
         return torch.cat([turned.real, turned.imag], dim=-1)
 
     rope = rotation(ModelConfig(1, 5, head_dim=4, rope_theta=100), torch.arange(5))
-    ours = value_and_gradients(lambda x: kernels.rotate(x, rope), *leaves((2, 5, 3, 4)))
+    ours = value_and_gradients(lambda x: model.rotate(x, rope), *leaves((2, 5, 3, 4)))
     torch.testing.assert_close(ours, value_and_gradients(plain, *leaves((2, 5, 3, 4))))
 
 
@@ -55,27 +50,6 @@ def test_a_product_in_slabs_equals_the_whole(outputs, shape, monkeypatch):
         with torch.profiler.profile() as profile:
             torch.testing.assert_close(kernels.linear(x, weight, added), expected.float(), atol=1e-4, rtol=1e-4)
         assert "aten::bmm" in {event.name for event in profile.events()}
-
-
-@pytest.mark.parametrize("name", ["rms_norm", "swiglu", "rotate"])
-def test_each_plain_form_in_model_py_agrees_with_its_kernel(name):
-    assert kernels.agree(getattr(model, name).__wrapped__, getattr(kernels, name))
-    assert kernels.agree(model.loss_terms, kernels.cross_entropy_terms)
-
-
-@pytest.mark.parametrize(
-    "edited",
-    [
-        lambda x: F.silu(x[:, :8].clamp(max=7)) * x[:, 8:],
-        lambda x: F.silu(x[:, :8]).detach() * x[:, 8:],
-        lambda x: F.silu(x[:, :8]) * x[:, 8:] * (1 + 1e-7),
-        lambda x, slope=1: F.silu(slope * x[:, :8]) * x[:, 8:],
-    ],
-)
-def test_an_edited_plain_form_runs_as_written(edited, capsys):
-    ours = value_and_gradients(kernels.faster(kernels.swiglu)(edited), *leaves((3, 16)))
-    torch.testing.assert_close(ours, value_and_gradients(edited, *leaves((3, 16))), atol=0, rtol=0)
-    assert "runs as written" in capsys.readouterr().err
 
 
 def test_the_fused_loss_takes_any_terms_of_the_logits():
@@ -98,11 +72,14 @@ def test_the_heads_gradient_does_not_overflow_in_fp16():
 
 @pytest.mark.parametrize("softcap", [0.0, 2.0])
 def test_cross_entropy_in_pieces_equals_torchs(softcap):
-    (logits,), targets = leaves((7, 100_000)), torch.tensor([5, -1, 99_999, 0, 7, -1, 3])
-    capped = softcap * torch.tanh(logits / softcap) if softcap else logits
-    plain, ours = F.cross_entropy(capped, targets, ignore_index=-1, reduction="sum"), logits.detach().clone()
-    torch.testing.assert_close(kernels.cross_entropy_(ours, targets[:, None], softcap, True), plain)
-    torch.testing.assert_close(ours, torch.autograd.grad(plain, logits)[0], atol=1e-7, rtol=1e-3)
+    inputs, targets = leaves((7, 4), (300_000, 4)), torch.tensor([5, -1, 299_999, 0, 7, -1, 3])
+
+    def plain(x, head):
+        capped = softcap * torch.tanh(x @ head.T / softcap) if softcap else x @ head.T
+        return F.cross_entropy(capped, targets, ignore_index=-1, reduction="sum")
+
+    ours = value_and_gradients(lambda *both: kernels.FusedLoss(model.loss_terms)(*both, targets, softcap)[0], *inputs)
+    torch.testing.assert_close(ours, value_and_gradients(plain, *inputs), atol=1e-4, rtol=1e-3)
 
 
 def test_grouped_attention_equals_attention_over_repeated_heads():

@@ -18,14 +18,10 @@ COMMANDS = {
 def main() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if name not in COMMANDS:
-        usage = "usage: nanomill COMMAND [--help]\n" + "".join(
-            f"\n  {key:<10}{text}" for key, (_, text) in COMMANDS.items()
-        )
-        if name in ("-h", "--help"):
-            print(usage)
-            return
-        print(f"error: unknown command {name}.\n{usage}", file=sys.stderr)
-        sys.exit(2)
+        unknown = "" if name in ("-h", "--help") else f"error: unknown command {name}.\n"
+        listed = "".join(f"\n  {key:<10}{text}" for key, (_, text) in COMMANDS.items())
+        print(f"{unknown}usage: nanomill COMMAND [--help]\n{listed}", file=sys.stderr if unknown else sys.stdout)
+        sys.exit(2 if unknown else 0)
     del sys.argv[1]
     prefix = str(__package__).removesuffix("tools")  # "nanomill." when installed
     runpy.run_module(prefix + COMMANDS[name][0], run_name="__main__", alter_sys=True)

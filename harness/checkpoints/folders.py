@@ -1,7 +1,7 @@
 """The layout of a run's folder, and of the model folders and checkpoints in it. Reading them needs no torch."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from harness.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     import torch
+    from torch import nn
 
     from harness.checkpoints.tensors import Rows
 
@@ -54,11 +55,11 @@ class SavedModel:
             raise UserError(f"{self.folder} has {', '.join(gone)}, which ModelConfig lacks.\nRestore its model.py.")
         return {key: value for key, value in self.settings.items() if key in MODEL_KEYS}
 
-    def load_into(self, tensors: Mapping[str, "torch.Tensor"]) -> list[str]:
+    def load_into(self, model: "nn.Module") -> list[str]:
         """Fill a model's tensors. Returns the names of those that model.py has gained since, which are left alone."""
-        from harness.checkpoints.tensors import load_tensors
+        from harness.checkpoints.tensors import load_tensors, model_tensors
 
-        new = load_tensors(tensors, self.weights(), partial=True)
+        new = load_tensors(model_tensors(model), self.weights(), partial=True)
         if "embed" in new:
             raise UserError(f"{self.folder} has lost its weights.\nRestore the folder, or name another.")
         if new:
@@ -66,18 +67,12 @@ class SavedModel:
             note(f"not in the saved model, so starting from their own values: {names}")
         return new
 
-    def fill(
-        self, model: "torch.nn.Module", needed: list[str], device: "torch.device | str", dtype: "torch.dtype"
-    ) -> None:
+    def fill(self, model: "nn.Module", needed: list[str], device: "torch.device | str", dtype: "torch.dtype") -> None:
         """Move a model that will not be trained, and load it. The `needed` tensors have no values of their own."""
-        from harness.checkpoints.tensors import model_tensors
-
         for p in model.parameters():  # buffers keep their precision, as they do in training
             p.data = p.data.to(device, dtype)
-        if lacking := sorted(set(self.load_into(model_tensors(model.to(device)))) & set(needed)):
-            raise UserError(
-                f"{self.folder} has no {lacking[0]}.\nUse the model.py that trained it, or restore the folder."
-            )
+        if lacking := sorted(set(self.load_into(model.to(device))) & set(needed)):
+            raise UserError(f"{self.folder} has no {lacking[0]}.\nRestore the folder, or the model.py that trained it.")
 
 
 @dataclass
@@ -90,6 +85,10 @@ class Checkpoint(SavedModel):
         """The fields of train.py's TrainState: the reverse of what `saving.save_checkpoint` does."""
         fields = self.state["progress"] | {key: self.state[key] for key in ("scaler", "epoch_rows")} | {"saved": True}
         return {"evaluated" if key == "reviewed" else key: value for key, value in fields.items()}
+
+
+def read_model(folder: Path) -> SavedModel:
+    return SavedModel(folder, read_json(folder / "config.json", FORMAT)["model"])
 
 
 def step_name(step: int) -> str:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from harness.checkpoints.folders import FORMAT, SavedModel, checkpoints, newest_checkpoint, step_of
+from harness.checkpoints.folders import FORMAT, SavedModel, checkpoints, newest_checkpoint, read_model, step_of
 from harness.errors import UserError, note
 from harness.files import MANIFEST, is_whole, own_files, read_json
 from harness.hf.importing import import_model
@@ -18,19 +18,13 @@ def find_model(name: str) -> SavedModel:
     if "format" in config and "model_type" not in config:
         saved = read_model(folder)  # first, so that a later format is not taken for damage
         if not is_whole(folder):
-            raise UserError(
-                f"{folder} is damaged.\nName its run's folder; running the run's command again rebuilds final/. "
-                f"If you changed it on purpose, delete its {MANIFEST}."
-            )
+            cure = f"Running its run's command again rebuilds final/. If you changed it on purpose, delete {MANIFEST}."
+            raise UserError(f"{folder} is damaged.\n{cure}")
         return saved
     hub_id = re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", name) and not ("/" in name and folder.parent.is_dir())
     if not folder.exists() and not hub_id:
         raise UserError(f"there is no folder {name}.\nName a run, checkpoint or model folder, or a hub id.")
     return import_model(name)
-
-
-def read_model(folder: Path) -> SavedModel:
-    return SavedModel(folder, read_json(folder / "config.json", FORMAT)["model"])
 
 
 def latest_in_run(run: Path) -> SavedModel:
@@ -57,9 +51,7 @@ def chosen_model(cfg: Config) -> SavedModel:
     saves = [path for pattern in ("final", "best", "checkpoints") for path in Path("out").glob(f"*/{pattern}")]
     saves = [path for path in saves if any(path.glob("[!.]*"))]
     if not saves:
-        raise UserError(
-            "there is no trained run under out/.\nTrain one first, or pass --out_dir=RUN or --init_from=MODEL."
-        )
+        raise UserError("there is no trained run under out/.\nTrain one, or pass --out_dir=RUN or --init_from=MODEL.")
     run = max(saves, key=lambda path: path.stat().st_mtime_ns).parent
     note(f"using the newest run, {run}")
     return find_model(str(run))

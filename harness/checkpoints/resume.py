@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from harness.checkpoints import folders
 from harness.checkpoints.folders import EXPORTING, FORMAT, Checkpoint, SavedModel, Tokens, checkpoints, step_of
-from harness.checkpoints.runs import MAY_CHANGE, START_AGAIN, changes, edited_code
+from harness.checkpoints.runs import MAY_CHANGE, NAMING, START_AGAIN, changes, edited_code
 from harness.checkpoints.tensors import load_tensors, optimizer_tensors, stored_tensors
 from harness.distributed import World
 from harness.errors import RunError, UserError, note, warn
@@ -116,7 +116,8 @@ def open_run_corpus(
     # Training a tokenizer again need not give the same one, so a run keeps its own.
     keeper = checkpoint if checkpoint and state["settings"]["tokenizer"] == cfg.tokenizer else base
     tokenizer, bookmarks = keeper and keeper.tokenizer(), state.get("bookmarks")
-    corpus = world.main_first(lambda: open_corpus(cfg, tokenizer, bookmarks, world.rank == 0, state.get("corpus")))
+    own = state["corpus"] if state and not changes(state["settings"], asdict(cfg), "Data").keys() & NAMING else None
+    corpus = world.main_first(lambda: open_corpus(cfg, tokenizer, bookmarks, world.rank == 0, own))
     corpus.check_length()
     if checkpoint:
         check_same_data(checkpoint, cfg, corpus.tokenizer.fingerprint, corpus.fingerprint)
@@ -127,7 +128,8 @@ def check_same_data(checkpoint: Checkpoint, cfg: Config, tokenizer: str, corpus:
     """Tokens are recognised by their fingerprints, wherever they are kept."""
     if (tokenizer, corpus) != (checkpoint.state["tokenizer"], checkpoint.state["corpus"]):
         named = ", ".join(changes(checkpoint.state["settings"], asdict(cfg), "Data").values())
-        raise refusal(checkpoint, f"another corpus or tokenizer ({named or 'the text of its source has changed'})")
+        why = "the text of its source has changed" + ", or is read otherwise than by release 0.1.0" * cfg.legacy_reading
+        raise refusal(checkpoint, f"another corpus or tokenizer ({named or why})")
 
 
 def warn_of_changes(checkpoint: Checkpoint, cfg: Config) -> None:

@@ -14,11 +14,10 @@ from harness.errors import UserError, note
 from harness.settings import ROOT, Config, cli, defaults
 
 CODE = ("model.py", "optim.py", "data.py", "train.py")  # what decides what is learned
+NAMING = [key for key, field in cli.FIELDS.items() if field.metadata["names_run"]]  # the settings that do
 MAY_CHANGE = {"seed", "dropout", "softcap", *CODE, *cli.keys_of("Length", "Batch", "Optimizer")} - {"optimizer"}
 START_AGAIN = "Choose another --out_dir, or pass --overwrite to start again there."
-COMMON = (
-    "source init_from out_dir tokenizer max_iters batch_size block_size n_layer n_embd learning_rate device dry_run"
-)
+USUAL = "source init_from out_dir tokenizer max_iters batch_size block_size n_layer n_embd learning_rate device dry_run"
 
 
 def code_fingerprints() -> dict[str, str]:
@@ -50,7 +49,7 @@ def edited_code(state: Mapping[str, Any]) -> dict[str, str]:
 
 def edits(state: Mapping[str, Any], cfg: Config) -> dict[str, str]:
     """What would make this command learn otherwise than the run of this state.json did."""
-    new = {key: value for key, value in asdict(cfg).items() if cli.FIELDS[key].metadata["names_run"]}
+    new = {key: getattr(cfg, key) for key in NAMING}
     new["init_from"] = state["given"]["init_from"] if cfg.init_from == "resume" else cfg.init_from
     unset = {key: getattr(Config(), key) for key in new}  # for the settings that are newer than the run
     spelled_out = new.keys() - changes(unset | state["settings"], new).keys()  # a default, now given
@@ -62,10 +61,8 @@ def edits(state: Mapping[str, Any], cfg: Config) -> dict[str, str]:
 
 def has_ended(folder: Path, state: Mapping[str, Any], cfg: Config) -> bool:
     """Whether the run finished, and this command does not make it longer."""
-    step, tokens = state["progress"]["step"], state["progress"]["tokens"]
-    end = defaults.last_step(
-        replace(cfg, block_size=state["settings"]["block_size"]), state["epoch_rows"], step, tokens
-    )
+    step, cfg = state["progress"]["step"], replace(cfg, block_size=state["settings"]["block_size"])
+    end = defaults.last_step(cfg, state["epoch_rows"], step, state["progress"]["tokens"])
     return saved_result(folder).get("steps") == step and end <= step
 
 
@@ -91,12 +88,8 @@ def named_run(files: Sequence[str], flags: dict[str, Any]) -> Config:
     layers = [cli.read_config(file) for file in files]
     cfg, base = cli.build_config([*layers, flags]), cli.build_config(layers)
     if cfg.out_dir is None:
-        differences = [
-            f"{key}={slug(value)}"
-            for key, value in sorted(flags.items())
-            if cli.FIELDS[key].metadata["names_run"] and value not in (getattr(base, key), "resume")
-        ]
-        name = "-".join([Path(files[-1]).stem if files else "default", *differences])
+        keys = sorted(key for key in flags if key in NAMING and flags[key] not in (getattr(base, key), "resume"))
+        name = "-".join([Path(files[-1]).stem if files else "default", *(f"{key}={slug(flags[key])}" for key in keys)])
         cfg.out_dir = pick_folder(name if len(name) <= 120 else f"{name[:110]}-{cli.digest(name)}", cfg)
     if cfg.init_from == "resume":  # the run's own settings go underneath
         inherited = cli.FIELDS.keys() - {"overwrite", "device", "backend"}
@@ -116,7 +109,7 @@ def slug(value: Any) -> str:
 
 def parse_run_args(argv: Sequence[str] | None = None, about: str | None = None) -> Config:
     argv = sys.argv[1:] if argv is None else argv
-    cli.parse_args(argv, about, [*COMMON.split(), *(field.metadata["section"] for field in cli.FIELDS.values())])
+    cli.parse_args(argv, about, [*USUAL.split(), *(field.metadata["section"] for field in cli.FIELDS.values())])
     return named_run(*cli.split_args(argv))
 
 
@@ -133,4 +126,5 @@ def run_config(cfg: Config | str | Path | None, *files: str | Path, **settings: 
     if not (given.eval_only or given.dry_run) and has_ended(given.folder, state, given) and edits(state, given):
         changed = ", ".join(edits(state, given).values())
         raise UserError(f"{given.folder} has finished, and since then this has changed: {changed}.\n{START_AGAIN}")
-    return replace(given, init_from=state["given"]["init_from"])  # it now says only where the run came from
+    legacy = given.legacy_reading or state["given"].get("legacy_reading", True)  # a run goes on as it began
+    return replace(given, init_from=state["given"]["init_from"], legacy_reading=legacy)

@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from harness.checkpoints.folders import EXPORTING, FORMAT, SavedModel, Tokens, checkpoints, step_name, step_of
+from harness.checkpoints.folders import EXPORTING, FORMAT, Tokens, checkpoints, read_model, step_name, step_of
 from harness.checkpoints.tensors import local_rows, model_tensors, optimizer_tensors, save_tensors
 from harness.distributed import World
 from harness.errors import RunError, note, warn
-from harness.files import draft_of, read_json, remove, remove_own, seal, sha256, write_json
+from harness.files import draft_of, remove, remove_own, seal, sha256, write_json
 from harness.hf.export import export_model
 from harness.report.logger import Report
 from harness.scoring import perplexity
@@ -123,11 +123,9 @@ def watch_loss(health: dict[str, Any], run: Path, step: int, loss: float) -> Non
 
 def warn_of_divergence(health: dict[str, Any], run: Path) -> None:
     kept = " and ".join(str(folder) for folder in (checkpoint_at(run, health["good"]), run / "best") if folder)
-    warn(
-        f"the run has diverged: after step {health['good']} its mean loss rose from {health['lowest']:.3g} to "
-        f"{health['mean']:.3g}. Kept from before: {kept}.\n"
-        "To go on from there, give that to --init_from, with a lower --learning_rate and a new --out_dir."
-    )
+    rise = f"after step {health['good']} its mean loss rose from {health['lowest']:.3g} to {health['mean']:.3g}"
+    cure = "To go on from there, give that to --init_from, with a lower --learning_rate and a new --out_dir."
+    warn(f"the run has diverged: {rise}. Kept from before: {kept}.\n{cure}")
 
 
 def failure(run: Path, step: int, sign: str) -> RunError:
@@ -137,9 +135,8 @@ def failure(run: Path, step: int, sign: str) -> RunError:
 
 def export(run: Path, world: World, model_folder: str, name: str) -> None:
     """From disk, so rank 0 can do it alone, a tensor at a time."""
-    source, to = run / model_folder, run / "export" / name
-    world.on_main(lambda: export_model(SavedModel(source, read_json(source / "config.json")["model"]), to))
-    note(f"exported {to}")
+    world.on_main(lambda: export_model(read_model(run / model_folder), run / "export" / name))
+    note(f"exported {run / 'export' / name}")
 
 
 def export_step(run: Path, world: World, model: nn.Module, tokenizer: Tokenizer, step: int) -> None:

@@ -3,14 +3,14 @@
 FSDP2 splits a tensor by rows. Each process writes the rows it holds, and a file's header says where they belong.
 """
 
-import errno
 import json
 import math
-import shutil
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,15 +21,6 @@ from harness.errors import UserError
 
 FILE_BYTES = 2**30  # a file passes through host memory whole, so this bounds what saving from a GPU needs
 READ_VALUES = 2**24  # and this, what loading needs beyond the tensors themselves
-
-
-class Rows(Protocol):
-    """A tensor, or something that reads a slice of one's rows when asked."""
-
-    @property
-    def shape(self) -> Any: ...
-
-    def __getitem__(self, rows: slice, /) -> Tensor: ...
 
 
 def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
@@ -68,22 +59,20 @@ def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dic
     )
 
 
+def in_files(sizes: Mapping[str, int], file_bytes: int) -> list[list[str]]:
+    """The names in order, in groups of about `file_bytes`."""
+    numbers = dict(zip(sizes, (end // file_bytes for end in accumulate(sizes.values())), strict=True))
+    return [[name for name in sizes if numbers[name] == number] for number in sorted(set(numbers.values()))]
+
+
 def save_tensors(tensors: Mapping[str, Tensor], folder: Path, stem: str, rank: int = 0) -> list[Path]:
     """Write this process's share: its rows of the sharded tensors and, on rank 0, all the others."""
-    groups: list[dict[str, tuple[Tensor, int]]] = []
-    room = 0
-    for name, tensor in tensors.items():
-        rows, first = local_rows(tensor)
-        if len(rows) and (rank == 0 or rows is not tensor):
-            if rows.nbytes > room:
-                groups.append({})
-                room = FILE_BYTES
-            groups[-1][name] = rows, first
-            room -= rows.nbytes
+    mine = {name: local_rows(t) for name, t in tensors.items() if rank == 0 or hasattr(t, "to_local")}
+    groups = in_files({name: rows.nbytes for name, (rows, _) in mine.items() if len(rows)}, FILE_BYTES)
     paths = [folder / f"{stem}-{rank:03d}-{number:03d}.safetensors" for number in range(len(groups))]
-    for path, group in zip(paths, groups, strict=True):
-        first_rows = json.dumps({name: first for name, (_, first) in group.items()})
-        write_safetensors({name: rows for name, (rows, _) in group.items()}, path, {"first_rows": first_rows})
+    for path, names in zip(paths, groups, strict=True):
+        first_rows = json.dumps({name: mine[name][1] for name in names})
+        write_safetensors({name: mine[name][0] for name in names}, path, {"first_rows": first_rows})
     return paths
 
 
@@ -92,9 +81,8 @@ def write_safetensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[
     try:
         save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path, metadata)
     except SafetensorError as error:
-        full = [code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) if f"(os error {code})" in str(error)]
-        if full or shutil.disk_usage(path.parent).free < 2**20:
-            raise OSError(errno.ENOSPC, "No space left on device", str(path)) from None
+        if code := re.search(r"os error (\d+)|Os \{ code: (\d+)", str(error)):
+            raise OSError(number := int(code[1] or code[2]), os.strerror(number), str(path)) from None
         raise
     path.chmod(path.parent.stat().st_mode & 0o666)
 
@@ -105,12 +93,15 @@ class StoredTensor:
 
     pieces: list[tuple[Path, str, int]]  # the file, the name there, and how many rows; in order
     row_shape: tuple[int, ...]
+    transposed: bool = False  # the files hold its columns as their rows
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (sum(count for _, _, count in self.pieces), *self.row_shape)
+        return (sum(count for _, _, count in self.pieces), *self.row_shape)[:: -1 if self.transposed else 1]
 
     def __getitem__(self, rows: slice) -> Tensor:
+        if self.transposed:
+            return StoredTensor(self.pieces, self.row_shape)[:].T[rows]
         start, stop, _ = rows.indices(self.shape[0])
         parts = []
         for path, name, count in self.pieces:
@@ -119,6 +110,9 @@ class StoredTensor:
                     parts.append(file.get_slice(name)[max(start, 0) : min(stop, count)])
             start, stop = start - count, stop - count
         return torch.cat(parts)
+
+
+Rows = Tensor | StoredTensor  # either gives a slice of its rows when asked
 
 
 def index_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
@@ -148,23 +142,17 @@ def load_tensors(
     targets: Mapping[str, Tensor], sources: Iterable[tuple[str, Rows]], partial: bool = False
 ) -> list[str]:
     """Fill targets, sharded or not, in place. Shapes must match. With `partial`, some may be left: it names those."""
-    missing = dict(targets)
+    missing, cure = dict(targets), "The folder is incomplete, or was written for another model or another model.py."
     for name, source in sources:
         target = missing.pop(name, None)
         if target is None or tuple(source.shape) != target.shape:
             expected = "no such tensor" if target is None else tuple(target.shape)
-            raise UserError(
-                f"the saved {name} has shape {tuple(source.shape)}, where the model has {expected}.\n"
-                "The folder is incomplete, or was written for another model or another model.py."
-            )
+            raise UserError(f"the saved {name} has shape {tuple(source.shape)}; the model has {expected}.\n{cure}")
         rows, first = local_rows(target)
         step = max(1, READ_VALUES // math.prod(target.shape[1:]))
         for start in range(0, len(rows), step):
             stop = min(start + step, len(rows))
             rows[start:stop] = source[first + start : first + stop]
     if missing and not partial:
-        raise UserError(
-            f"the saved tensors lack {', '.join(list(missing)[:3])}.\n"
-            "The folder is incomplete, or was written for another model or another model.py."
-        )
+        raise UserError(f"the saved tensors lack {', '.join(list(missing)[:3])}.\n{cure}")
     return list(missing)

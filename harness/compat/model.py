@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +57,23 @@ def speed_up(model: Any, activation_checkpointing: bool, compiled: bool) -> None
         model.fused_loss.compile()
 
 
+rms_norm, rotate = models.rms_norm, models.rotate
+
+
+def swiglu(x: Tensor) -> Tensor:
+    return nn.functional.silu(x[..., : x.size(-1) // 2]) * x[..., x.size(-1) // 2 :]
+
+
+def cross_entropy_(logits: Tensor, targets: Tensor, softcap: float, learn: bool) -> Tensor:
+    return kernels.to_gradient_(models.loss_terms, logits, targets[:, 0], softcap, learn)["loss"]
+
+
+class Rows(Protocol):
+    shape: Any = property()
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
 class Linear(nn.Linear):
     forward = models.Linear.forward  # type: ignore[assignment]
 
@@ -66,7 +83,7 @@ class HeadLoss(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, softcap: float, rows: int, learn: bool) -> Tensor:
         with torch.set_grad_enabled(learn):
             ctx.inputs = x.detach().requires_grad_(), weight.detach().requires_grad_()
-            ctx.loss, _ = kernels.FusedLoss(None, rows)(ctx.inputs[0], ctx.inputs[1], targets, softcap)
+            ctx.loss, _ = kernels.FusedLoss(models.loss_terms, rows)(*ctx.inputs[:2], targets, softcap)
         return ctx.loss.detach()
 
     @staticmethod

@@ -3,7 +3,7 @@
 # Each released module, and the modules to look in for its names, in order. Wrappers in this package come first.
 MODULES = {
     # Models, runs and settings.
-    "model": "harness.compat.model harness.kernels",
+    "model": "harness.compat.model",
     "optim": "harness.compat.model",
     "sample": "harness.compat.sample",
     "train": "harness.compat.run harness.checkpoints.runs",
@@ -22,10 +22,10 @@ MODULES = {
     "harness.run": "harness.compat.run",
     "harness.runs": "harness.checkpoints.folders harness.checkpoints.resume harness.checkpoints.saving "
     "harness.compat.run",
-    "harness.tensors": "harness.checkpoints.tensors harness.compat.model",
+    "harness.tensors": "harness.compat.model harness.checkpoints.tensors",
     #
     # Tokenizers and Hugging Face.
-    "harness.chat": "harness.tokenizer.chat",
+    "harness.chat": "harness.tokenizer.chat harness.compat.tokenizer",
     "harness.hf_export": "harness.hf.export",
     "harness.hf_format": "harness.hf.architectures",
     "harness.hf_import": "harness.hf.importing",
@@ -43,7 +43,6 @@ MODULES = {
     **{f"prepare.{old}": f"prepare.bins.{old}" for old in ("foreign", "pieces", "split", "stream")},
     **{f"prepare.{old}": f"prepare.readers.{old}" for old in ("contents", "documents", "formats", "text")},
     "prepare.records": "prepare.readers.records prepare.readers.fields prepare.readers.messages",
-    # (end of preparing)
     #
     # Tools.
     "tools.bench_contests": "tools.bench.cases",
@@ -52,22 +51,13 @@ MODULES = {
     "tools.bench_turns": "tools.bench.workers",
     "tools.sweep_cell": "tools.sweep.cell",
     "tools.sweep_report": "tools.sweep.report",
-    #
-    # (end of tools)
 }
 
 # Released methods that are gone: by module, then by class and the module here that has functions of these names.
 METHODS: dict[str, dict[tuple[str, str], str]] = {
-    # Models, runs and settings.
     "model": {
         (owner, "harness.compat.model"): "starts" + " initial_weights" * (owner == "Transformer")
         for owner in ("Norm", "TokenShift", "HolographicAttention", "SolitonFilter", "CoarseGraining", "Transformer")
     },
     "optim": {("MuonAdamW", "harness.compat.model"): "tensors"},
-    #
-    # Tokenizers and Hugging Face.
-    #
-    # Preparing data.
-    #
-    # Tools.
 }

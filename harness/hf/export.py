@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from harness.checkpoints.folders import SavedModel
-from harness.checkpoints.tensors import Rows, write_safetensors
+from harness.checkpoints.tensors import Rows, in_files, write_safetensors
 from harness.errors import UserError, note, warn
 from harness.files import new_folder, write_json
-from harness.hf.architectures import ARCHITECTURES, INDEX, LLAMA3_ROPE, Shape, is_transposed, layout
+from harness.hf.architectures import ARCHITECTURES, INDEX, LLAMA3_ROPE, WEIGHTS, Shape, is_transposed, layout
 from harness.tokenizer import Tokenizer
 
 SHARD_BYTES = 2**30  # a shard passes through memory whole
@@ -50,10 +50,8 @@ def obstacles(settings: dict[str, Any]) -> list[str]:
 def export_model(saved: SavedModel, to: Path, dtype: torch.dtype | None = None) -> None:
     """Write the folder `to`, in place of whatever is there. Without `dtype`, the weights keep their precision."""
     if found := obstacles(saved.settings):
-        raise UserError(
-            f"the Hugging Face format cannot express {', '.join(found)}.\n"
-            "Train without that to export; nanomill's own commands take the model as it is."
-        )
+        cure = "Train without that to export; nanomill's own commands take the model as it is."
+        raise UserError(f"the Hugging Face format cannot express {', '.join(found)}.\n{cure}")
     if cap := saved.settings.get("softcap"):
         warn(f"the format has no softcap: the export's logits are not capped at {cap:g}, so it will score differently")
     model_type, tokenizer, weights = nearest_type(saved.settings), saved.tokenizer(), dict(saved.weights())
@@ -144,15 +142,10 @@ def split_weights(weights: dict[str, Rows], model_type: str, settings: dict[str,
 
 def write_weights(parts: dict[str, Part], folder: Path, dtype: torch.dtype) -> None:
     """One file, or shards and their index."""
-    from huggingface_hub import split_state_dict_into_shards_factory
-
-    split = split_state_dict_into_shards_factory(
-        parts,
-        get_storage_size=lambda part: math.prod(part.shape) * dtype.itemsize,
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=SHARD_BYTES,
-    )
-    for file, names in split.filename_to_tensors.items():
+    sizes, places = {name: math.prod(part.shape) * dtype.itemsize for name, part in parts.items()}, dict[str, str]()
+    for number, names in enumerate(groups := in_files(sizes, SHARD_BYTES), start=1):
+        file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if groups[1:] else WEIGHTS
         write_safetensors({name: parts[name].read(name, dtype) for name in names}, folder / file, {"format": "pt"})
-    if split.is_sharded:
-        write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
+        places |= dict.fromkeys(names, file)
+    if groups[1:]:
+        write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places})

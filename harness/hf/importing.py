@@ -15,8 +15,6 @@ from harness.hf.architectures import ARCHITECTURES, INDEX, LLAMA3_ROPE, WEIGHTS,
 from harness.tokenizer import HUB_FILES, Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from harness.checkpoints.tensors import Rows, StoredTensor
 
 ONLY = {"quantization_config": (None,), "partial_rotary_factor": (1.0, None), "is_causal": (True,)}  # in any model
@@ -49,15 +47,13 @@ class ImportedModel(SavedModel):
         if self.settings["tie_embeddings"] and (head := stored.pop("lm_head.weight", None)):
             embed = stored.setdefault(short(*tensors["embed"]), head)
             if not all(head[rows].equal(embed[rows]) for rows in (slice(256), slice(-256, None))):
-                raise UserError(
-                    f"{self.name} is said to be tied, but its lm_head.weight differs from its embedding.\n"
-                    "Set tie_word_embeddings to false in its config.json."
-                )
+                problem = f"{self.name} is said to be tied, but its lm_head.weight differs from its embedding"
+                raise UserError(f"{problem}.\nSet tie_word_embeddings to false in its config.json.")
         ours: dict[str, Rows] = {}
         for name, parts in tensors.items():
             found = [take(*part) for part in parts.items()]
-            whole = StoredTensor([piece for tensor in found for piece in tensor.pieces], found[0].row_shape)
-            ours[name] = Transposed(whole) if any(map(is_transposed, parts)) else whole
+            pieces = [piece for tensor in found for piece in tensor.pieces]
+            ours[name] = StoredTensor(pieces, found[0].row_shape, transposed=any(map(is_transposed, parts)))
         if extra := [name for name in stored if not BUFFERS.search(name)]:
             raise UserError(f"{self.name} has tensors that a {self.model_type} lacks: {', '.join(extra[:3])}.\n{cure}")
         return iter(ours.items())
@@ -71,26 +67,12 @@ class ImportedModel(SavedModel):
             return {short(name): tensor for name, tensor in index_tensors([folder / WEIGHTS]).items()}
         if not (folder / INDEX).exists():
             refuse_adapter(self.name)
-            raise UserError(
-                f"found no {WEIGHTS} for {self.name}, and pickles such as pytorch_model.bin are never read.\n"
-                "If you trust those, load the model with transformers and call save_pretrained."
-            )
+            cure = "Pickles such as pytorch_model.bin are never read; if you trust one, save_pretrained converts it."
+            raise UserError(f"found no {WEIGHTS} for {self.name}.\n{cure}")
         places = read_json(folder / INDEX).get("weight_map", {})
         folder = files_of(self.name, [INDEX, *set(places.values())])
         shards = {file: index_tensors([folder / file]) for file in set(places.values())}
         return {short(name): shards[file][name] for name, file in places.items() if name in shards[file]}
-
-
-@dataclass
-class Transposed:
-    matrix: "Rows"
-
-    @property
-    def shape(self) -> Shape:
-        return self.matrix.shape[::-1]
-
-    def __getitem__(self, rows: slice) -> "Tensor":
-        return self.matrix[:].T[rows]
 
 
 def short(name: str) -> str:
@@ -106,11 +88,8 @@ def files_of(name: str, patterns: Sequence[str]) -> Path:
 def refuse_adapter(name: str) -> None:
     if (path := files_of(name, ["*config.json"]) / "adapter_config.json").is_file():
         base = read_json(path).get("base_model_name_or_path") or "another model"
-        raise UserError(
-            f"{name} is a PEFT adapter for {base}, not a whole model.\nMerge it, and name the result: "
-            f"peft.AutoPeftModelForCausalLM.from_pretrained({name!r}).merge_and_unload().save_pretrained(FOLDER), "
-            "with the tokenizer saved there too."
-        )
+        cure = "Merge it with peft's merge_and_unload(), save it with its tokenizer, and name that folder."
+        raise UserError(f"{name} is a PEFT adapter for {base}, not a whole model.\n{cure}")
 
 
 def import_model(name: str) -> ImportedModel:

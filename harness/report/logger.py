@@ -5,13 +5,12 @@ import subprocess
 import sys
 import time
 import uuid
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -38,34 +37,18 @@ def provenance() -> dict[str, Any]:
     return {"git_commit": commit or None, "versions": {"python": platform.python_version(), **versions}}
 
 
-class Progress(Protocol):
-    """What a report reads of train.py's TrainState. It keeps the last two there itself."""
-
-    step: int
-    max_steps: int
-    position: int
-    tokens: int
-    evaluated: bool
-    train_s: float
-    elapsed_s: float
-    first_perplexities: dict[str, float | None]
-    wandb_id: str | None
-
-
 class Report:
-    """Every process makes one, and rank 0's speaks."""
+    """Every process makes one, and rank 0's speaks. `progress` is train.py's TrainState, which it cannot import."""
 
-    def __init__(self, folder: Path, world: World, progress: Progress) -> None:
+    def __init__(self, folder: Path, world: World, progress: Any) -> None:
         self.folder, self.world, self.progress = folder, world, progress
         self.path = folder / "metrics.jsonl"
         self.failed: set[str] = set()
         self.wandb: Any = None
         self.bar: Any = None
         self.others = ""  # the user's own metrics, as last logged
-        self.steps, self.exit_code = 0, 0
-        self.peak_tokens_per_s: float | None = None
+        self.exit_code, self.earlier_s = 0, progress.elapsed_s
         self.began = self.plotted = time.monotonic()
-        self.earlier_s = progress.elapsed_s
         self.last = progress.step, progress.tokens, progress.train_s  # at the latest `step` row
 
     @contextmanager
@@ -178,7 +161,7 @@ class Report:
     def plot(self) -> None:
         if self.world.rank:
             return
-        with self.never_fatal("drawing loss.png"), warnings.catch_warnings(action="ignore"):  # of missing glyphs
+        with self.never_fatal("drawing loss.png"):
             plot_runs({self.folder.name: metrics.read_rows(self.path, thinned=True)}, self.folder / "loss.png")
         self.plotted = time.monotonic()
 

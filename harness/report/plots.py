@@ -1,57 +1,51 @@
-"""Runs' curves as a picture."""
+"""Pictures: a figure that lands whole on the disk, and runs' curves in one."""
 
 import io
-from collections.abc import Mapping
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from harness.files import write_file
 
 AXES = {"step": ("step", "step"), "tokens": ("tokens", "tokens"), "time": ("train_s", "training time (s)")}
+LOSSES = {"loss": "training", "val_loss": "validation"}
 USUAL = "event step tokens train_s loss lr grad_norm tokens_per_s step_time_s mfu peak_memory_gb"  # in a step's row
 
 
-def plot_runs(runs: Mapping[str, list[dict[str, Any]]], to: Path, x: str = "step", y: str = "loss") -> None:
-    """Overlay runs' metrics rows. `loss` draws training faint and validation bold; scored texts get a panel.
-
-    So does each metric that the user has added to the loop.
-    """
+@contextmanager
+def picture(to: Path, width: float, height: float, **style: Any) -> Iterator[Any]:
+    """A figure to draw on, which is then saved. Users' names are text, never mathematics."""
+    from matplotlib import rc_context
     from matplotlib.figure import Figure  # not pyplot, which would look for a screen
 
-    key, label = AXES[x]
-    texts = sorted({(run, row["name"]) for run, rows in runs.items() for row in rows if row["event"] == "text"})
-    logged = {key for rows in runs.values() for row in rows if row["event"] == "step" for key in row}
-    titles = [y, *(sorted(logged - set(USUAL.split())) if y == "loss" else []), *["perplexity"] * bool(texts)]
-    figure = Figure(figsize=(4 + 3.5 * len(titles), 4.5), layout="constrained")
-    panels = figure.subplots(1, len(titles), squeeze=False)[0]
+    style |= {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    with rc_context(style), warnings.catch_warnings(action="ignore"):  # of glyphs that no font here has
+        yield (figure := Figure(figsize=(width, height), layout="constrained"))
+        figure.savefig(content := io.BytesIO(), format=to.suffix[1:] or "png", dpi=110)
+    write_file(to, content.getvalue())
 
-    def draw(panel: Any, rows: list[dict[str, Any]], column: str, **style: Any) -> None:
-        points = [(row[key], row[column]) for row in rows if row.get(column) is not None and key in row]
-        if points:
-            panel.plot(*zip(*points, strict=True), **style)
 
-    for number, (run, rows) in enumerate(runs.items()):
-        colour, prefix = f"C{number}", f"{run}: " if len(runs) > 1 else ""
-        if y == "loss":
-            steps = [row for row in rows if row["event"] == "step"]
-            draw(panels[0], steps, "loss", color=colour, alpha=0.35, linewidth=1, label=f"{prefix}training")
-            draw(panels[0], rows, "val_loss", color=colour, marker="o", markersize=4, label=f"{prefix}validation")
-        for panel, title in list(zip(panels, titles, strict=True))[y == "loss" : -1 if texts else None]:
-            draw(panel, rows, title, color=colour, marker=".", label=run)
-    for run, name in texts:
-        rows = [row for row in runs[run] if row["event"] == "text" and row["name"] == name]
-        draw(
-            panels[-1], rows, "perplexity", marker="o", markersize=4, label=f"{run}: {name}" if len(runs) > 1 else name
-        )
-    for panel, title in zip(panels, titles, strict=True):
-        panel.set(xlabel=label, ylabel="loss (nats a token)" if title == "loss" else title)
-        panel.grid(alpha=0.25)
-        panel.spines[["top", "right"]].set_visible(False)
-        if panel.lines:
-            for text in panel.legend(frameon=False, fontsize="small").get_texts():
-                text.set_parse_math(False)
-    if len(runs) == 1:
-        figure.suptitle(next(iter(runs)), fontsize="medium", parse_math=False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format=to.suffix[1:] or "png", dpi=110)
-    write_file(to, picture.getvalue())
+def plot_runs(runs: Mapping[str, list[dict[str, Any]]], to: Path, x: str = "step", y: str = "loss") -> None:
+    """Overlay runs' metrics rows. Beside `loss`, each metric that the user has added gets a panel, as texts do."""
+    (key, label), logged = AXES[x], {key for rows in runs.values() for r in rows if r["event"] == "step" for key in r}
+    scored = any(row["event"] == "text" for rows in runs.values() for row in rows)
+    titles = [y, *(sorted(logged - set(USUAL.split())) if y == "loss" else []), *["perplexity"] * scored]
+    with picture(to, 4 + 3.5 * len(titles), 4.5) as figure:
+        for panel, title in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles, strict=True):
+            for number, (run, rows) in enumerate(runs.items()):
+                curves = defaultdict(list)
+                for row in rows:
+                    for column, name in LOSSES.items() if title == "loss" else [(title, row.get("name", title))]:
+                        if row.get(column) is not None and key in row and row["event"] != "skip":
+                            curves[name].append((row[key], row[column]))
+                for name, points in sorted(curves.items()):
+                    style: Any = {"alpha": 0.35, "linewidth": 1} if name == "training" else {"marker": "."}
+                    style |= {} if title == "perplexity" else {"color": f"C{number}"}
+                    panel.plot(*zip(*points, strict=True), label=f"{run}: " * (len(runs) > 1) + name, **style)
+            panel.set(xlabel=label, ylabel="loss (nats a token)" if title == "loss" else title)
+            panel.grid(alpha=0.25)
+            panel.legend(frameon=False, fontsize="small")
+        figure.suptitle(next(iter(runs)) if len(runs) == 1 else "", fontsize="medium")

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 ROOT = Path(__file__).resolve().parents[2]
 Source = str | list[str] | dict[str, float]
+Schedule = Literal["trapezoid", "cosine", "constant"]
+TOKENIZERS = "char, byte, word, bpeN, unigramN, wordpieceN, a tiktoken name, a hub id or a tokenizer.json"
 STDLIB = "python-stdlib"  # the source that needs no download: the running Python's standard library
 
 
@@ -83,12 +85,9 @@ class Config:
     text_field: str | None = data(None, "the field or column that holds a record's text; unset, found by name")
     fields: list[str] = data([], "which fields are what, as in prompt=context+question,answer=response")
     special_tokens: bool = data(False, "read <|endoftext|> and the tokenizer's special tokens in plain text as such")
-    legacy_reading: bool = data(False, "read only the fields that release 0.1.0 read, and ignore labels and splits")
+    legacy_reading: bool = data(False, "read data as release 0.1.0 did; its runs set this themselves", names_run=False)
     encoding: str | None = data(None, "the files' encoding; unset, detected")
-    tokenizer: str | None = data(
-        None,
-        "char, byte, word, bpeN, unigramN, wordpieceN, a tiktoken name, a hub id or a tokenizer.json; unset, bpe2048",
-    )
+    tokenizer: str | None = data(None, f"{TOKENIZERS}; unset, bpe2048")
     data_dir: str = data("data", "where token bins are kept", names_run=False)
     dataset: str | None = data(None, "the bins' folder in data_dir; unset, named after the recipe")
     val_fraction: float = data(0.05, "the share of the corpus that is held out (0: none)", least=0, below=1)
@@ -128,9 +127,7 @@ class Config:
     beta1: float = rates(0.9, "AdamW's first-moment decay", least=0, below=1)
     beta2: float = rates(0.95, "AdamW's second-moment decay", least=0, below=1)
     grad_clip: float = rates(1.0, "the largest gradient norm (0: no clipping)", least=0)
-    schedule: Literal["trapezoid", "cosine", "constant"] | None = rates(
-        None, "the rate after warm-up; unset, cosine if lr_decay_iters is set, else trapezoid"
-    )
+    schedule: Schedule | None = rates(None, "the rate after warm-up; unset, trapezoid, or cosine with lr_decay_iters")
     decay_lr: bool = rates(True, "false holds the peak rate throughout, with no warm-up")
     warmup_iters: int | None = rates(None, "warm-up steps; unset, from warmup_fraction", least=0)
     warmup_fraction: float | None = rates(None, "the same as a share of the run; unset, by model", least=0, most=1)
@@ -185,6 +182,10 @@ class Config:
     @property
     def folder(self) -> Path:
         return Path(self.out_dir or "out/default").expanduser()
+
+    @property
+    def downloads(self) -> Path:
+        return Path(self.data_dir).expanduser() / "downloads"
 
     @property
     def context(self) -> int:

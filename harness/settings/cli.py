@@ -22,12 +22,7 @@ from harness.settings import ROOT, Config
 BUNDLED = ROOT / "config"
 FIELDS = {field.name: field for field in fields(Config)}
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-BOUNDS = {
-    "least": (operator.ge, "at least"),
-    "above": (operator.gt, "above"),
-    "most": (operator.le, "at most"),
-    "below": (operator.lt, "below"),
-}
+BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 # Changing a key forgets these, if an earlier file set them: they were another way to say it, or derived from it.
 DISPLACES = {
     "max_iters": ["total_tokens"],
@@ -199,8 +194,8 @@ def checked(key: str, value: Any, where: str) -> Any:
             value = convert(value, kind)
         except TypeError:
             continue
-        for rule, (holds, words) in BOUNDS.items():
-            bound = FIELDS[key].metadata.get(rule)
+        for words, holds in BOUNDS.items():
+            bound = FIELDS[key].metadata.get(words.removeprefix("at "))
             if bound is not None and value is not None and not holds(value, bound):
                 raise UserError(f"{where}{key}={value} is out of range.\nIt must be {words} {bound}.")
         return value
@@ -210,10 +205,8 @@ def checked(key: str, value: Any, where: str) -> Any:
 def describe_type(key: str) -> str:
     words = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list[str]: "a list of texts"}
     kinds = [kind for kind in options(key) if kind is not type(None)]
-    return " or ".join(
-        "one of " + ", ".join(get_args(kind)) if get_origin(kind) is Literal else words.get(kind, f"a {kind}")
-        for kind in kinds
-    )
+    choices = get_args(kinds[0]) if get_origin(kinds[0]) is Literal else ()
+    return f"one of {', '.join(choices)}" if choices else " or ".join(words.get(kind, f"a {kind}") for kind in kinds)
 
 
 def describe_settings(sections: Sequence[str] = ()) -> str:

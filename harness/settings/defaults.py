@@ -44,9 +44,7 @@ def model_settings(cfg: Config, presets: dict[str, dict[str, Any]], base: SavedM
 
 def with_defaults(cfg: Config, model: dict[str, Any], base: SavedModel | None = None) -> Config:
     """Fill in all that follows from the model's settings."""
-    shape: Any = {key: value for key, value in model.items() if key != "vocab_size"} | {
-        "block_size": context_length(cfg, base)
-    }
+    shape: Any = model | {"block_size": context_length(cfg, base), "vocab_size": cfg.vocab_size}
     return with_rates(replace(cfg, **shape), model["n_embd"])
 
 
@@ -96,10 +94,8 @@ def micro_batches(cfg: Config, processes: int) -> tuple[int, int]:
         return cfg.batch_size // processes, processes
     if (count := count or 1) % processes:
         nearest = max(1, round(count / processes)) * processes
-        raise UserError(
-            f"gradient_accumulation_steps={count} counts micro-batches over all {processes} processes, and does not "
-            f"divide among them.\nTry --gradient_accumulation_steps={nearest}."
-        )
+        problem = f"gradient_accumulation_steps={count} is over all {processes} processes, and must divide evenly"
+        raise UserError(f"{problem}.\nTry --gradient_accumulation_steps={nearest}.")
     return cfg.batch_size, count
 
 

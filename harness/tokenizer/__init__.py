@@ -26,6 +26,11 @@ from harness.tokenizer.published import parse_spec, read_published, read_spec
 FORMAT = 1  # of INFO
 INFO = "tokenizer_info.json"
 HUB_FILES = ["tokenizer.json", "tokenizer.model", "special_tokens_map.json", "chat_template.jinja", "*config.json"]
+FOR_TRANSFORMERS: dict[str, Any] = {
+    "tokenizer_class": "PreTrainedTokenizerFast",  # the one name that versions 4 and 5 both take
+    "clean_up_tokenization_spaces": False,
+    "model_input_names": ["input_ids", "attention_mask"],
+}
 PIECE = 2**16  # the most characters that are encoded at once
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # its default; left unsaid, the library warns at every fork
 
@@ -169,10 +174,8 @@ class Tokenizer:
             lacking = [character for character in text if character not in self.vocabulary]
         if lacking:
             some = ", ".join(map(repr, list(dict.fromkeys(lacking))[:5]))
-            raise UserError(
-                f"the {self.name} tokenizer has no token for {some}.\n"
-                "Use only what its corpus had, or train with a tokenizer that takes any text, such as byte or bpe2048."
-            )
+            cure = "Use only what its corpus had, or train with a tokenizer that takes any text, as bpe2048 does."
+            raise UserError(f"the {self.name} tokenizer has no token for {some}.\n{cure}")
 
     @cached_property
     def pieces(self) -> list[bytes]:
@@ -237,13 +240,8 @@ class Tokenizer:
             seam = {"type": "Split", "pattern": {"Regex": SEAM}, "behavior": "MergedWithPrevious", "invert": False}
             spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [seam, *steps.get("pretokenizers", [steps])]}
         write_file(folder / "tokenizer.json", json.dumps(spec, ensure_ascii=False).encode())
-        config = {
-            "tokenizer_class": "PreTrainedTokenizerFast",  # the one name that both versions take
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-        }
         chat = {"chat_template": template} if template else {}
-        write_json(folder / "tokenizer_config.json", config | self.template_tokens() | chat)
+        write_json(folder / "tokenizer_config.json", FOR_TRANSFORMERS | self.template_tokens() | chat)
         if self.sentencepiece:
             write_file(folder / "tokenizer.model", base64.b64decode(self.sentencepiece))
 

@@ -34,14 +34,12 @@ TODAY = date(2024, 7, 26)  # for templates that print the date: the same chats m
 @lru_cache(maxsize=8)
 def compile_template(source: str) -> Any:
     """A template with the options and helpers that transformers gives it. It comes from the hub, so it is sandboxed."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+    from jinja2.sandbox import ImmutableSandboxedEnvironment as Sandbox
 
     def refuse(message: str) -> NoReturn:
         raise ValueError(message)
 
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
+    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
     sandbox.globals.update(raise_exception=refuse, strftime_now=TODAY.strftime)
     source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)  # transformers' own tag for answers
@@ -83,10 +81,8 @@ class ChatFormat:
 
     def __init__(self, tokenizer: Tokenizer, legacy: bool = False) -> None:
         if not tokenizer.chat_template and tokenizer.eos_id is None:
-            raise UserError(
-                f"the {tokenizer.name} tokenizer has no chat template and no end token, so it cannot end an answer.\n"
-                "Use a model or a tokenizer that has one, such as bpe2048."
-            )
+            problem = f"the {tokenizer.name} tokenizer has no chat template and no end token to end an answer with"
+            raise UserError(f"{problem}.\nUse a model or a tokenizer that has one, such as bpe2048.")
         self.tokenizer, self.source = tokenizer, tokenizer.chat_template or OWN_TEMPLATE
         self.variables, self.legacy = tokenizer.template_tokens(), legacy
         self.control = re.compile(f"(?={any_of(tokenizer.controls)})(.)", re.DOTALL)
@@ -99,7 +95,8 @@ class ChatFormat:
         inline = self.apply([QUESTION, {"role": "assistant", "content": f"<think>{SEAM}</think>!"}])
         reads_field = re.search(r"reasoning_content|\.thinking|['\"]thinking['\"]", self.source)
         self.thinks = bool(reads_field) or (SEAM not in inline and not legacy)
-        self.plain_frame = ("", "") if legacy else self.frame({"role": "assistant", "content": "!"})
+        opening, closing = ("", "") if legacy else self.frame({"role": "assistant", "content": "!"})
+        self.plain_frame = opening if self.header or opening.isspace() else "", closing  # or else it is the header
         self.dropped_by_shape: dict[str, set[tuple[int, str]]] = {}
         self.warn = lru_cache(warn)  # each thing is said once
         if not self.stop.search(self.apply([QUESTION, {"role": "assistant", "content": "!"}, QUESTION])):
@@ -244,17 +241,8 @@ def any_of(words: Sequence[str]) -> str:
 chat_format = lru_cache(maxsize=4)(ChatFormat)
 
 
-def render_chat(tokenizer: Tokenizer, messages: Messages) -> tuple[list[int], list[bool]]:
-    """A conversation's ids, and a mask that is true on the answers, their thinking and their end tokens."""
-    format = chat_format(tokenizer)
-    ids, mask = format.encode([format.render(messages)])[0]
-    return ids.tolist(), mask.tolist()
-
-
 def chat_prompt(tokenizer: Tokenizer, messages: Messages) -> list[int]:
     """The ids up to where the assistant's next answer starts, as training saw them."""
     format = chat_format(tokenizer)
-    tokenizer.check(
-        plain_text([m for m in messages if m["role"] != "assistant"]) if not tokenizer.chat_template else ""
-    )
+    tokenizer.check("" if tokenizer.chat_template else plain_text([m for m in messages if m["role"] != "assistant"]))
     return format.encode([format.render(messages, prompt=True)])[0][0].tolist()

@@ -34,10 +34,8 @@ def read_spec(path: Path) -> str:
         spec = path.read_text("utf-8-sig")
         tokenizers.Tokenizer.from_str(spec)
     except FileNotFoundError:
-        raise UserError(
-            f"{path.parent} has no {path.name}.\nIf it has an older kind of tokenizer, load that with transformers' "
-            "AutoTokenizer and call save_pretrained, which writes one."
-        ) from None
+        cure = "If it has an older kind of tokenizer, transformers' AutoTokenizer and save_pretrained write one."
+        raise UserError(f"{path.parent} has no {path.name}.\n{cure}") from None
     except Exception as error:  # the library raises nothing more specific
         raise UserError(f"{path} is not a tokenizer.json ({error}).\nGive a file that `tokenizers` saved.") from None
     return spec

@@ -18,6 +18,7 @@ from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 from harness.errors import UserError, suggest
 from harness.files import read_json
 from harness.hf import hub
+from harness.settings import TOKENIZERS
 from harness.tokenizer import BYTE_OF, HUB_FILES, SEAM, Tokenizer, fix_surrogates, load_tokenizer
 
 DEFAULT = "bpe2048"
@@ -38,10 +39,8 @@ def kind_of(name: str | None) -> str:
         return name
     if match := re.fullmatch(r"(bpe|unigram|wordpiece)(\d{1,20})", name):
         if int(match[2]) not in SIZES:
-            raise UserError(
-                f"tokenizer={name} has a size out of range.\nIt must be from {SIZES[0]} (every byte and "
-                f"{len(SPECIAL)} special tokens) to {SIZES[-1]:,}, as in {match[1]}2048."
-            )
+            cure = f"It must be from {SIZES[0]} (every byte, and special tokens) to {SIZES[-1]:,}, as in bpe2048."
+            raise UserError(f"tokenizer={name} has a size out of range.\n{cure}")
         return match[1]
     if name in TIKTOKEN:
         return "tiktoken"
@@ -53,11 +52,7 @@ def kind_of(name: str | None) -> str:
         return "hub"
     size = re.sub(r"\D", "", name) or "2048"
     names = ["char", "byte", "word", *TIKTOKEN, *(kind + size for kind in ("bpe", "unigram", "wordpiece"))]
-    raise UserError(
-        f"unknown tokenizer {name}.\n"
-        + f"{suggest(name.lower(), names)} There are char, byte, word, bpeN, unigramN and wordpieceN (as in bpe2048), "
-        "tiktoken's names such as gpt2, hub ids, and paths to a tokenizer.json.".lstrip()
-    )
+    raise UserError(f"unknown tokenizer {name}.\n" + f"{suggest(name.lower(), names)} Give {TOKENIZERS}.".lstrip())
 
 
 def make_tokenizer(name: str | None, texts: Iterable[str] = ()) -> Tokenizer:
@@ -105,10 +100,8 @@ def train_subwords(kind: str, size: int, texts: Iterable[str]) -> tokenizers.Tok
     # GPT-2's split, but marks stay with their letters (Thai, Devanagari), and a word's length is bounded:
     # training is quadratic in it, and WordPiece's encoding nearly cubic.
     n = 12 if kind == "wordpiece" else 32
-    pattern = (
-        rf" ?(?:\p{{L}}\p{{M}}{{0,4}}){{1,{n}}}| ?\p{{N}}{{1,3}}|{SEAM}| ?[^\s\p{{L}}\p{{N}}]{{1,{n}}}"
-        rf"|\s{{1,{n}}}(?!\S)|\s"
-    )
+    words = rf" ?(?:\p{{L}}\p{{M}}{{0,4}}){{1,{n}}}| ?\p{{N}}{{1,3}}"
+    pattern = rf"{words}|{SEAM}| ?[^\s\p{{L}}\p{{N}}]{{1,{n}}}|\s{{1,{n}}}(?!\S)|\s"
     options: dict[str, Any] = {"vocab_size": size, "special_tokens": SPECIAL, "initial_alphabet": list(BYTE_OF)}
     unigram = kind == "unigram"
     backend = byte_level(tokenizers.Tokenizer(models.Unigram() if unigram else models.BPE()), pattern)
@@ -120,9 +113,8 @@ def train_subwords(kind: str, size: int, texts: Iterable[str]) -> tokenizers.Tok
         ranked = sorted((-round(max(score, floor), 4), token) for token, score in scores.items())
         backend.model = models.Unigram([(token, 0.0) for token in SPECIAL] + [(t, -cost) for cost, t in ranked], 1)
     if kind == "wordpiece":  # the library learns these by BPE's merges too; what differs is the longest-first match
-        backend.model = models.WordPiece(
-            backend.get_vocab(), unk_token="<unk>", continuing_subword_prefix="", max_input_chars_per_word=1 + 20 * n
-        )
+        options = {"unk_token": "<unk>", "continuing_subword_prefix": "", "max_input_chars_per_word": 1 + 20 * n}
+        backend.model = models.WordPiece(backend.get_vocab(), **options)
     return backend
 
 
@@ -141,10 +133,8 @@ def from_tiktoken(name: str) -> Tokenizer:
             return from_merges(name, model["vocab"], merges, ["<|endoftext|>"], GPT2_PATTERN)
     with ThreadPool(1) as pool, suppress(OSError, ValueError, TimeoutError):  # tiktoken sets no timeout of its own
         return from_encoding(name, pool.apply_async(tiktoken.get_encoding, [name]).get(TIKTOKEN_TIMEOUT))
-    raise UserError(
-        f"tiktoken cannot download {name}.\n"
-        "Check the network and HF_HUB_OFFLINE, point TIKTOKEN_CACHE_DIR at a copy, or use a hub id or a tokenizer.json."
-    )
+    cure = "Check the network and HF_HUB_OFFLINE, point TIKTOKEN_CACHE_DIR at a copy, or use a tokenizer.json."
+    raise UserError(f"tiktoken cannot download {name}.\n{cure}")
 
 
 def from_encoding(name: str, encoding: Any) -> Tokenizer:

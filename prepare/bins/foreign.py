@@ -47,9 +47,7 @@ def read_characters(path: Path) -> list[str]:
         if not characters or len(set(characters)) < len(characters) or any(len(c + "") != 1 for c in characters):
             raise ValueError("itos does not hold one character for each id")
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise UserError(
-            f"{path} is not nanoGPT's list of characters: {error}.\nIt must be a plain dict with an itos table."
-        ) from None
+        raise UserError(f"{path} is not nanoGPT's list of characters: {error}.\nIt must be a dict with itos.") from None
     return characters
 
 
@@ -64,10 +62,8 @@ def own_tokenizer(folder: Path, dtype: str, name: str | None, given: Tokenizer |
         return given if given and known else make_tokenizer("gpt2")
     if given and given.vocab_size > 2**16:
         return given
-    raise UserError(
-        f"{folder} holds 32-bit tokens, and does not say whose.\n"
-        "Name their tokenizer with --tokenizer (for llm.c's, that of Llama 3), or its model with --init_from."
-    )
+    cure = "Name their tokenizer with --tokenizer (for llm.c's, that of Llama 3), or its model with --init_from."
+    raise UserError(f"{folder} holds 32-bit tokens, and does not say whose.\n{cure}")
 
 
 def open_foreign(folder: Path, name: str | None, given: Tokenizer | None) -> tuple[Part, Tokenizer, str]:
@@ -84,8 +80,6 @@ def open_foreign(folder: Path, name: str | None, given: Tokenizer | None) -> tup
             tokens = bin.read(start, SPOT)
             digest.update(tokens.tobytes())
             if tokens.max() >= tokenizer.vocab_size:
-                raise UserError(
-                    f"{bin.path} holds the id {tokens.max()}, and {tokenizer.name} has {tokenizer.vocab_size} tokens.\n"
-                    "Name the tokenizer that wrote it with --tokenizer, or restore its meta.pkl."
-                )
+                cure = "Name the tokenizer that wrote it with --tokenizer, or restore its meta.pkl."
+                raise UserError(f"{bin.path} holds the id {tokens.max()}, which {tokenizer.name} lacks.\n{cure}")
     return Part(bins["train"], bins["val"]), tokenizer, digest.hexdigest()[:16]

@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +47,7 @@ class Encoder:
         self.opening = np.array([] if bos in (None, eos) else [bos], np.uint32)  # one between two texts is enough
         self.closing = np.array([] if eos is None else [eos], np.uint32)
         self.special = re.compile(any_of([*self.tokenizer.controls, END_OF_TEXT]))
+        self.format = partial(chat_format, self.tokenizer, self.cfg.legacy_reading)  # made at the first chat
         self.spelled: set[str] = set()  # special tokens that plain text spelled out, and that stayed text
 
     def encode(self, pieces: Sequence[Piece]) -> Block:
@@ -57,10 +59,7 @@ class Encoder:
             return []
         texts = iter(self.encode_texts([self.text_of(piece) for piece in pieces if not piece.messages]))
         chats = iter(self.encode_chats([piece for piece in pieces if piece.messages]))
-        return [
-            Encoded(piece, *next(chats)) if piece.messages else Encoded(piece, self.wrap(piece, next(texts)))
-            for piece in pieces
-        ]
+        return [Encoded(p, *next(chats)) if p.messages else Encoded(p, self.wrap(p, next(texts))) for p in pieces]
 
     def encode_texts(self, texts: list[str]) -> list[np.ndarray]:
         """A special token's spelling stays text, unless `special_tokens` is set."""
@@ -71,20 +70,18 @@ class Encoder:
         ids = self.tokenizer.encode_arrays(["" if i in found else text for i, text in enumerate(texts)])
         own = END_OF_TEXT in self.tokenizer.controls or self.tokenizer.eos_id is None
         end = END_OF_TEXT if own else self.tokenizer.spelling(self.closing[0])
-        spelled = [text.replace(END_OF_TEXT, end) for text in found.values()]
-        for i, encoding in zip(
-            found, self.tokenizer.backend.encode_batch(spelled, add_special_tokens=False), strict=True
-        ):
+        for i, text in found.items():
+            encoding = self.tokenizer.backend.encode(text.replace(END_OF_TEXT, end), add_special_tokens=False)
             ids[i] = np.array(encoding.ids, np.uint32)
         return ids
 
     def encode_chats(self, pieces: list[Piece]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each chat's ids, and which carry loss. Even with train_on=all, an answer of weight 0 does not."""
-        chats = chat_format(self.tokenizer).encode(list(map(self.render, pieces))) if pieces else []
+        chats = self.format().encode(list(map(self.render, pieces))) if pieces else []
         for piece, (_, loss) in zip(pieces, chats if self.cfg.train_on == "all" else [], strict=False):
             if only_seen_in(piece):
                 weighted = replace(piece, messages=[turn | {"weight": 1} for turn in piece.messages or []])
-                loss |= ~chat_format(self.tokenizer).encode([self.render(weighted)])[0][1]
+                loss |= ~self.format().encode([self.render(weighted)])[0][1]
             else:
                 loss[:] = True
         return chats
@@ -102,7 +99,8 @@ class Encoder:
                 self.counts["documents"] += item.piece.first
                 self.counts["chars"] += len(item.piece.text)
                 self.counts["bytes"] += len(item.piece.text.encode(errors="surrogatepass"))
-        block = self.pack(sequences) if self.row else join(sequences)
+        text = np.concatenate([self.closing[:0], *(item.ids for item in sequences)])
+        block = self.pack(sequences) if self.row else Block(text, np.empty(0, np.uint8))
         padding = int(np.count_nonzero(block.mask & PADDING))
         self.counts["tokens"] += len(block.tokens) - padding
         self.counts["padding"] += padding
@@ -121,7 +119,7 @@ class Encoder:
         return np.concatenate([self.opening] * first + [ids] + [self.closing] * last)
 
     def render(self, piece: Piece) -> Rendered:
-        format = chat_format(self.tokenizer)
+        format = self.format()
         try:
             return format.render(piece.messages or [])
         except UserError as error:
@@ -177,10 +175,6 @@ def only_seen_in(piece: Piece) -> bool:
 def batch_chars(row: int, shard_tokens: int = 2**21) -> int:
     """The characters to encode at once: enough for every core, and to fill so many rows that the last hardly counts."""
     return max(min(2**21, shard_tokens), 256 * row)
-
-
-def join(sequences: Sequence[Encoded]) -> Block:
-    return Block(np.concatenate([np.empty(0, np.uint32), *(item.ids for item in sequences)]), np.empty(0, np.uint8))
 
 
 def best_fit(sizes: Sequence[int], width: int) -> list[list[int]]:

@@ -49,16 +49,11 @@ def key_of(text: str) -> str:
 def read_pieces(reader: Reader, max_chars: int | None = None, start: Place = Place()) -> Iterator[Piece]:  # noqa: B008
     """The corpus in order. Cuts depend on the text alone, not on how it was stored or where reading began."""
     _, skip, key, offset, chars = start
-    pending, items = (
-        "",
-        [],
-    )  # text that awaits its cut; for each item in it, its cursor and where in `pending` it starts
+    pending, items = "", []  # text that awaits its cut; for each item in it, its cursor and where it starts there
     for item in reader.documents(tuple(start.cursor)):
         if item.messages:
             words = "".join(message.get("thinking", "") + message["content"] for message in item.messages)
-            words += "".join(
-                str(message.get("tool_calls", "")) + str(message.get("tools", "")) for message in item.messages
-            )
+            words += "".join(str(message.get(key, "")) for message in item.messages for key in ("tool_calls", "tools"))
             if max_chars and chars + len(words) > max_chars:
                 return
             place, chars = Place(item.cursor, chars=chars), chars + len(words)

@@ -4,7 +4,6 @@ import heapq
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from harness.errors import UserError, note
 from harness.settings import Config
@@ -28,17 +27,8 @@ FIRST_PART = range(2**16, 2**24)  # characters of a stream that are looked at: w
 
 
 def make_reader(files: list[File], cfg: Config) -> Reader:
-    return Reader(
-        files,
-        text_field=cfg.text_field,
-        encoding=cfg.encoding,
-        on_bad_record=cfg.on_bad_record,
-        cache_dir=Path(cfg.data_dir).expanduser() / "downloads",
-        patience=cfg.outage_timeout,
-        fields=cfg.fields,
-        separators=cfg.special_tokens,
-        legacy=cfg.legacy_reading,
-    )
+    keys = ("text_field", "encoding", "on_bad_record", "fields", "special_tokens", "legacy_reading")
+    return Reader(files, cache_dir=cfg.downloads, patience=cfg.outage_timeout, **{k: getattr(cfg, k) for k in keys})
 
 
 def within(bounds: range, value: int) -> int:
@@ -75,9 +65,7 @@ class Plan:
         return iter(self.first_part) if self.first_part else read_pieces(self.reader, self.max_chars)
 
     def side(self, split: str) -> Iterator[Piece]:
-        if split == "val" and self.val:
-            return self.val.pieces()
-        return (part for piece in self.pieces() for side, part in self.split.sides(piece) if side == split)
+        return self.val.pieces() if split == "val" and self.val else self.split.side(split, self.pieces())
 
     def rooms(self, fraction: float) -> dict[str, float]:
         """The tokens that each split may take. Four hold a word between two special tokens."""
@@ -119,9 +107,7 @@ def make_plans(cfg: Config) -> list[Plan]:
             max_chars = min(max_chars or 2**62, max(CHARS_PER_TOKEN * max_tokens, 2**16))
         train, val, left_out = split_files(names, cfg)
         if not train:
-            raise UserError(
-                f"all of {', '.join(names)} is also in val_source.\nUse --val_fraction to hold a share out."
-            )
+            raise UserError(f"all of {', '.join(names)} is in val_source.\nUse --val_fraction to hold a share out.")
         if left_out:
             note(f"left out, as a split that is not for training: {some_of(left_out)} (name a file to have it read)")
         plan = Plan(names, weight, make_reader(train, cfg), max_chars, max_tokens)

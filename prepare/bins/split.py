@@ -30,6 +30,9 @@ class Split:
                 if max(a, 0) < min(b, size):
                     yield split, piece.part(max(a, 0), min(b, size))
 
+    def side(self, split: str, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        return (part for piece in pieces for side, part in self.sides(piece) if side == split)
+
 
 @dataclass
 class Survey:

@@ -39,7 +39,7 @@ from prepare.sources.download import Downloader
 AHEAD = 3  # shards that are made before they are asked for
 LEASE = 3600  # seconds after its last step for which a run's shards are safe from other runs that share the folder
 MEASURED = 2**28  # characters that are read to learn a stream's length for max_epochs
-SHARD_FILE = re.compile(r"\d{6,}\.(json|(bin|mask)(\.crc)?)|end\.json|\.lock|[0-9a-f]{32}\.lease")
+SHARD_FILE = re.compile(r"(\d{6,})\.(bin|mask)(\.crc)?|(\d{6,}|end)\.json|\.lock|[0-9a-f]{32}\.lease")
 Mark = dict[str, Any]  # place: that of a batch of pieces; skip: how many of the batch's tokens precede the shard
 START: Mark = {"place": Place(), "skip": 0}
 
@@ -74,8 +74,7 @@ class Shards:
         pieces = read_pieces(reader, self.stream["max_chars"], Place(*mark["place"]))
         blocks, filled, skip = [self.encoder.encode([])], 0, mark["skip"]
         for batch in batches(pieces, batch_chars(self.encoder.row, size)):
-            train = [part for piece in batch for side, part in split.sides(piece) if side == "train"]
-            tokens, mask = self.encoder.encode(train)
+            tokens, mask = self.encoder.encode(list(split.side("train", batch)))
             while skip < len(tokens):
                 if cap and index * size + filled >= cap:
                     yield joined(blocks), None
@@ -106,10 +105,6 @@ def joined(blocks: list[Block]) -> Block:
     return Block(*map(np.concatenate, zip(*blocks, strict=True)))
 
 
-def hash_of(block: Block) -> str:
-    return hashlib.sha256(block.tokens.tobytes() + block.mask.tobytes()).hexdigest()
-
-
 def start_stream(folder: Path, cfg: Config, plan: Plan, tokenizer: Tokenizer, part: dict[str, Any]) -> dict[str, Any]:
     """Write shard 0, and return what meta.json needs in order to make the others."""
     row = plan.row or 1
@@ -128,10 +123,8 @@ def start_stream(folder: Path, cfg: Config, plan: Plan, tokenizer: Tokenizer, pa
     stream["files"] = [asdict(file) for file in files] if all(file.url for file in files) else None
     stream["versions"] = plan.reader.downloader.versions
     padding = int(np.count_nonzero(block.mask & PADDING))
-    hashes = {
-        "shard": hash_of(block),
-        "rest": digest([[plan.reader.sizes.get(file) for file in files], cap, plan.max_chars]),
-    }
+    hashes = {"shard": hashlib.sha256(block.tokens.tobytes() + block.mask.tobytes()).hexdigest()}
+    hashes["rest"] = digest([[plan.reader.sizes.get(file) for file in files], cap, plan.max_chars])
     train = dict(counts) | {"tokens": len(block.tokens) - padding, "padding": padding}
     return {"train": train, "stream": stream, "hashes": part["hashes"] | hashes}
 
@@ -166,27 +159,10 @@ class Stream:
                     write_json(self.shards.folder / "end.json", self.end)
         self.first = self.shard(0)
         if not self.first.rows(cfg.block_size or 1):
-            raise UserError(
-                f"a shard has {self.first.tokens} tokens, too few for block_size={cfg.block_size}.\n"
-                "Raise --shard_tokens."
-            )
-        if produce:
-            self.check_source()
-
-    def check_source(self) -> None:
-        """Warn if the file that the stream had reached has changed. Refuse if it would now be read otherwise."""
-        for name in list(self.versions)[-1:]:
-            downloader = Downloader(None, 0)
-            downloader.versions = self.versions
+            raise UserError(f"a shard has {self.first.tokens} tokens, too few for block_size.\nRaise --shard_tokens.")
+        for name in list(self.versions)[-1:] if produce else []:  # warn if the file that it had reached has changed
             with suppress(UserError, RunError):  # an outage is waited out once a shard is needed
-                downloader.open(File(name, None, name, name))[0].close()
-        if self.cfg.legacy_reading and self.part["row"]:
-            block, _ = next(self.shards.make(self.open_reader(), 0, START))
-            if hash_of(block) != self.part["hashes"]["shard"]:
-                raise UserError(
-                    "release 0.1.0 began this stream, and its chats are now read or rendered otherwise.\n"
-                    "Finish its run with that release, or start a new one from its model with --init_from."
-                )
+                Downloader(None, 0, self.versions).open(File(name, None, name, name))[0].close()
 
     @cached_property
     def tokens(self) -> int:
@@ -197,7 +173,7 @@ class Stream:
         note("reading ahead to learn the length of an epoch")
         reader, split = self.open_reader(), Split(stream["held"])
         for stride, batch in enumerate(batches(read_pieces(reader, stream["max_chars"]), 2**22), start=1):
-            if train := [part for piece in batch for side, part in split.sides(piece) if side == "train"]:
+            if train := list(split.side("train", batch)):
                 scale = sum(piece.size for piece in train) / sum(piece.size for piece in train[::stride])
                 tokens += scale * len(replace(self.shards.encoder, counts=Counter()).encode(train[::stride]).tokens)
             if (chars := batch[-1].place.chars) > MEASURED:
@@ -250,11 +226,9 @@ class Stream:
                     if self.leased - lease.stat().st_mtime > LEASE:
                         lease.unlink()
                     needed.update(json.loads(lease.read_text()))
-            for index in {
-                int(path.stem) for path in self.shards.folder.glob("*.bin") if path.stem.isdecimal()
-            } - needed:
-                for suffix in ("bin", "mask", "bin.crc", "mask.crc"):
-                    self.shards.path(index, suffix).unlink(missing_ok=True)
+            for path in sorted(self.shards.folder.iterdir()):  # each .bin before its mask and checksums
+                if (shard := SHARD_FILE.fullmatch(path.name)) and shard[1] and int(shard[1]) not in needed:
+                    path.unlink(missing_ok=True)
         self.wanted = wanted
         self.wake.set()
         if not self.thread.ident:
@@ -264,10 +238,8 @@ class Stream:
         stream = self.part["stream"]
         files = [File(**file) for file in stream["files"] or []] or split_files(self.part["source"], self.cfg)[0]
         if [file.size for file in files] != stream["sizes"]:
-            raise RunError(
-                f"{', '.join(self.part['source'])} has changed since its stream began.\n"
-                "Restore it, or start a new run on a new dataset."
-            )
+            cure = "Restore it, or start a new run on a new dataset."
+            raise RunError(f"{', '.join(self.part['source'])} has changed since its stream began.\n{cure}")
         reader = make_reader(files, self.cfg)
         reader.downloader.versions = self.versions
         reader.downloader.reached = True  # it gave the first part, so silence now is an outage and not a typo

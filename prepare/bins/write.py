@@ -1,9 +1,6 @@
 """Writes a dataset's folder: the tokenizer, the bins of each source, and last of all meta.json."""
 
-import hashlib
 import shutil
-import sys
-import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,16 +9,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
-from data import FORMAT, token_dtype
-from harness.errors import UserError, note, warn
-from harness.files import read_json, sync, write_json
+from data import FORMAT, checksums, token_dtype
+from harness.errors import UserError, note, progress_bar, warn
+from harness.files import read_json, sha256, sync, write_file, write_json
 from harness.settings import Config
 from harness.tokenizer import INFO, Tokenizer
-from prepare.bins.checksums import write_checksums
 from prepare.bins.pack import Block, Encoded, Encoder, batch_chars
-from prepare.bins.pieces import Piece, batches
+from prepare.bins.pieces import batches
 from prepare.bins.preview import Plan
 from prepare.bins.split import SPLITS
 from prepare.bins.stream import SHARD_FILE, start_stream
@@ -35,18 +29,9 @@ def part_folder(folder: Path, index: int, count: int) -> Path:
     return folder / f"part_{index}" if count > 1 else folder
 
 
-def with_progress(plan: Plan) -> Iterator[list[Piece]]:
-    """Batches of pieces, with a bar on a terminal and a line now and then elsewhere."""
-    sizes = plan.reader.sizes
-    total = sum(sizes.values()) if len(sizes) == len(plan.reader.files) and not plan.max_chars else 0
-    quiet, told = not sys.stderr.isatty() or bool(plan.first_part), time.monotonic()
-    with tqdm(desc="preparing", total=total or None, unit="B", unit_scale=True, leave=False, disable=quiet) as bar:
-        for batch in batches(plan.pieces(), batch_chars(plan.row)):
-            yield batch
-            bar.update(batch[-1].progress - bar.n)
-            if quiet and time.monotonic() - told > 10:
-                told = time.monotonic()
-                note(f"read {batch[-1].progress / 1e6:,.0f} MB" + (f" of {total / 1e6:,.0f}" if total else ""))
+def write_checksums(path: Path) -> None:
+    with path.open("rb") as file:
+        write_file(Path(f"{path}.crc"), map(checksums, iter(lambda: file.read(2**20), b"")))
 
 
 def encode_all(plan: Plan, encoders: dict[str, Encoder]) -> Iterator[tuple[str, Block]]:
@@ -58,11 +43,13 @@ def encode_all(plan: Plan, encoders: dict[str, Encoder]) -> Iterator[tuple[str, 
             split, job = jobs.popleft()
             yield split, encoders[split].assemble(job.result())
 
-    with ThreadPoolExecutor(2) as pool:
-        for batch in with_progress(plan):
-            sides = [side for piece in batch for side in plan.split.sides(piece)]
+    sizes = plan.reader.sizes
+    total = sum(sizes.values()) if len(sizes) == len(plan.reader.files) and not plan.max_chars else None
+    with ThreadPoolExecutor(2) as pool, progress_bar("preparing", total, "B", not plan.first_part) as bar:
+        for batch in batches(plan.pieces(), batch_chars(plan.row)):
             for split, encoder in encoders.items():
-                jobs.append((split, pool.submit(encoder.tokenize, [piece for side, piece in sides if side == split])))
+                jobs.append((split, pool.submit(encoder.tokenize, list(plan.split.side(split, batch)))))
+            bar.update(batch[-1].progress - bar.n)
             yield from finish(down_to=2 * len(encoders))
             if all(encoder.room <= 0 for encoder in encoders.values()):
                 break
@@ -76,7 +63,6 @@ def write_part(folder: Path, cfg: Config, plan: Plan, tokenizer: Tokenizer) -> d
     splits, rooms = ["val"] if plan.first_part else SPLITS, plan.rooms(cfg.val_fraction)
     encoders = {split: Encoder(cfg, tokenizer, plan.row, rooms[split]) for split in splits}
     names = [f"{split}.{suffix}" for split in splits for suffix in ("bin", "mask")[: 2 if plan.row else 1]]
-    hashes = {name: hashlib.sha256() for name in names}
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
         own = {split: encoders[split] for split in splits if split == "train" or plan.holds_out}
@@ -85,19 +71,15 @@ def write_part(folder: Path, cfg: Config, plan: Plan, tokenizer: Tokenizer) -> d
             for name, array in (f"{split}.bin", tokens), (f"{split}.mask", mask):
                 if len(array):
                     files[name].write(array.data)
-                    hashes[name].update(array.data)
-
     for name in names:
         write_checksums(folder / name)
     if spelled := sorted(set().union(*(encoder.spelled for encoder in encoders.values()))):
-        warn(
-            f"{', '.join(plan.names)} spells out {', '.join(spelled[:5])}, which is learned as plain text. "
-            "If it stands for the special token, pass --special_tokens."
-        )
+        cure = "If it stands for the special token, pass --special_tokens."
+        warn(f"{', '.join(plan.names)} spells out {', '.join(spelled[:5])}, which is learned as plain text. {cure}")
     left_out = plan.reader.left_out + (plan.val.reader.left_out if plan.val else Counter())
     part: dict[str, Any] = {"source": plan.names, "weight": plan.weight, "row": plan.row}
     part |= {split: {"tokens": 0, "padding": 0, **encoder.counts} for split, encoder in encoders.items()}
-    part |= {"left_out": dict(left_out), "hashes": {name: hashes[name].hexdigest() for name in names}}
+    part |= {"left_out": dict(left_out), "hashes": {name: sha256(folder / name) for name in names}}
     if plan.first_part:
         part |= start_stream(folder, cfg, plan, tokenizer, part)
     for split in SPLITS if plan.holds_out or plan.val else ["train"]:
@@ -145,9 +127,7 @@ def install(draft: Path, folder: Path) -> None:
         return
     old, new = written(folder), files_in(draft)
     if in_the_way := [name for name in new if name not in old and (folder / name).exists()]:
-        raise UserError(
-            f"{folder} has a {in_the_way[0]} that nanomill did not write.\nMove it, or choose another --dataset."
-        )
+        raise UserError(f"{folder} has a {in_the_way[0]} that nanomill did not write.\nChoose another --dataset.")
     write_json(folder / UNFINISHED, {"files": old + new})
     for name in old:
         (folder / name).unlink(missing_ok=True)
@@ -185,7 +165,5 @@ def summarize(folder: Path, meta: dict[str, Any]) -> None:
             if cut + dropped > whole / 4:
                 warn(f"many chats are longer than block_size={part['row'] - 1}, and lose their ends. Raise it.")
         if counts["chats_as_text"]:
-            warn(
-                f"{counts['chats_as_text']:,} chats came after much plain text, and are trained on as plain text. "
-                "To train on their answers alone, make them a source of their own in a mixture."
-            )
+            cure = "To train on their answers alone, make them a source of their own in a mixture."
+            warn(f"{counts['chats_as_text']:,} chats came after much plain text, and are trained on as such. {cure}")

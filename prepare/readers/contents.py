@@ -14,7 +14,7 @@ from harness.encoding import Unusable, decode
 from harness.errors import RunError, UserError, note
 from prepare.readers import formats
 from prepare.readers.text import Window
-from prepare.sources import COMPRESSED, RECORD_SUFFIXES, File
+from prepare.sources import COLUMNAR, COMPRESSED, RECORD_SUFFIXES, TABLES, File
 
 CHUNK = 2**16
 COMPRESSORS = {  # by the module that reads them
@@ -42,9 +42,8 @@ class Contents(ExitStack):
         super().__init__()
         self.file, self.spool_dir = file, spool_dir
         self.stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
-        self.compressor = next(
-            (name for name, magic in COMPRESSORS.items() if re.match(magic, self.stream.peek(16))), ""
-        )
+        start = self.stream.peek(16)
+        self.compressor = next((name for name, magic in COMPRESSORS.items() if re.match(magic, start)), "")
         self.columns: dict[str, str] = {}  # of a Parquet or Arrow file, with their types: those left unread too
         chunks = self.decompress()
         head = next(chunks, b"")
@@ -62,14 +61,10 @@ class Contents(ExitStack):
         as_page = file.suffix in ("", ".htm", ".html") or not (file.url or file.suffix in RECORD_SUFFIXES)
         if not as_page and re.match(r"\s*<(!doctype html|html)", text, re.IGNORECASE):
             raise Unusable(f"{file.name} is a web page, not the file itself.\nUse the site's raw or download link.")
-        if file.suffix in (".parquet", ".pq", ".arrow", ".feather"):
+        if file.suffix in COLUMNAR:
             raise UserError(f"{file.name} is empty, damaged or not Parquet or Arrow.\nFetch or write it again.")
-        if file.suffix in (".csv", ".tsv", ".tab"):
-            self.format = "csv"
-        elif file.suffix in RECORD_SUFFIXES or (not file.suffix[1:].isalpha() and formats.is_json_lines(text)):
-            self.format = "json"
-        else:
-            self.format = "text"
+        records = file.suffix in RECORD_SUFFIXES or (not file.suffix[1:].isalpha() and formats.is_json_lines(text))
+        self.format = "csv" if file.suffix in TABLES else "json" if records else "text"
 
     def decompress(self) -> Iterator[bytes]:
         """The file's bytes in chunks, through all of its frames."""
@@ -88,10 +83,8 @@ class Contents(ExitStack):
             raise
         except Exception as error:  # each module has its own
             if "too much memory" in str(error):
-                raise UserError(
-                    f"{self.file.name} was compressed with a window above 128 MB, as by zstd --long=31.\n"
-                    "Unpack it with `zstd -d --long=31`, or compress it again without --long."
-                ) from None
+                cure = "Unpack it with `zstd -d --long=31`, or compress it again without --long."
+                raise UserError(f"{self.file.name} was compressed with a window above 128 MB.\n{cure}") from None
             raise UserError(f"{self.file.name} is truncated or damaged ({error}).\nFetch or write it again.") from None
 
     def where(self, number: int) -> str:
@@ -104,25 +97,21 @@ class Contents(ExitStack):
         if self.format == "json":
             return formats.json_rows(self.window, self.file.name, named_lines=self.file.suffix != ".json")
         stream: Any = self.stream
-        if not self.compressor and stream.seekable():
-            size = stream.seek(0, io.SEEK_END)
-        else:  # Parquet's index is at its end
+        if spooled := self.compressor or not stream.seekable():  # Parquet's index is at its end
             note(f"{self.file.name} cannot be read in parts, so it is first copied whole to the disk")
             if self.spool_dir:
                 self.spool_dir.mkdir(parents=True, exist_ok=True)
             stream = self.enter_context(tempfile.TemporaryFile(dir=self.spool_dir))  # noqa: SIM115
             stream.writelines(self.chunks)
-            size = self.position
+        stored, length = self.position, stream.seek(0, io.SEEK_END)
 
         def on_progress(share: float) -> None:
-            self.position = round(share * size)
+            self.position = round(share * (stored if spooled else length))
 
         def choose(columns: dict[str, str]) -> list[str]:
             self.columns = columns
             return wanted(columns)
 
         if self.format == "arrow":
-            stored = size / stream.seek(0, io.SEEK_END)
-            stream.seek(0)
-            return formats.arrow_rows(stream, self.file.name, choose, lambda at: on_progress(at * stored / size))
+            return formats.arrow_rows(stream, self.file.name, choose, lambda at: on_progress(at / length))
         return formats.parquet_rows(stream, self.file.name, choose, skip, on_progress)

@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,10 +13,9 @@ from harness.encoding import Unusable, check_encoding
 from harness.errors import UserError, note, warn
 from prepare.readers.contents import Contents
 from prepare.readers.fields import NAMES, key_of, wanted_columns
-from prepare.readers.formats import Broken, Row
-from prepare.readers.legacy import legacy_chat, legacy_record
+from prepare.readers.formats import Broken
 from prepare.readers.messages import Message, has_text, lower_keys
-from prepare.readers.records import Ambiguous, Empty, NoField, field_names, read_record, unwrap
+from prepare.readers.records import Empty, NoField, field_names, legacy_record, read_record, unwrap
 from prepare.readers.text import pieces, separated
 from prepare.sources import File
 from prepare.sources.download import Downloader
@@ -38,32 +37,28 @@ class Document:
     progress: int = 0  # about how many stored bytes of all the files are behind us
 
 
+@dataclass(eq=False)
 class Reader:
-    """The documents of some files, as many times as they are asked for."""
+    """The documents of some files, as often as they are asked for. Most options are the settings of their names."""
 
-    def __init__(
-        self,
-        files: Sequence[File],
-        *,
-        text_field: str | None = None,
-        encoding: str | None = None,
-        on_bad_record: str = "error",
-        cache_dir: Path | None = None,
-        patience: float = 600.0,
-        fields: Sequence[str] = (),
-        separators: bool = False,
-        legacy: bool = False,
-    ) -> None:
-        check_encoding(encoding)
-        self.files, self.text_field, self.encoding = list(files), text_field or None, encoding
-        self.on_bad_record, self.cache_dir, self.patience = on_bad_record, cache_dir, patience
+    files: Sequence[File]
+    _: KW_ONLY
+    text_field: str | None = None
+    encoding: str | None = None
+    on_bad_record: str = "error"
+    cache_dir: Path | None = None
+    patience: float = 600.0
+    fields: Sequence[str] = ()
+    special_tokens: bool = False
+    legacy_reading: bool = False
+
+    def __post_init__(self) -> None:
+        check_encoding(self.encoding)
         self.left_out: Counter[str] = Counter()  # by reason, in the latest pass
-        self.sizes = {file: file.size for file in files if file.size is not None}
-        self.fields, self.separators, self.legacy = tuple(fields), separators, legacy
-        self.shapes: dict[tuple[Any, ...], list[str]] = {}  # for each kind of record, the fields that are not read
-        self.reported: set[str] = set()
-        self.told: set[str] = set()
-        self.downloader = Downloader(cache_dir, patience)
+        self.sizes = {file: file.size for file in self.files if file.size is not None}
+        self.unread: dict[tuple[Any, ...], list[str]] = {}  # for each kind of record, the fields that are not read
+        self.told, self.reported = set[str](), set[str]()  # notes on files; readings and unread fields
+        self.downloader = Downloader(self.cache_dir, self.patience)
 
     def tell(self, message: str) -> None:
         if message not in self.told and len(self.told) <= MAX_NOTES:
@@ -91,7 +86,8 @@ class Reader:
         with self.open(file) as stream, Contents(file, stream, self.encoding, self.tell, self.cache_dir) as contents:
             yield contents
 
-    def documents(self, start: tuple[int, int] = (0, 0)) -> Iterator[Document]:
+    def documents(self, start: tuple[int, int] = (0, 0), read: Callable[..., Any] | None = None) -> Iterator[Any]:
+        """Documents, or else what `read` makes of each file's contents."""
         left_out = self.left_out = Counter()
         before = sum(map(self.size_of, self.files[: start[0]]))
         found, refusals = False, []
@@ -99,12 +95,10 @@ class Reader:
             file, skip, done = self.files[index], start[1] if index == start[0] else 0, 0
             try:
                 if file.paperwork:
-                    raise Unusable(
-                        f"{file.name} is only paperwork or a cache, beside record files.\nName it to have it read."
-                    )
+                    raise Unusable(f"{file.name} is paperwork or a cache, beside records.\nName it to have it read.")
                 with self.contents(file) as contents:
-                    read = self.texts if contents.format == "text" else self.records
-                    for document in read(contents, index, skip, before, left_out):
+                    usual = self.texts if contents.format == "text" else self.records
+                    for document in (read or usual)(contents, index, skip, before, left_out):
                         found = True
                         yield document
                     done = contents.position
@@ -127,11 +121,9 @@ class Reader:
     def texts(
         self, contents: Contents, index: int, skip: int, before: int, left_out: Counter[str]
     ) -> Iterator[Document]:
-        held = None  # until we know whether more follows
-        items = pieces(contents.window)
-        for item, (line, text, ends) in enumerate(
-            separated(items) if self.separators else ((*p, False) for p in items)
-        ):
+        held, items = None, pieces(contents.window)  # a piece is held until we know whether more follows
+        marked = separated(items) if self.special_tokens else ((line, text, False) for line, text in items)
+        for item, (line, text, ends) in enumerate(marked):
             if held and item > skip:
                 yield held
             held = Document(text, None, not ends, True, contents.where(line), (index, item), before + contents.position)
@@ -143,13 +135,13 @@ class Reader:
     def report(self, contents: Contents, record: dict[str, Any], used: dict[str, str]) -> None:
         """Say once what each field became, and name every field with text in it that became nothing."""
         keys = (*contents.columns, *record, *used.items())
-        if (unread := self.shapes.get(keys)) is None:
+        if (unread := self.unread.get(keys)) is None:
             read = {key_of(path, list(record)) for path, part in used.items() if part}
             columns = [key for key, kind in contents.columns.items() if "string" in kind]
             others = dict.fromkeys([*record, *columns, *(key for key, part in used.items() if not part)])
             unread = [key for key in others if key not in read and not IDENTIFIER.search(key)]
-            if len(self.shapes) < SEARCH:
-                self.shapes[keys] = unread
+            if len(self.unread) < SEARCH:
+                self.unread[keys] = unread
             parts = {part: [key for key in used if used[key] == part] for part in NAMES if part in used.values()}
             reading = ", ".join(f"{' + '.join(names)} as the {part}" for part, names in parts.items())
             if reading not in self.reported:
@@ -164,19 +156,20 @@ class Reader:
     def records(
         self, contents: Contents, index: int, skip: int, before: int, left_out: Counter[str]
     ) -> Iterator[Document]:
-        text_field, nested = self.text_field, contents.format == "json"
+        text_field, mapping, nested = self.text_field or None, tuple(self.fields), contents.format == "json"
         item = skip - 1 if contents.format == "parquet" else -1
         usable, lacking, fields = skip > 0, 0, dict[str, None]()
-        for number, value in contents.rows(partial(wanted_columns, text_field=text_field, fields=self.fields), skip):
-            for record in unwrap(value, text_field, self.fields) if nested else (value,):
+        for number, value in contents.rows(partial(wanted_columns, text_field=text_field, fields=mapping), skip):
+            for record in unwrap(value, text_field, mapping) if nested else (value,):
                 item += 1
                 if item < skip:
                     continue
-                record, used = legacy_record(record, text_field) if self.legacy else record, dict[str, str]()
+                legacy, used = self.legacy_reading and isinstance(record, dict), dict[str, str]()
+                record = legacy_record(record, text_field) if legacy else record
                 try:
-                    content = read_record(record, text_field, self.fields, used)
-                except Ambiguous as error:
-                    raise Ambiguous(f"{contents.where(number)}: {error}") from None
+                    content = read_record(record, text_field, mapping, used)
+                except UserError as error:  # it can be read in more than one way, and only the user can say which
+                    raise UserError(f"{contents.where(number)}: {error}") from None
                 except Empty as empty:
                     usable = True
                     left_out[empty.reason] += 1
@@ -198,7 +191,8 @@ class Reader:
                         lacking = 0
                     self.report(contents, record, used)
                     text, messages = (content, None) if isinstance(content, str) else ("", content)
-                    messages = legacy_chat(messages) if messages and self.legacy else messages
+                    if messages and legacy:
+                        messages = [{k: m[k] for k in ("role", "content", "thinking") if k in m} for m in messages]
                     progress = before + contents.position
                     yield Document(text, messages, False, False, contents.where(number), (index, item), progress)
         if lacking and not usable:
@@ -207,16 +201,10 @@ class Reader:
             left_out["records with no text field" if lacking else "empty files"] += lacking or 1
 
     def no_field(self, file: File, fields: list[str]) -> Unusable:
-        missing = (
-            f"field for {self.text_field or ','.join(self.fields)}"
-            if self.text_field or self.fields
-            else "text or chat field"
-        )
-        listed = ", ".join(fields[:40]) + (", ..." if len(fields) > 40 else "")
-        return Unusable(
-            f"{file.name} has no {missing}; its fields are: {listed or 'none'}.\n"
-            "Pass --text_field=NAME, or for chats --fields=prompt=NAME,answer=NAME or --fields=messages=NAME."
-        )
+        wanted, listed = self.text_field or ",".join(self.fields), ", ".join(fields[:40]) + ", ..." * (len(fields) > 40)
+        missing = f"field for {wanted}" if wanted else "text or chat field"
+        cure = "Pass --text_field=NAME, or for chats --fields=prompt=NAME,answer=NAME or --fields=messages=NAME."
+        return Unusable(f"{file.name} has no {missing}; its fields are: {listed or 'none'}.\n{cure}")
 
 
 def read_text(
@@ -242,17 +230,12 @@ def read_records(
     source: str, *, encoding: str | None = None, cache_dir: Path | None = None
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record as it is, with its keys in lower case, and where it is from. A text file is one with no fields."""
-    reader = Reader(list_files(source), encoding=encoding, cache_dir=cache_dir)
-    for file in (file for file in reader.files if not file.paperwork):
-        try:
-            with reader.contents(file) as contents:
-                rows: Iterable[Row] = [(1, {})] if contents.format == "text" else contents.rows(lambda columns: [])
-                for number, value in rows:
-                    for record in value if isinstance(value, list) else [value]:
-                        if isinstance(record, Broken):
-                            raise UserError(f"{contents.where(number)}: {record.cause}.\nFix the record.")
-                        yield contents.where(number), lower_keys(record) if isinstance(record, dict) else {}
-        except Unusable as error:
-            if file.named:
-                raise
-            reader.tell(f"left out: {str(error).splitlines()[0]}")
+
+    def rows(contents: Contents, *place: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+        for number, value in [(1, {})] if contents.format == "text" else contents.rows(lambda columns: []):
+            for record in value if isinstance(value, list) else [value]:
+                if isinstance(record, Broken):
+                    raise UserError(f"{contents.where(number)}: {record.cause}.\nFix the record.")
+                yield contents.where(number), lower_keys(record) if isinstance(record, dict) else {}
+
+    return Reader(list_files(source), encoding=encoding, cache_dir=cache_dir).documents(read=rows)

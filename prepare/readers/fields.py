@@ -18,6 +18,8 @@ NAMES = {  # each part's names: a prompt is all of its fields in this order, and
     "answer": "chosen chosen_response response_chosen answer answers response output completion solution targets",
     "label": "label kto_tag is_correct correct weight",
 }
+LEGACY_NAMES = """messages conversations conversation, instruction question prompt input, answer response output
+    completion, text content, input, thinking reasoning reasoning_content, system system_prompt, history"""
 KNOWN = {name for names in NAMES.values() for name in names.split()}
 UNWANTED = re.compile(r"(^|_)(rejected|wrong|incorrect|bad|worse|negative|non|dispreferred|has|is|num|n)(_|$)")
 

@@ -290,6 +290,7 @@ def arrow_rows(stream: BinaryIO, name: str, wanted: Wanted, on_position: Callabl
     import pyarrow as pa
 
     with naming_damage(name, "Arrow"):
+        stream.seek(0)
         is_file, number = stream.read(6) == b"ARROW1", 1
         stream.seek(0)
         table = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.errors import UserError
-from prepare.readers.fields import UNWANTED, find_parts, parse_fields, plain, snake
+from prepare.readers.fields import LEGACY_NAMES, UNWANTED, find_parts, key_of, parse_fields, plain, snake
 from prepare.readers.formats import Broken
 from prepare.readers.messages import Message, as_list, as_text, from_cell, is_turns, lower_keys, read_turn
 
@@ -29,10 +29,6 @@ class NoField(Exception):
     """A record with no field that we know."""
 
 
-class Ambiguous(UserError):
-    """Fields that can be read in more than one way. Only the user can say which is meant."""
-
-
 def follow(value: Any, path: Sequence[str]) -> Iterator[Any]:
     """The values at a dotted path. A list on the way leads to one for each element, unless a number picks one."""
     if not path or value is None:
@@ -48,10 +44,8 @@ def follow(value: Any, path: Sequence[str]) -> Iterator[Any]:
 
 def holds_records(value: Any, text_field: str | None, fields: tuple[str, ...]) -> bool:
     first = value[0] if isinstance(value, list) and value and not is_turns(value) else None
-    return isinstance(first, dict) and (
-        bool(find_parts(tuple(first), text_field, fields))
-        or any(holds_records(x, text_field, fields) for x in first.values())
-    )
+    inner = (holds_records(item, text_field, fields) for item in (first.values() if isinstance(first, dict) else ()))
+    return isinstance(first, dict) and bool(find_parts(tuple(first), text_field, fields) or any(inner))
 
 
 def unwrap(value: Any, text_field: str | None, fields: tuple[str, ...] = ()) -> Sequence[Any]:
@@ -88,16 +82,13 @@ def field_names(value: Any, prefix: str = "", depth: int = 4) -> list[str]:
 def read_record(
     record: Any, text_field: str | None, fields: tuple[str, ...] = (), used: dict[str, str] | None = None
 ) -> str | list[Message]:
-    """A record's text or chat. `used` hears which part each field became. Raises Broken, Empty, NoField, Ambiguous."""
+    """A record's text or chat. `used` hears which part each field became. Raises Broken, Empty, NoField, UserError."""
     if not isinstance(record, dict):
         raise record if isinstance(record, Broken) else Broken(f"expected a JSON object, found {str(record)[:20]}")
     if not (keys := find_parts(tuple(record), text_field, fields)):  # one list of turns is a chat, whatever its name
         talks = [key for key, value in record.items() if is_turns(value) and not UNWANTED.search(snake(key))]
-        if (
-            len(talks) != 1
-            or text_field
-            or not (keys := find_parts(tuple(record), None, (f"messages={talks[0]}", *fields)))
-        ):
+        mapped = (f"messages={''.join(talks)}", *fields)
+        if len(talks) != 1 or text_field or not (keys := find_parts(tuple(record), None, mapped)):
             raise NoField
     used = {} if used is None else used
     if len(keys) == 1 and len(names := keys.get("text", ())) == 1 and type(text := record.get(names[0])) is str:
@@ -167,10 +158,8 @@ class Parts:
             verdict = plain(str(next(follow(self.record, [key] if key in self.record else key.split(".")), "")))
             unclear = verdict in ("0", "0.0", "-1", "no")
             if unclear and "label" not in parse_fields(self.fields):
-                raise Ambiguous(
-                    f"{key} is {verdict}, which may or may not mark a wrong answer.\n"
-                    f"Pass --fields=label={key} to leave such chats out, or --fields=label= to train on them."
-                )
+                cure = f"Pass --fields=label={key} to leave such chats out, or --fields=label= to train on them."
+                raise UserError(f"{key} is {verdict}, which may or may not mark a wrong answer.\n{cure}")
             if unclear or verdict in ("false", "bad", "wrong", "incorrect", "rejected", "undesirable"):
                 raise Wrong("chats labelled as wrong")
             if verdict == "true":
@@ -216,10 +205,8 @@ class Parts:
         if "answer" in parse_fields(self.fields) and len(answers) > 1:
             answer = "\n\n".join(map(as_text, answers.values()))
         elif any(other != answer for other in answers.values()):
-            raise Ambiguous(
-                f"{' and '.join(answers)} could each be the answer; the fields are: {', '.join(self.record)}.\n"
-                f"Choose with {' or '.join(f'--fields=answer={key}' for key in answers)}."
-            )
+            cure = f"Choose with --fields=answer=FIELD. The record's fields are: {', '.join(self.record)}."
+            raise UserError(f"{' and '.join(answers)} could each be the answer.\n{cure}")
         choices = {} if context else lettered(self.one("choices", lettered))
         context = only_seen(context) or self.question(choices)
         if chosen and isinstance(answer, str) and len(words := TRANSCRIPT.split(answer)) > 3 and not words[0]:
@@ -269,10 +256,8 @@ def picked(answer: Any, choices: dict[str, str]) -> Any:
     letter = as_text(answer).strip().removesuffix(".0")
     if letter.isdecimal() and letter not in choices and answer not in choices.values():
         if len(letter) > 4 or int(letter) >= len(choices):
-            raise Ambiguous(
-                f"the answer {letter:.20} is not an index from 0 into its {len(choices)} choices.\n"
-                "Give answers as letters, or as the choices' own text."
-            )
+            cure = "Give answers as letters, or as the choices' own text."
+            raise UserError(f"the answer {letter:.20} is not an index from 0 into its {len(choices)} choices.\n{cure}")
         letter = list(choices)[int(letter)]
     return f"{letter}. {choices[letter]}" if letter in choices else answer
 
@@ -285,3 +270,17 @@ def checked_chat(messages: list[Message]) -> list[Message]:
     if len(said) == len(answers) and any(turn["role"] == "user" for turn in messages):
         raise Empty("chats with no question")
     return [turn for turn in messages if turn["role"] != "system" or turn["content"].strip()]
+
+
+def legacy_record(record: dict[str, Any], text_field: str | None) -> dict[str, Any]:
+    """The fields that release 0.1.0 saw, so that its runs get their own tokens again."""
+    known = {plain(key): key for key in reversed(record)}
+    picks = [next(filter(None, map(known.get, names.split())), None) for names in LEGACY_NAMES.split(",")]
+    messages, question, answer, text = picks[:4]
+    if text_field:
+        picks = [key_of(text_field, list(record))]
+    elif not (messages or text or (question and answer)):
+        return {"messages": next(filter(is_turns, record.values()), None)}
+    elif "instruction" in known and "input" not in known:
+        picks.append(known.get("context"))
+    return {key: value for key, value in record.items() if key in picks}

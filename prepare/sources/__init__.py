@@ -7,19 +7,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
-RECORD_SUFFIXES = {
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".jsonlines",
-    ".csv",
-    ".tsv",
-    ".tab",
-    ".parquet",
-    ".pq",
-    ".arrow",
-    ".feather",
-}
+TABLES, COLUMNAR = (".csv", ".tsv", ".tab"), (".parquet", ".pq", ".arrow", ".feather")
+RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines", *TABLES, *COLUMNAR)
 
 
 @dataclass(frozen=True)

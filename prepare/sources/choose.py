@@ -28,7 +28,7 @@ def is_output(folder: Path) -> bool:
 def files_of(names: list[str], cfg: Config) -> list[File]:
     """A source's files, apart from what nanomill writes: a corpus may lie around that, or in the same folder."""
     roots = [Path(os.path.expanduser(name)).resolve() for name in names]  # noqa: PTH111 (as in find.py)
-    outputs = [Path(path).expanduser().resolve() for path in (cfg.out_dir, f"{cfg.data_dir}/downloads") if path]
+    outputs = [Path(path).expanduser().resolve() for path in (cfg.out_dir, cfg.downloads) if path]
 
     @cache
     def own_names(folder: Path) -> re.Pattern[str] | None:

@@ -43,10 +43,10 @@ def root_cause(error: BaseException) -> str:
 class Downloader:
     """Opens the remote files of one source."""
 
-    def __init__(self, cache_dir: Path | None, patience: float) -> None:
+    def __init__(self, cache_dir: Path | None, patience: float, versions: dict[str, Any] | None = None) -> None:
         self.cache_dir, self.patience, self.room = cache_dir, patience, CACHE_ROOM
         self.reached = False  # has a server been there at all?
-        self.versions: dict[str, list[Any]] = {}  # each file's size and ETag, when it was last opened
+        self.versions = versions or {}  # each file's size and ETag, when it was last opened
 
     def compare(self, name: str, size: int | None, version: str | None) -> None:
         pairs = zip(self.versions.get(name, ()), (size, version), strict=False)

@@ -73,15 +73,12 @@ def mark_paperwork(files: list[File]) -> list[File]:
 
 def mark_splits(files: list[File]) -> list[File]:
     """Know train.jsonl, test-00001.parquet or validation/0.arrow. Alone, blood_test.csv is no split."""
-    data = [
-        file for file in files if not file.paperwork and file.suffix in (*RECORD_SUFFIXES, ".txt", ".raw", ".tokens")
-    ]
+    data = [f for f in files if not f.paperwork and f.suffix in (*RECORD_SUFFIXES, ".txt", ".raw", ".tokens")]
     if 2 * len(data) <= sum(not file.paperwork for file in files):  # source code has its tests too
         return files
     shared = len(os.path.commonprefix([Path(file.name).parent.parts for file in data]))
     paths = {file: "/".join(Path(file.name).parts[shared:]).lower() for file in data}
-    words = {file: match for file, path in paths.items() if (match := SPLIT_WORD.search(path))}
-    splits = {file: str(match.lastgroup) for file, match in words.items()}
+    splits = {file: str(match.lastgroup) for file, path in paths.items() if (match := SPLIT_WORD.search(path))}
     if "train" not in splits.values() and not any(map(SPLIT_NAME.match, paths.values())):
         return files
     if all(splits.get(file, "train") != "train" for file in data):  # there is nothing else to train on
@@ -128,9 +125,7 @@ def local_files(source: str) -> list[File]:
         raise UserError(f"{source} is a pipe or device, and a corpus is read more than once.\nSave it to a file.")
     elif WILDCARD.search(source):
         matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
-        roots = sorted(
-            (match for match in matches if not any(map(is_hidden, set(match.parts) - set(path.parts)))), key=by_name
-        )
+        roots = [match for match in matches if not any(map(is_hidden, set(match.parts) - set(path.parts)))]
     else:
         missing = next(part for part in [*reversed(path.parents), path] if not part.exists())
         siblings = [child.name for child in missing.parent.iterdir()] if missing.parent.is_dir() else []
@@ -139,7 +134,7 @@ def local_files(source: str) -> list[File]:
         cure = f"Did you mean {meant}?" if meant and meant.exists() else "Check the path."
         raise UserError(f"no file or folder {source}.\n{cure}\n{EXPECTED}")
     seen: set[Path] = set()
-    files = [local_file(found) for root in roots for found in walk(root, seen)]
+    files = [local_file(found) for root in sorted(roots, key=by_name) for found in walk(root, seen)]
     if not files:
         raise UserError(f"no files in {source}.\nCheck the path. Hidden files and folders are passed over.\n{EXPECTED}")
     return files

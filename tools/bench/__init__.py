@@ -17,6 +17,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from harness.devices import pick_device, pick_dtype
 from harness.errors import RunError, UserError, choose, note, warn
 from harness.files import write_json
@@ -74,6 +76,7 @@ def main() -> None:
     folder, dtype = args.out_dir.expanduser().resolve(), pick_dtype(None, device)
     folder.mkdir(parents=True, exist_ok=True)
     hardware = report.hardware(device, dtype)
+    torch.cuda.empty_cache()  # the workers need the room
     print(report.describe(hardware), flush=True)
     cases: dict[str, Any] = {}
     results, failed = {"format": FORMAT, "toy": args.toy, "hardware": hardware, "contests": cases}, {}

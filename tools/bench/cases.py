@@ -190,10 +190,8 @@ def speed_rows(results: dict[str, Result], tokens: int, least_s_per_token: float
     """The peer's row, then ours with its ratio."""
     rows = []
     for name, result in results.items():
-        speed, kept = (
-            tokens / median(result["seconds"]),
-            {key: result[key] for key in result.keys() & {"seconds", "memory_gb"}},
-        )
+        speed = tokens / median(result["seconds"])
+        kept = {key: result[key] for key in result.keys() & {"seconds", "memory_gb"}}
         rows.append({"name": name, "tokens_per_s": speed, "share_of_peak": speed * least_s_per_token} | kept)
     return [rows[0], rows[1] | {"speed_ratio": rows[1]["tokens_per_s"] / rows[0]["tokens_per_s"]}]
 

@@ -1,22 +1,21 @@
 """What the benchmark shows: the machine and its limits, a table for each case, and a chart."""
 
-import io
 import platform
 import re
 import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from harness import devices
-from harness.files import write_file
 from harness.report.logger import provenance
+from harness.report.plots import picture
 
+PEERS = ("torch", "transformers")
 COLUMNS = {
     "loss": ("loss", "{:.3f}"),
     "train_s": ("training", "{:.2f} s"),
@@ -49,7 +48,7 @@ def hardware(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     processor = names[0] if names else platform.processor() or platform.machine()
     with suppress(PackageNotFoundError):
         facts["versions"]["transformers"] = version("transformers")
-    facts |= {
+    return facts | {
         "device": devices.device_name(device),
         "processor": f"{processor} ({torch.backends.cpu.get_cpu_capability()})",
         "system": platform.platform(terse=True),
@@ -58,22 +57,13 @@ def hardware(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
         "peak_flops": (device.type == "cuda" and devices.peak_flops(device, dtype)) or measured,
         "peak_bytes_per_s": long.nbytes / fastest(long.sum),
     }
-    if device.type == "cuda":
-        square = long = product = torch.empty(0)
-        torch.cuda.empty_cache()  # the workers need the room
-    return facts
 
 
 def describe(facts: dict[str, Any]) -> str:
-    versions = ", ".join(
-        f"{key} {facts['versions'][key]}" for key in ("torch", "transformers") if key in facts["versions"]
-    )
+    versions = ", ".join(f"{key} {number}" for key, number in facts["versions"].items() if key in PEERS)
     published = f" (published: {facts['peak_flops'] / 1e9:,.0f})" * (facts["peak_flops"] != facts["measured_flops"])
-    return (
-        f"{facts['device']}, {facts['processor']}, {facts['dtype']}, {versions}\n"
-        f"measured peak: {facts['measured_flops'] / 1e9:,.0f} GFLOP/s{published}, "
-        f"{facts['peak_bytes_per_s'] / 1e9:,.0f} GB/s from memory"
-    )
+    peaks = f"{facts['measured_flops'] / 1e9:,.0f} GFLOP/s{published}, {facts['peak_bytes_per_s'] / 1e9:,.0f} GB/s"
+    return f"{facts['device']}, {facts['processor']}, {facts['dtype']}, {versions}\nmeasured peak: {peaks} from memory"
 
 
 def table(contest: dict[str, Any]) -> str:
@@ -88,42 +78,16 @@ def table(contest: dict[str, Any]) -> str:
 
 
 def chart(results: dict[str, Any], to: Path) -> None:
-    """The race as loss against time, and the other cases as bars of their ratios."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import LogLocator
-
-    rows = [(case["title"], row) for case in results["contests"].values() for row in case["rows"]]
-    racers = [row for _, row in rows if "loss" in row]
-    pairs = [(title, row) for title, row in rows if "loss" not in row and row.keys() & {"speed_ratio", "overhead"}]
-    figure = Figure(figsize=(12 if racers and pairs else 7, 4.6), layout="constrained")
-    panels = list(figure.subplots(1, max(1, bool(racers) + bool(pairs)), squeeze=False)[0])
-    for panel in panels:
-        panel.spines[["top", "right"]].set_visible(False)
-    if racers:
-        panel = panels.pop(0)
-        for row, shape in zip(racers, cycle("Xos^Dv")):
-            label = f"{row['name']}: {row['loss']:.3f} in {row['train_s']:.1f} s"
-            colour = "C0" if row["name"].startswith("nanomill") else "0.35"
-            panel.plot(row["train_s"], row["loss"], shape, color=colour, markersize=9, label=label)
-        panel.set(xscale="log", xlabel="training time (s)", ylabel="validation loss (nats a character)")
-        panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    """A bar for each row that has a ratio to its peer."""
+    rows = {f"{case['title']}\n{row['name']}": row for case in results["contests"].values() for row in case["rows"]}
+    rows = {name: row for name, row in rows.items() if row.keys() & {"speed_ratio", "overhead"}}
+    ratios = [row.get("speed_ratio") or 1 - row["overhead"] for row in rows.values()]
+    memory = [f" in {row['memory_ratio']:.2f} of the memory" if "memory_ratio" in row else "" for row in rows.values()]
+    with picture(to, 9, 1.5 + 0.45 * len(rows), **{"font.size": 9}) as figure:
+        panel, facts = figure.subplots(), results["hardware"]
+        bars = panel.barh(list(rows), [ratio - 1 for ratio in ratios], left=1)
+        panel.bar_label(bars, [f"{ratio:.2f}x{text}" for ratio, text in zip(ratios, memory, strict=True)], padding=4)
+        panel.set(xscale="log", xlim=(0.2, 4 * max([1, *ratios])), xlabel="speed, as a multiple of the peer's")
         panel.xaxis.set_major_formatter("{x:g}")
-        panel.xaxis.set_minor_formatter("")
-        panel.legend(fontsize="small", markerscale=0.7)
-        panel.grid(alpha=0.25, which="both")
-    if pairs:
-        ratios = [row.get("speed_ratio") or 1 - row["overhead"] for _, row in pairs]
-        bars = panels[0].barh(range(len(pairs)), ratios, tick_label=[f"{title}\n{row['name']}" for title, row in pairs])
-        memory = [f" in {row['memory_ratio']:.2f} of the memory" if "memory_ratio" in row else "" for _, row in pairs]
-        panels[0].bar_label(
-            bars, [f"{r:.2f}x{m}" for r, m in zip(ratios, memory, strict=True)], padding=4, size="small"
-        )
-        panels[0].axvline(1, color="0.35", linewidth=1, zorder=0)
-        panels[0].set(xlabel="speed, as a multiple of the peer's", xlim=(0, 1.7 * max(ratios)))
-        panels[0].tick_params(axis="y", labelsize="small")
-        panels[0].invert_yaxis()
-    facts = results["hardware"]
-    figure.suptitle(f"{facts['device']}, {facts['processor']}" + ", at toy sizes" * results["toy"], fontsize="medium")
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=110)
-    write_file(to, picture.getvalue())
+        panel.invert_yaxis()
+        figure.suptitle(f"{facts['device']}, {facts['processor']}" + ", at toy sizes" * results["toy"])

@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
 
@@ -133,11 +132,10 @@ class Listener(io.StringIO):
         if text.strip():
             self.lines.append((text, self.turns.clock() - self.last))
             self.last = self.turns.clock()
-        if step := re.match(self.step, text):
-            if self.every_step:
-                self.turns.rest()
-            else:
-                self.turns.keep_pace(int(step[1]) / self.steps)
+        if (step := re.match(self.step, text)) and self.every_step:
+            self.turns.rest()
+        elif step:
+            self.turns.keep_pace(int(step[1]) / self.steps)
         return os.write(2, text.encode(errors="replace"))
 
 
@@ -165,19 +163,9 @@ def time_steps(
             raise FloatingPointError("the loss is not finite")
 
     seconds, params = turns.time(step, steps), sum(map(torch.numel, model.parameters()))
-    return {"seconds": seconds, "memory_gb": peak_bytes(device) / 1e9, "params": params}
+    from harness.devices import peak_memory_gb  # only now, so that a peer has run without our defaults
 
-
-def peak_bytes(device: torch.device) -> int:
-    if device.type != "cpu":
-        return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else torch.mps.driver_allocated_memory()
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    if sys.platform == "linux":  # getrusage would count the peak of the process that started this one
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {"seconds": seconds, "memory_gb": peak_memory_gb(device), "params": params}
 
 
 def our_steps(turns: Turns, settings: Any, config: Any, compiled: bool, device: str, **work: Any) -> Result:
@@ -237,9 +225,7 @@ def our_generation(turns: Turns, name: str, prompts: list[list[int]], tokens: in
     return {"seconds": turns.time(sample, repeats), "tokens": turns.returned, "params": model.count_parameters()}
 
 
-def their_generation(
-    turns: Turns, name: str, prompts: list[list[int]], tokens: int, device: str, repeats: int
-) -> Result:
+def their_generation(turns: Turns, name: str, prompts: list[Any], tokens: int, device: str, repeats: int) -> Result:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa").to(device)

@@ -26,7 +26,7 @@ from harness.checkpoints.runs import parse_run_args
 from harness.errors import RunError, UserError, explain, note, suggest
 from harness.files import lock_folder, read_json, write_file
 from harness.settings import Config
-from harness.settings.cli import BUNDLED, build_config, digest, exit_with_help, read_config, split_args
+from harness.settings.cli import BUNDLED, build_config, digest, parse_args, read_config, split_args
 from prepare.sources import is_remote
 from tools.sweep.cell import FORMAT, RECORD, SHARED, Cell, differences, held_out, values
 from tools.sweep.report import draw_heatmap, format_table, ranked
@@ -50,7 +50,7 @@ UNSUITED = {
 def read_settings(argv: Sequence[str]) -> Config:
     """config/sweep.py, then the user's files, then --quick, then the flags."""
     base = str(BUNDLED / "sweep.py")
-    exit_with_help(argv, __doc__, COMMON.split())
+    parse_args(argv, __doc__, COMMON.split())  # for --help
     files, flags = split_args(argv)
     layers = [*map(read_config, [base, *files])]
     quick = build_config([*layers, flags]).quick
@@ -119,10 +119,8 @@ def check_conflicts(cells: list[Cell]) -> None:
         with suppress(UserError, OSError):  # say, a missing corpus: that fails in its turn, and the rest go on
             conflict = cell.conflict()
         if conflict:
-            raise UserError(
-                f"{cell.folder} was trained otherwise ({conflict}).\n"
-                "Restore that, choose another --out_dir, or pass --force to train the chosen cells again."
-            )
+            cure = "Restore that, choose another --out_dir, or pass --force to train the chosen cells again."
+            raise UserError(f"{cell.folder} was trained otherwise ({conflict}).\n{cure}")
 
 
 def publish(folder: Path, cfg: Config, cells: list[Cell]) -> list[dict[str, Any]]:

@@ -13,12 +13,11 @@ from data import IGNORE
 from harness.checkpoints import resume
 from harness.checkpoints.folders import checkpoints
 from harness.checkpoints.models import find_model
-from harness.checkpoints.runs import changes, code_fingerprints, edited_code
+from harness.checkpoints.runs import NAMING, changes, code_fingerprints, edited_code
 from harness.devices import autocast, pick_device, pick_dtype, to_device
 from harness.errors import UserError
 from harness.files import read_json, write_json
 from harness.settings import Config
-from harness.settings.cli import FIELDS
 from harness.tokenizer.vocabularies import kind_of, make_tokenizer
 from prepare import open_corpus
 from prepare.bins.preview import make_plans
@@ -30,7 +29,7 @@ from train import train
 FORMAT = 1  # of RECORD
 RECORD = "cell.json"
 # What cells must share to be compared: the settings that name a run, and those that pick its batches and its best step.
-SHARED = [key for key, field in FIELDS.items() if field.metadata["names_run"] and key not in ("source", "tokenizer")]
+SHARED = [key for key in NAMING if key not in ("source", "tokenizer")]
 SHARED += ["batch_size", "gradient_accumulation_steps", "eval_interval", "eval_iters"]
 SAMPLING = ["start", "max_new_tokens", "temperature", "top_k", "top_p"]
 
@@ -48,10 +47,8 @@ def held_out(cfg: Config) -> list[str]:
     """The validation split as text, which is the same whatever the tokenizer."""
     [plan] = make_plans(cfg)
     if plan.row:
-        raise UserError(
-            f"{cfg.source} holds chats, which each tokenizer would cut at another place.\n"
-            "Use plain text, or pick one field with --text_field."
-        )
+        cure = "Use plain text, or pick one field with --text_field."
+        raise UserError(f"{cfg.source} holds chats, which each tokenizer would cut at another place.\n{cure}")
     return [piece.text for piece in plan.side("val")]
 
 
@@ -66,7 +63,7 @@ class Cell:
 
     @property
     def folder(self) -> Path:
-        return Path(str(self.cfg.out_dir))
+        return self.cfg.folder
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -100,7 +97,6 @@ class Cell:
                 resume.clear(self.folder)
             if afresh or not (trained := self.record().get("result")):  # with a result, it only samples again
                 write_json(self.folder / RECORD, record)
-                torch.compiler.reset()  # it gives up on a function after eight shapes, and every vocabulary is another
                 trained = train(self.cfg)
             result = {"corpus": self.corpus, "scheme": self.scheme} | self.score(texts) | {"steps": trained["steps"]}
         write_json(self.folder / RECORD, record | {"result": result})

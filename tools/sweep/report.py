@@ -1,15 +1,13 @@
 """The sweep's results as a ranking, a table and a heatmap."""
 
-import io
 import re
 import unicodedata
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from harness.files import write_file
+from harness.report.plots import picture
 
 Result = dict[str, Any]  # an entry of results.json
 FIGURES = {
@@ -77,16 +75,13 @@ def format_table(results: list[Result], columns: int | None = None) -> str:
 
 def draw_heatmap(results: list[Result], to: Path) -> None:
     """Bits per character. Languages differ far more than tokenizers do, so colour is the excess over the row's best."""
-    from matplotlib import colormaps, font_manager, rc_context
-    from matplotlib.figure import Figure  # not pyplot, which would look for a screen
+    from matplotlib import colormaps, font_manager
 
     corpora, schemes = (list(dict.fromkeys(result[key] for result in results)) for key in ("corpus", "scheme"))
     best = {result["corpus"]: result["bits_per_char"] for result in results if result["rank"] == 1}
     fonts = sorted(name for name in font_manager.get_font_names() if re.search("CJK|Thai|Unicode|YaHei", name))
-    with rc_context({"font.family": ["DejaVu Sans", *fonts], "text.parse_math": False}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # of a name in a script with no font here
-        size = max(7, 2.4 + 0.08 * max(map(len, corpora)) + 1.15 * len(schemes)), max(3, 1.5 + 0.7 * len(corpora))
-        figure = Figure(figsize=size, layout="constrained")
+    size = max(7, 2.4 + 0.08 * max(map(len, corpora)) + 1.15 * len(schemes)), max(3, 1.5 + 0.7 * len(corpora))
+    with picture(to, *size, **{"font.family": ["DejaVu Sans", *fonts]}) as figure:
         panel, excess = figure.subplots(), np.full((len(corpora), len(schemes)), np.nan)
         for result in results:
             x, y, bits = schemes.index(result["scheme"]), corpora.index(result["corpus"]), result["bits_per_char"]
@@ -105,6 +100,3 @@ def draw_heatmap(results: list[Result], to: Path) -> None:
         panel.set_title("Bits per held-out character (lower is better)")
         panel.set_xlabel("\n".join(footnotes(results)), size="small", color="dimgrey", labelpad=8)
         figure.colorbar(cells, ax=panel, extend="max", format=lambda x, _: f"+{x:.0%}", label="over the row's best")
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png", dpi=110)
-    write_file(to, picture.getvalue())
