@@ -7,7 +7,7 @@ of the seed and n, so one counter is the whole data position, whatever the batch
 import hashlib
 import math
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -59,7 +59,7 @@ class Bin:
     path: Path
     dtype: str
     tokens: int
-    packed: bool = False  # if so, a .mask file beside it has a byte a token, whose bit 0 says it carries loss
+    packed: bool = False  # if so, a .mask file beside it has a byte a token, bit 0 for loss and bit 1 for a start
     header: int = 0  # bytes before the first token
 
     def rows(self, block_size: int, partial: bool = False) -> int:
@@ -73,12 +73,15 @@ class Bin:
         data = read_checked(self.path, self.header + start * width, count * width)
         return np.frombuffer(data, self.dtype).astype(np.int64)
 
+    def mask(self, index: int, block_size: int, shift: int = 0) -> np.ndarray:
+        """A row's bytes of the .mask file. Running text has no bit set."""
+        size, path = block_size + 1, self.path.with_suffix(".mask")
+        return np.frombuffer(read_checked(path, index * size, size) if self.packed else bytes(size), np.uint8)
+
     def row(self, index: int, block_size: int, shift: int = 0) -> Row:
         """One row. `shift` moves the cuts in running text; what it pushes past the end wraps to the start."""
         if self.packed:
-            start = index * (block_size + 1)
-            tokens = self.read(start, block_size + 1)
-            mask = np.frombuffer(read_checked(self.path.with_suffix(".mask"), start, block_size + 1), np.uint8)
+            tokens, mask = self.read(index * (block_size + 1), block_size + 1), self.mask(index, block_size)
             return tokens[:-1], np.where(mask[1:] & 1, tokens[1:], IGNORE)
         tokens = self.read(index * block_size + shift, block_size + 1)
         missing = block_size + 1 - len(tokens)
@@ -159,11 +162,11 @@ class Part:
         epoch, n = (0, n) if self.feed and not self.feed.ended else divmod(n, self.rows(block_size))
         return (epoch, *divmod(n, self.feed.first.rows(block_size))) if self.feed else (epoch, 0, n)
 
-    def row(self, n: int, block_size: int, seed: int) -> Row:
+    def row(self, n: int, block_size: int, seed: int, read: Callable[..., Any] = Bin.row) -> Any:
         epoch, shard, n = self.place(n, block_size)
         bins, key = [self.feed.shard(shard)] if self.feed else self.train, mix(seed, epoch, shard)
         bin, index = locate(bins, permute(n, sum(bin.rows(block_size) for bin in bins), key), block_size)
-        return bin.row(index, block_size, shift=key % block_size if epoch else 0)
+        return read(bin, index, block_size, shift=key % block_size if epoch else 0)
 
 
 @dataclass
@@ -175,6 +178,7 @@ class Corpus:
     fingerprint: str  # of the tokens, wherever they are kept
     block_size: int
     seed: int
+    apart: bool = False  # whether it has packed chats, which must not see each other
 
     def __post_init__(self) -> None:
         # Each part's share of the rows that the parts before it leave.
@@ -201,13 +205,16 @@ class Corpus:
             n -= counts[-1]
         return counts
 
-    def row(self, n: int) -> Row:
+    def row(self, n: int, read: Callable[..., Any] = Bin.row) -> Any:
         before, after = self.drawn(n), self.drawn(n + 1)
         turn = next(i for i in range(len(self.parts)) if after[i] > before[i])
-        return self.parts[turn].row(before[turn], self.block_size, mix(self.seed, turn))
+        return self.parts[turn].row(before[turn], self.block_size, mix(self.seed, turn), read)
 
     def batch(self, start: int, size: int) -> Row:
         return stack(self.row(n) for n in range(start, start + size))
+
+    def layout(self, start: int, size: int) -> list[np.ndarray]:
+        return layout([self.row(n, Bin.mask) for n in range(start, start + size) if self.apart])
 
     def ready(self, start: int, size: int) -> bool:
         """Whether these rows can be read now. Only a stream ever says no."""
@@ -244,9 +251,23 @@ class FixedRows:
 
     def batch(self, indexes: Sequence[int]) -> Row:
         """These rows; for none, one row without targets, so that every process can take a turn."""
-        places = (locate(self.bins, permute(n, self.count, 0), self.block_size, partial=True) for n in indexes)
         blank = np.full(self.block_size, 0), np.full(self.block_size, IGNORE)
-        return stack([bin.row(index, self.block_size) for bin, index in places] or [blank])
+        return stack(self.read(indexes, Bin.row) or [blank])
+
+    def read(self, indexes: Sequence[int], read: Callable[..., Any]) -> list[Any]:
+        places = (locate(self.bins, permute(n, self.count, 0), self.block_size, partial=True) for n in indexes)
+        return [read(bin, index, self.block_size) for bin, index in places]
+
+
+def layout(masks: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Each token's position in its document, (B, T), and the documents' bounds in the rows laid end to end."""
+    if not masks:
+        return []
+    starts = np.stack([np.r_[True, mask[1:-1] & 2 > 0] for mask in masks])
+    firsts = np.flatnonzero(starts)
+    length = 4 ** math.ceil(math.log(max(64, len(firsts) + 1), 4))  # padded, since each new length is compiled anew
+    bounds = np.pad(firsts, (0, length + 1 - len(firsts)), constant_values=starts.size).astype(np.int32)
+    return [(np.arange(starts.size) - firsts[starts.cumsum() - 1]).reshape(starts.shape), bounds]
 
 
 def stack(rows: Iterable[Row]) -> Row:

@@ -5,7 +5,7 @@ Shapes: B sequences, T positions, C width, H heads of size D, V vocabulary.
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -73,6 +73,9 @@ class ModelConfig:
     bigram_rows: int = 0  # rows that embed pairs of tokens; not exportable
     soliton_n_modes: int = 0  # modes of Φ-Mind's soliton filter
     rg_period: int = 0  # layers to each of Φ-Mind's coarse-grainings (0: none)
+    lora_rank: int = 0  # train adapters of this rank on a frozen init_from (0: train all weights)
+    lora_alpha: float = 32.0  # their output is scaled by this over the rank
+    quantize: Literal["nf4"] | None = None  # hold the frozen layers in four bits
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
@@ -130,19 +133,36 @@ class Linear(nn.Linear):
     """nn.Linear with a blank weight, so that a process can shard a model larger than its memory before filling it."""
 
     def reset_parameters(self) -> None:
+        self.adapter: Adapter | None = None
+        self.cast: Tensor | None = None  # the weight in half precision, if train.py has cast it for a whole step
         self.weight = blank(self.out_features, self.in_features)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.linear(x, self.weight, self.bias)  # F.linear, but quicker at decoding on a CPU
+        y = kernels.linear(x, self.weight, self.bias, self.cast)  # F.linear, but quicker at decoding on a CPU
+        return y + self.adapter(x) if self.adapter else y
+
+
+class Adapter(nn.Module):
+    """LoRA (Hu et al., 2021): a product of two thin matrices, added to a frozen layer. It starts at zero."""
+
+    def __init__(self, config: ModelConfig, layer: nn.Linear) -> None:
+        super().__init__()
+        self.scale = config.lora_alpha / config.lora_rank
+        self.a = nn.Linear(layer.in_features, config.lora_rank, bias=False)
+        self.b = nn.Linear(config.lora_rank, layer.out_features, bias=False)
+        nn.init.zeros_(self.b.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.b(self.scale * self.a(x))
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     if x.is_cuda:  # torch has the two lines below as one kernel: delete this branch if you edit them
-        return F.rms_norm(x, x.shape[-1:], weight, eps)
-    x = x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps)
-    return x if weight is None else x * weight
+        return F.rms_norm(x, x.shape[-1:], None if weight is None else weight.type_as(x), eps)
+    y = x * torch.rsqrt(x.float().square().mean(dim=-1, keepdim=True) + eps)
+    return (y if weight is None else y * weight).type_as(x)
 
 
 class Norm(nn.Module):
@@ -153,10 +173,10 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(size)) if self.centre and config.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.centre:
+            return rms_norm(x, self.weight, self.eps)
         weight, bias = (None if p is None else p.float() for p in (self.weight, self.bias))
-        if self.centre:
-            return F.layer_norm(x.float(), x.shape[-1:], weight, bias, self.eps).type_as(x)
-        return rms_norm(x.float(), weight, self.eps).type_as(x)
+        return F.layer_norm(x.float(), x.shape[-1:], weight, bias, self.eps).type_as(x)
 
 
 class TokenShift(nn.Module):
@@ -195,7 +215,7 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, dims=-1), signed_sin).type_as(x)
 
 
-def windowed_attention(q: Tensor, k: Tensor, v: Tensor, start: int, dropout: float) -> Tensor:
+def windowed_attention(q: Tensor, k: Tensor, v: Tensor, start: int, dropout: float, seen: Any = None) -> Tensor:
     """Attention over the last W positions in O(T W). q is (B, H, T, D) from position `start`; k and v have W more."""
     B, H, T, D = q.shape
     W = k.size(2) - T
@@ -207,6 +227,8 @@ def windowed_attention(q: Tensor, k: Tensor, v: Tensor, start: int, dropout: flo
     t = start + torch.arange(blocks * size, device=q.device).view(1, blocks, size, 1)
     s = t[:, :, :1] + torch.arange(-W, size, device=q.device)
     mask = (s >= 0) & (s <= t) & (s > t - W)
+    if seen is not None:  # (B, T): how many positions before each belong to its document
+        mask = mask & (t - s <= F.pad(seen, (0, blocks * size - T)).repeat_interleave(H, 0).view(-1, blocks, size, 1))
     y = kernels.attention(q.view(B * H, blocks, size, D), k, v, mask, dropout, causal=False)
     return y.reshape(B, H, blocks * size, D)[:, :, :T]
 
@@ -216,6 +238,7 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = [config.n_head, config.n_kv_head, config.n_kv_head]
         self.head_dim, self.window, self.dropout = config.head_dim, config.window, config.dropout
+        self.documents: Sequence[Tensor] = ()  # of the rows being read: see Transformer.forward
         self.qkv = Linear(config.n_embd, sum(self.heads) * self.head_dim, config.bias or config.qkv_bias)
         self.q_norm, self.k_norm = (Norm(config, self.head_dim) if config.qk_norm else nn.Identity() for _ in "qk")
         self.out = Linear(config.n_head * self.head_dim, config.n_embd, config.bias)
@@ -228,17 +251,27 @@ class Attention(nn.Module):
         return self.q_norm(q), self.k_norm(k), v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
-        if rope is not None:
+        """(B, T, H, D) in and out."""
+        if rope is not None and cache:  # decoding waits for launches, so turn both at once
+            q, k = rotate(torch.cat([q, k], dim=2), rope).split(self.heads[:2], dim=2)
+        elif rope is not None:
             q, k = rotate(q, rope), rotate(k, rope)
+        T, start, dropout = q.size(1), cache.position if cache else 0, self.dropout if self.training else 0.0
+        windowed = 0 < self.window < (cache.capacity if cache else T)  # a window that holds every position is none
+        seen, bounds = self.documents or (None, None)
+        if (windowed or self.documents) and not (cache or dropout) and kernels.takes_flash(q):
+            return kernels.flash_attention(q, k, v, self.window, bounds)  # all that follows, in one kernel
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # (B, H, T, D)
-        T, start, dropout = q.size(2), cache.position if cache else 0, self.dropout if self.training else 0.0
-        if 0 < self.window < (cache.capacity if cache else T):  # a window that holds every position is no window
+        if windowed:
             k, v = with_history(k, self.window, cache, (self, "k")), with_history(v, self.window, cache, (self, "v"))
-            return windowed_attention(q, k, v, start, dropout).transpose(1, 2)
+            return windowed_attention(q, k, v, start, dropout, seen).transpose(1, 2)
         if cache:
             k, v = cache.extend((self, "k"), k), cache.extend((self, "v"), v)
-        mask = q.new_ones(T, start + T, dtype=torch.bool).tril(start) if start and T > 1 else None
-        return kernels.attention(q, k, v, mask, dropout, causal=not start).transpose(1, 2)  # torch's SDPA
+        mask = q.new_ones(T, start + T, dtype=torch.bool).tril(start) if (start and T > 1) or self.documents else None
+        if seen is not None:
+            t = torch.arange(T, device=q.device)
+            mask = mask & (t[:, None] - t <= seen[:, None, :, None])
+        return kernels.attention(q, k, v, mask, dropout, causal=not start and mask is None).transpose(1, 2)  # SDPA
 
 
 def fading_sum(writes: Tensor, rate: Tensor, before: Tensor | None) -> Tensor:
@@ -421,27 +454,36 @@ class Transformer(nn.Module):
         self.head = None if config.tie_embeddings else blank(V, C)
         self.fused_loss = kernels.FusedLoss(loss_terms)  # loss_terms(x @ head.T, ...), never holding all the logits
         self.terms: dict[str, Tensor] = {}  # of the latest loss, for the log
+        if config.lora_rank:
+            self.requires_grad_(False)
+            for layer in [module for module in self.modules() if isinstance(module, Linear)]:
+                layer.adapter = Adapter(config, layer)
         if init:
             seed = int(torch.randint(2**62, (), device="cpu"))
             self.load_state_dict(dict(self.init_weights(self.blanks(), seed)), strict=False)
 
     def forward(
-        self, ids: Tensor, targets: Tensor | None = None, cache: Cache | None = None, keep: Any = ...
+        self, ids: Tensor, targets: Tensor | None = None, cache: Cache | None = None, keep: Any = ..., packed: Any = ()
     ) -> Tensor:
-        """With targets, their summed loss. Without, the logits (B, T, V), or those of the index `keep` into (B, T)."""
+        """With targets, their summed loss. Without, the logits (B, T, V), or those of the index `keep` into (B, T).
+
+        `packed` says where documents lie in the rows (data.py's `layout`), so that attention stays within each.
+        """
         start = cache.position if cache else 0
         positions = torch.arange(start, start + ids.size(1), device=ids.device)
-        x = F.embedding(ids, self.embed).float()  # the residual stream stays in fp32
+        x = F.embedding(ids, self.embed)
+        x = x if cache else x.float()  # the residual stream is in fp32, but for decoding with half-precision weights
         if self.place is not None:
-            x = x + F.embedding(positions, self.place)
+            x = x + F.embedding(packed[0] if packed else positions, self.place)
         if self.bigrams is not None:  # each token with the one before it, hashed (after modded-nanogpt)
             before = with_history(ids[..., None], 1, cache, "ids")[:, :-1, 0]
             x = x + F.embedding((before * self.config.vocab_size + ids) % len(self.bigrams), self.bigrams)
         if self.soliton:
             x = x + self.soliton(x, cache)
-        rope = rotation(self.config, positions) if self.config.positions == "rope" else None
+        rope = rotation(self.config, positions).type_as(x) if self.config.positions == "rope" else None
         x = self.drop(self.shift(x, cache))
         for block in self.blocks:
+            block.mixer.documents = packed
             x = block(x, rope, cache)
         if cache:
             cache.position += ids.size(1)
@@ -487,8 +529,8 @@ class Transformer(nn.Module):
     def flops_per_token(self, T: int) -> int:
         """For a forward and a backward pass, counted as in PaLM's appendix B."""
         c = self.config
-        matrices = sum(p.numel() for p in self.blocks.parameters()) + self.embed.numel()
-        return 6 * matrices + 12 * c.n_layer * c.n_head * c.head_dim * min(T, c.window or T)
+        matrices = sum((6 if p.requires_grad else 4) * p.numel() for p in (*self.blocks.parameters(), self.embed))
+        return matrices + 12 * c.n_layer * c.n_head * c.head_dim * min(T, c.window or T)
 
 
 compat.keep_old_names(globals())

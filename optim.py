@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,9 +12,11 @@ from torch.optim.adamw import adamw
 from harness import compat
 from harness.checkpoints.tensors import full_tensor, local_rows
 from harness.devices import has_fast_bf16
+from harness.distributed import by_owners, process_count
 from harness.settings import Config
 
-BATCH_VALUES = 2**24  # matrices of one shape are orthogonalised together, up to this many values at once
+BATCH_VALUES = 2**24  # weights of one shape are stepped together, up to this many values at once
+ADAM_STATE = ["exp_avg", "exp_avg_sq", "step"]
 
 
 def orthogonalize(x: Tensor, steps: int) -> Tensor:
@@ -35,15 +37,14 @@ def orthogonalize(x: Tensor, steps: int) -> Tensor:
 class MuonAdamW(torch.optim.Optimizer):
     """Groups with a `momentum` take Muon's step, and groups with `betas` AdamW's. Weights may be sharded."""
 
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
+    def __init__(self, groups: list[dict[str, Any]], offload: bool = False) -> None:
         super().__init__(groups, defaults={})
+        self.offload = offload  # the state then lives in host memory
         for group in self.param_groups:  # all state exists from the start, so a checkpoint loads straight into it
             for p in group["params"]:
-                if "momentum" in group:
-                    self.state[p] = {"momentum": torch.zeros_like(p)}
-                else:
-                    step = torch.zeros(1, device=p.device)
-                    self.state[p] = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p), "step": step}
+                keys, home = ["momentum"] if "momentum" in group else ADAM_STATE[:2], "cpu" if offload else p.device
+                self.state[p] = {key: torch.zeros_like(p, device=home) for key in keys}
+                self.state[p] |= {} if "momentum" in group else {"step": torch.zeros(1, device=home)}
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -51,42 +52,38 @@ class MuonAdamW(torch.optim.Optimizer):
             params = [p for p in group["params"] if p.grad is not None]
             (self.muon_step if "momentum" in group else self.adamw_step)(group, params)
 
-    def muon_step(self, group: dict[str, Any], params: list[Any]) -> None:
-        lr, beta, by_shape = group["lr"], group["momentum"], defaultdict(list)
-        for p in params:
-            self.state[p]["momentum"].lerp_(p.grad, 1 - beta)
-            by_shape[p.shape].append(p)
-        # A fused projection counts as one matrix: it learns as well as its parts would, for less arithmetic.
-        for (rows, columns), same in by_shape.items():
-            size = max(1, BATCH_VALUES // (rows * columns))
+    def batches(self, params: list[Any], sharers: int = 1) -> Iterator[tuple[list[Any], list[dict[str, Tensor]]]]:
+        """Weights of one shape, a few at a time, with this process's rows of their state, brought to the device."""
+        for shape in dict.fromkeys(p.shape for p in params):
+            same, size = [p for p in params if p.shape == shape], sharers * max(1, BATCH_VALUES // shape.numel())
             for batch in (same[i : i + size] for i in range(0, len(same), size)):
-                nesterov = torch.stack([full_tensor(p.grad.lerp(self.state[p]["momentum"], beta)) for p in batch])
-                for p, update in zip(batch, orthogonalize(nesterov, group["steps"]), strict=True):
-                    mine, first = local_rows(p)
-                    if group["weight_decay"]:
-                        mine.mul_(1 - lr * group["weight_decay"])
-                    mine.add_(update[first : first + len(mine)], alpha=-lr * math.sqrt(max(1, rows / columns)))
+                homes = [{key: local_rows(value)[0] for key, value in self.state[p].items()} for p in batch]
+                states = [{key: home[key].to(batch[0].device, copy=self.offload) for key in home} for home in homes]
+                yield batch, states
+                for home, state in zip(homes, states, strict=True):
+                    for key in home:
+                        home[key].copy_(state.pop(key))  # nothing to do unless it is offloaded
+
+    def muon_step(self, group: dict[str, Any], params: list[Any]) -> None:
+        # A fused projection counts as one matrix: it learns as well as its parts would, for less arithmetic.
+        lr, beta = group["lr"], group["momentum"]
+        for batch, states in self.batches(params, process_count()):
+            (rows, columns), grads = batch[0].shape, [local_rows(p.grad)[0] for p in batch]
+            pairs = zip(grads, states, strict=True)
+            nesterov = torch.stack([grad.lerp(state["momentum"].lerp_(grad, 1 - beta), beta) for grad, state in pairs])
+            updates = by_owners(lambda x: orthogonalize(x, group["steps"]), nesterov, batch[0])
+            for p, update in zip(batch, updates, strict=True):
+                if group["weight_decay"]:
+                    local_rows(p)[0].mul_(1 - lr * group["weight_decay"])
+                local_rows(p)[0].add_(update, alpha=-lr * math.sqrt(max(1, rows / columns)))
 
     def adamw_step(self, group: dict[str, Any], params: list[Any]) -> None:
-        def local(get: Callable[[Any], Tensor]) -> list[Tensor]:
-            return [local_rows(get(p))[0] for p in params]
-
-        adamw(
-            local(lambda p: p),
-            local(lambda p: p.grad),
-            local(lambda p: self.state[p]["exp_avg"]),
-            local(lambda p: self.state[p]["exp_avg_sq"]),
-            [],
-            local(lambda p: self.state[p]["step"]),
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=1e-8,
-            fused=True,
-            amsgrad=False,
-            maximize=False,
-        )
+        rates = {"lr": group["lr"], "beta1": group["betas"][0], "beta2": group["betas"][1], "eps": 1e-8}
+        rates |= {"weight_decay": group["weight_decay"], "fused": True, "amsgrad": False, "maximize": False}
+        for batch, states in self.batches(params):
+            weights, grads = [local_rows(p)[0] for p in batch], [local_rows(p.grad)[0] for p in batch]
+            means, squares, steps = ([state[key] for state in states] for key in ADAM_STATE)
+            adamw(weights, grads, means, squares, [], steps, **rates)
 
 
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
@@ -102,7 +99,7 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
         "head": adam | {"lr": cfg.head_lr},
         "vector": adam | {"lr": cfg.vector_lr, "weight_decay": 0.0},
     }
-    members = defaultdict(list)
+    members, offload = defaultdict(list), bool(cfg.offload_optimizer)
     for name, p in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
         if name in ("embed", "place", "bigrams") or isinstance(owner, nn.Embedding | nn.EmbeddingBag):
@@ -113,7 +110,7 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
             kind = "hidden" if p.ndim == 2 and name.endswith(".weight") else "vector"
         if p.requires_grad:
             members[kind].append((name, p))
-    return MuonAdamW([groups[kind] | {"params": named} for kind, named in members.items()])
+    return MuonAdamW([groups[kind] | {"params": named} for kind, named in members.items()], offload)
 
 
 def schedule(cfg: Config, step: int, steps: int) -> float:

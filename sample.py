@@ -17,14 +17,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.checkpoints.adapters import quantize
 from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.models import chosen_model
 from harness.devices import autocast, pick_device, pick_dtype
 from harness.encoding import read_text_file
 from harness.errors import RunError, UserError, note, printable, run_command
-from harness.scoring import Device, score_text, window_for
+from harness.scoring import Device, score_text
 from harness.settings import Config
 from harness.settings.cli import checked_flags, parse_args
+from harness.settings.defaults import window_for
 from harness.tokenizer import Tokenizer
 from harness.tokenizer.chat import chat_prompt
 from model import Cache, ModelConfig, Transformer
@@ -63,11 +65,11 @@ def generate(
             tokens = unread = tokens[:, -(context - context // 4) :]
             cache = Cache(context)
         logits = model(unread, cache=cache, keep=(slice(None), -1))[:, :vocab_size]
-        if not logits.sum().isfinite():
+        chosen = agree(sample_next(logits.nan_to_num(), cfg, generator).where(logits.sum().isfinite(), -1))
+        if -1 in (ids := chosen.tolist()):  # the one wait for the GPU
             raise RunError("the model's logits are not finite.\nUse an earlier checkpoint, or --dtype=float32.")
-        unread = agree(sample_next(logits, cfg, generator))[:, None]
-        tokens = torch.cat([tokens, unread], dim=1)
-        yield unread[:, 0].tolist()
+        tokens = torch.cat([tokens, unread := chosen[:, None]], dim=1)
+        yield ids
 
 
 def continue_text(
@@ -95,6 +97,8 @@ def continue_text(
 def load_model(saved: SavedModel, device: Device = "cpu", dtype: torch.dtype = torch.float32) -> Transformer:
     """A saved model, ready to be sampled or scored."""
     model = Transformer(ModelConfig(**saved.model_settings()), init=False)
+    if model.config.quantize:
+        quantize(model, saved, device, dtype)
     saved.fill(model, model.blanks(), device, dtype)
     return model.eval()
 
@@ -105,6 +109,7 @@ class LanguageModel:
     def __init__(self, cfg: Config) -> None:
         self.cfg, self.device, saved = cfg, pick_device(cfg.device), chosen_model(cfg)
         self.dtype, self.tokenizer = pick_dtype(cfg.dtype, self.device), saved.tokenizer()
+        saved.settings |= {"quantize": cfg.quantize} if cfg.quantize else {}
         self.model = load_model(saved, self.device, self.dtype)
         self.generator = torch.Generator(self.device).manual_seed(cfg.seed)
 

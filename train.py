@@ -23,24 +23,25 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from data import IGNORE, Corpus, FixedRows, mix
-from harness import devices, distributed
-from harness.checkpoints import resume, runs, saving
-from harness.checkpoints.folders import SavedModel
+from data import IGNORE, Bin, Corpus, FixedRows, layout, mix
+from harness import devices, distributed, memory
+from harness.checkpoints import adapters, resume, runs, saving
+from harness.checkpoints.folders import Checkpoint, SavedModel
 from harness.checkpoints.models import find_model
 from harness.checkpoints.tensors import load_tensors, model_tensors
 from harness.distributed import World
-from harness.errors import is_main, run_command, say
+from harness.errors import is_main, run_command, say, warn
 from harness.report.logger import Report
 from harness.report.metrics import strict
 from harness.report.plan import guess_vocabulary, plan_run
 from harness.scoring import score_text
 from harness.settings import Config, defaults
+from harness.tokenizer.chat import chat_prompt
 from model import PRESETS, ModelConfig, Transformer
 from optim import build_optimizer, clip_gradients, schedule, set_learning_rates
-from prepare import check_source, open_corpus
+from prepare import check_source, guess_rows, open_corpus
 from prepare.excerpts import read_excerpts
-from sample import continue_text
+from sample import continue_text, conversation
 
 
 @dataclass
@@ -78,14 +79,14 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
     """
     given = runs.run_config(cfg, *configs, **settings)
     with distributed.start_processes(given) as world, resume.hold_run(given, world) as checkpoint:
-        base = (checkpoint or find_model(given.init_from)) if given.pretrained else None
+        base = (checkpoint or adapters.merged(find_model(given.init_from))) if given.pretrained else None
         config = ModelConfig(**defaults.model_settings(given, PRESETS, base))
         cfg = defaults.with_defaults(given, asdict(config), base)
         resume.check_model(checkpoint, cfg, asdict(config))
         if cfg.dry_run:
             with torch.device("meta"):
                 model = blank_model(cfg, config, config.vocab_size or guess_vocabulary(cfg))
-            return plan_run(cfg, world, model, model.flops_per_token(cfg.context))
+            return fit_and_plan(cfg, world, model, guess_rows(cfg), None)[1]
 
         if not checkpoint:
             check_source(cfg)
@@ -100,26 +101,26 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
                 corpus.tokenizer.check(text)  # a character that it lacks is refused now, not hours from now
 
             model = blank_model(cfg, config, corpus.tokenizer.vocab_size)
-            flops = model.flops_per_token(cfg.context)
-            plan_run(cfg, world, model, flops, state.epoch_rows)
+            cfg, plan = fit_and_plan(cfg, world, model, state.epoch_rows, checkpoint)
             shard_and_fill(model, cfg, world, checkpoint or base)
             if cfg.eval_only:
                 with devices.inference(model), world.autocast():
                     return estimate_loss(cfg, world, corpus, model)
             optimizer = build_optimizer(model, cfg)
+            if cfg.offload_optimizer and not hasattr(optimizer, "offload"):
+                warn("only optim.py's MuonAdamW can offload its state, so this optimizer's stays on the device")
             if checkpoint:
                 resume.restore_optimizer(checkpoint, model, optimizer)
                 resume.warn_of_changes(checkpoint, cfg)
             state.origin = runs.origin(given, cfg, corpus.tokenizer.fingerprint, corpus.fingerprint)
-            run_flops = flops * cfg.tokens_per_step * state.max_steps
-            cfg = replace(cfg, compile=devices.should_compile(cfg.compile, world.device, run_flops, flops))
+            cfg = replace(cfg, compile=devices.should_compile(cfg.compile, world.device, plan["flops"]))  # if it works
             replica = compile_and_replicate(model, cfg, world)
 
             world.on_main(partial(resume.take_over_folder, cfg, checkpoint))  # only now that all has loaded
             report = Report(cfg.folder, world, state)
             save = partial(save_checkpoint, cfg, corpus, model, optimizer, state, report)
             with world.stop, closing(report):  # from here a signal only sets a flag, on which `world.stop.check` acts
-                report.begin(cfg, flops, model.count_parameters(), checkpoint)
+                report.begin(cfg, plan["flops_per_token"], plan["params"], checkpoint)
                 with saving.on_stop(report, save):
                     run_steps(cfg, world, corpus, model, replica, optimizer, state, report, texts)
                     result = saving.finish_run(cfg, corpus.tokenizer, model, asdict(state), report)
@@ -133,11 +134,24 @@ def blank_model(cfg: Config, config: ModelConfig, tokens: int) -> Transformer:
     return Transformer(replace(config, vocab_size=config.vocab_size or defaults.padded(tokens)), init=False)
 
 
+def fit_and_plan(
+    cfg: Config, world: World, model: Transformer, epoch_rows: int, checkpoint: Checkpoint | None
+) -> tuple[Config, dict[str, Any]]:
+    """Choose whether to compile and how to fit the device, which changes nothing that is learned, and say so."""
+    flops, steps = model.flops_per_token(cfg.context), defaults.last_step(cfg, epoch_rows, 0, 0)
+    if cfg.compile is None:
+        cfg = replace(cfg, compile=devices.pays_to_compile(world.device, flops * cfg.tokens_per_step * steps, flops))
+    cfg = memory.fit(cfg, world, model, checkpoint.state["settings"] if checkpoint else {})
+    return cfg, plan_run(cfg, world, model, flops, epoch_rows)
+
+
 def shard_and_fill(model: Transformer, cfg: Config, world: World, saved: SavedModel | None) -> None:
     """Shard first, then fill a tensor at a time, so that no process needs room for the whole model."""
+    if cfg.lora_rank and saved:
+        adapters.shrink_frozen(model, saved, world.device, world.dtype)
     blanks = model.blanks()
     if cfg.fsdp and world.size > 1:
-        distributed.shard(model, world, world.dtype)  # FSDP2
+        distributed.shard(model, world, world.dtype, bool(cfg.keep_gathered))  # FSDP2
     model.to(world.device)
     tensors = model_tensors(model)
     new = saved.load_into(model) if saved else list(tensors)
@@ -147,8 +161,8 @@ def shard_and_fill(model: Transformer, cfg: Config, world: World, saved: SavedMo
 
 def compile_and_replicate(model: Transformer, cfg: Config, world: World) -> nn.Module:
     """What the training passes call: the model, or DDP around it. No weight is renamed, so any checkpoint loads."""
-    for block in model.blocks:
-        if cfg.activation_checkpointing:
+    for i, block in enumerate(model.blocks):
+        if i < (cfg.recomputed_blocks or 0):  # activation checkpointing
             block.forward = devices.recomputed(block.forward)
         if cfg.compile:  # block by block: equal blocks share one graph, so depth adds no compile time
             block.forward = torch.compile(block.forward, dynamic=False)
@@ -190,14 +204,18 @@ def run_steps(
         # Accumulate. The step's rows are cut into micro-batches, which the processes take in turn.
         starts = range(state.position, state.position + cfg.rows_per_step, batch_size)[world.rank :: world.size]
         sums: Any = Counter()  # each is logged as a mean over the step's targets
-        with distributed.guarded_buffers(model, world) as undo_buffers:  # a dropped step must leave no trace in them
+        guarded = distributed.guarded_buffers(model, world)  # a dropped step must leave no trace in the buffers
+        with guarded as undo_buffers, devices.cast_once(model, world.dtype, memory.casts_once(cfg, world)):
             for start in starts:
                 devices.seed_everything(mix(cfg.seed, start))  # so there is no random state to save
-                inputs, targets = (devices.to_device(x, world.device) for x in corpus.batch(start, batch_size))
+                rows = [*corpus.batch(start, batch_size), *corpus.layout(start, batch_size)]
+                inputs, targets, *packed = (devices.to_device(x, world.device) for x in rows)
                 world.stop.check()  # a launcher will not wait for a long step: it is done again after resuming
-                with distributed.exchanging(replica, start == starts[-1]):  # DDP averages gradients once a step
+                with distributed.exchanging(replica, start == starts[-1], bool(cfg.keep_gathered)):  # once a step
                     with world.autocast():
-                        loss_sum = replica(inputs, targets)  # over the targets; add a term of your own here
+                        loss_sum = replica(
+                            inputs, targets, packed=packed
+                        )  # over the targets; add a term of your own here
                     scaler.scale(loss_sum * (world.size / cfg.tokens_per_step)).backward()
                 sums.update(model.terms | {"loss": loss_sum.detach()}, targets=(targets != IGNORE).sum())
 
@@ -233,8 +251,9 @@ def run_steps(
         # Log, evaluate, save. Any keyword given to `report.step` reaches every log, and the plot.
         report.step(log=state.due(cfg.log_interval), lr=lr_scale * (cfg.learning_rate or 0), **metrics)
         improved = evaluate_and_sample(cfg, world, corpus, model, state, report, texts)
-        with_evaluation = state.due(cfg.eval_interval) and (cfg.always_save_checkpoint or improved)
-        if with_evaluation if cfg.save_interval is None else state.due(cfg.save_interval):
+        saving.collect(report, wait=False)  # checkpoints are written in the background: has one failed?
+        usual = state.due(cfg.eval_interval) and (cfg.always_save_checkpoint or improved) and not cfg.save_minutes
+        if saving.time_to_save(cfg, report) or (usual if cfg.save_interval is None else state.due(cfg.save_interval)):
             save_checkpoint(cfg, corpus, model, optimizer, state, report)
     save_checkpoint(cfg, corpus, model, optimizer, state, report)
 
@@ -262,7 +281,7 @@ def evaluate_and_sample(
             state.best_val_loss = scores["val_loss"] if improved else state.best_val_loss
     for prompt in cfg.prompts if state.due(cfg.sample_interval) else []:
         with devices.inference(model), world.autocast():
-            report.sample(prompt, continue_prompt(cfg, world, corpus, model, prompt))
+            report.sample(prompt, continue_prompt(cfg, world, corpus, model, prompt), "\n" * is_chat(cfg, corpus))
     if cfg.export_interval and state.step and state.step % cfg.export_interval == 0:
         saving.export_step(cfg.folder, world, model, tokenizer, state.step)
     state.evaluated, state.saved = True, False
@@ -279,9 +298,10 @@ def estimate_loss(cfg: Config, world: World, corpus: Corpus, model: Transformer)
         sums = torch.zeros(3, dtype=torch.float64)  # loss, targets, bytes
         for start in range(0, len(indexes), size * world.size):
             world.stop.check()
-            inputs, targets = rows.batch(indexes[start + size * world.rank :][:size])
-            loss_sum = model(devices.to_device(inputs, world.device), devices.to_device(targets, world.device)).item()
-            counted = targets[targets != IGNORE]
+            batch = rows.batch(mine := indexes[start + size * world.rank :][:size])
+            places = layout(rows.read(mine, Bin.mask) if corpus.apart else [])
+            inputs, targets, *packed = (devices.to_device(x, world.device) for x in (*batch, *places))
+            loss_sum, counted = model(inputs, targets, packed=packed).item(), batch[1][batch[1] != IGNORE]
             sums += sums.new_tensor([loss_sum, len(counted), token_bytes[counted].sum()])
         world.sum(sums)
         return (sums[0] / sums[1:]).tolist()
@@ -301,13 +321,19 @@ def text_perplexities(cfg: Config, world: World, corpus: Corpus, model: Transfor
     return scores
 
 
+def is_chat(cfg: Config, corpus: Corpus) -> bool:
+    return bool(cfg.chat or cfg.system) or all(part.train[0].packed for part in corpus.parts)
+
+
 def continue_prompt(cfg: Config, world: World, corpus: Corpus, model: Transformer, prompt: str) -> str:
     def broadcast(tokens: torch.Tensor) -> torch.Tensor:
         world.stop.check()
         return world.from_main(tokens)
 
-    generator, ids = torch.Generator(world.device).manual_seed(cfg.seed), corpus.tokenizer.encode_prompt(prompt)
-    return "".join(deltas[0] for deltas in continue_text(model, corpus.tokenizer, ids, cfg, generator, 1, broadcast))
+    tokenizer, generator = corpus.tokenizer, torch.Generator(world.device).manual_seed(cfg.seed)
+    asked = is_chat(cfg, corpus) and chat_prompt(tokenizer, conversation(prompt, cfg.system))
+    samples = continue_text(model, tokenizer, asked or tokenizer.encode_prompt(prompt), cfg, generator, 1, broadcast)
+    return "".join(deltas[0] for deltas in samples)
 
 
 def save_checkpoint(

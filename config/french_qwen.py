@@ -1,4 +1,5 @@
-# Continue pretraining Qwen3-1.7B on French with Muon, and export it for Hugging Face. For one GPU of 40 GB or more.
+# Continue pretraining Qwen3-1.7B on French with Muon, and export it for Hugging Face. It fits itself to a GPU of
+# 24 GB or more, and with --lora_rank=16 to one of 8 GB.
 # --source=FOLDER takes your own Parquet transcripts (a `text` column) or text files. To try it on a laptop, add
 # --init_from=HuggingFaceTB/SmolLM2-135M-Instruct --source=FOLDER --block_size=512
 # --gradient_accumulation_steps=4 --max_iters=10
@@ -12,7 +13,6 @@ max_epochs = 1  # a smaller corpus is read once, and the schedule shrinks to fit
 block_size = 8192
 batch_size = 1
 gradient_accumulation_steps = 64
-activation_checkpointing = True
 
 learning_rate = 2e-4  # AdamW's, for embeddings and gains; Muon's is ten times this, 0.002
 weight_decay = 0.01
@@ -40,7 +40,7 @@ prompts = [
 
 eval_interval = 500
 export_interval = 500
-save_interval = 100
+save_minutes = 20
 log_interval = 1
 eval_texts = ["https://www.gutenberg.org/cache/epub/2650/pg2650.txt"]  # Proust, Du côté de chez Swann
 eval_text_start = "Longtemps, je me suis couché de bonne heure."

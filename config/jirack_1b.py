@@ -27,9 +27,8 @@ schedule = "constant"
 warmup_iters = 200
 grad_clip = 1.0
 
-activation_checkpointing = True
 fsdp = True
 expandable_segments = True
 
-save_interval = 125
+save_minutes = 20
 eval_interval = 1000

@@ -18,7 +18,6 @@ block_size = 4096
 hrr_local_window = 256
 soliton_n_modes = 128
 rg_period = 4
-activation_checkpointing = True
 
 batch_size = 4
 gradient_accumulation_steps = 8

@@ -1,5 +1,6 @@
 """Choosing a device, a precision and whether to compile, and knowing what the device can do."""
 
+import math
 import os
 import random
 import re
@@ -18,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from harness.errors import UserError, note, warn
 
-WORTH_COMPILING = 5e13  # FLOPs: a laptop's CPU takes ten minutes over these, and half a minute to compile
+WORTH_COMPILING = {"cpu": 5e13, "cuda": 1e15}  # FLOPs: some minutes' work for a small model, where compiling takes one
 SMALL = 5e7  # FLOPs a token. On a CPU a larger model is mostly matrix products, and is slower compiled
 
 # Dense half-precision TFLOP/s. The first name that is part of the GPU's wins.
@@ -142,10 +143,13 @@ def peak_memory_gb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
+def pays_to_compile(device: torch.device, flops: float, flops_per_token: float) -> bool:
+    return flops > WORTH_COMPILING.get(device.type, math.inf) and (device.type == "cuda" or flops_per_token < SMALL)
+
+
 def should_compile(wanted: bool | None, device: torch.device, flops: float, flops_per_token: float = 0) -> bool:
     """Unless told, compile where it pays. Where it cannot work, say so once and do without."""
-    pays = device.type == "cuda" or (device.type == "cpu" and flops > WORTH_COMPILING and flops_per_token < SMALL)
-    if not (pays if wanted is None else wanted):
+    if not (pays_to_compile(device, flops, flops_per_token) if wanted is None else wanted):
         return False
     note("compiling (--compile=False skips this)")
     try:  # a missing C++ compiler, a missing Triton or too old a GPU shows only at the first call
@@ -161,6 +165,19 @@ def should_compile(wanted: bool | None, device: torch.device, flops: float, flop
 
 def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: checkpoint(forward, *args, use_reentrant=False)
+
+
+@contextmanager
+def cast_once(model: nn.Module, dtype: torch.dtype, wanted: bool) -> Iterator[None]:
+    """For a step of several passes: autocast would cast the linear layers' weights again in each."""
+    layers: Any = [module for module in model.modules() if hasattr(module, "cast")] if wanted else []
+    for layer in layers:
+        layer.cast = layer.weight.detach().to(dtype)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.cast = None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The processes that torchrun started: how they share sums, errors and signals, and a model by DDP or FSDP2."""
 
+import math
 import os
 import signal
 import threading
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -31,6 +33,7 @@ class World:
     size: int = 1
     hosts: Any = None  # a gloo group: talk over it never makes a GPU wait, and it outwaits a day of preparing data
     dtype: torch.dtype = torch.float32  # of matrix products
+    savers: Any = None  # another group like `hosts`, for the thread that saves in the background
 
     def __post_init__(self) -> None:
         self.stop = Stop(self)
@@ -109,8 +112,8 @@ def start_processes(cfg: Config) -> Iterator[World]:
     if not dist.is_backend_available(backend) or (backend == "nccl" and not cuda):
         raise UserError(f"the backend {backend} is not available on {device.type}.\nPass --backend=gloo.")
     dist.init_process_group(backend, device_id=device if cuda else None)
-    hosts = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-    yield World(device, dist.get_rank(), dist.get_world_size(), hosts, dtype)
+    hosts, savers = (dist.new_group(backend="gloo", timeout=timedelta(days=7)) for _ in range(2))
+    yield World(device, dist.get_rank(), dist.get_world_size(), hosts, dtype, savers)
     dist.destroy_process_group()  # not after an error: it would wait for ranks that are still in a collective
 
 
@@ -156,8 +159,30 @@ class Stop:
             time.sleep(0.02)
 
 
-def shard(model: nn.Module, world: World, dtype: torch.dtype) -> None:
-    """FSDP2, before the weights are filled. A block's weights are whole only while that block runs."""
+def process_count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def by_owners(work: Callable[[torch.Tensor], torch.Tensor], mine: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """`work` on whole matrices shaped `like` this, each done by one process. (N, this process's rows, C) in and out."""
+    (count, rows, _), size = mine.shape, process_count()
+    if size == 1:
+        return work(mine)
+    sharded = hasattr(like, "to_local")
+    each = math.ceil(len(like) / size) if sharded else rows  # zeros pad the rows and the count, and change nothing
+    mine = F.pad(mine, (0, 0, 0, each - rows, 0, -count % size)).unflatten(0, (size, -1))  # (owner, n, each, C)
+    if not sharded:
+        done = work(mine[dist.get_rank()]).contiguous()
+        dist.all_gather_into_tensor(everyones := done.new_empty(size * len(done), *done.shape[1:]), done)
+        return everyones[:count]
+    dist.all_to_all_single(received := torch.empty_like(mine), mine)  # (holder, n, each, C)
+    done = work(received.transpose(0, 1).flatten(1, 2)).unflatten(1, (size, each)).transpose(0, 1).contiguous()
+    dist.all_to_all_single(returned := torch.empty_like(done), done)
+    return returned.flatten(0, 1)[:count, :rows]
+
+
+def shard(model: nn.Module, world: World, dtype: torch.dtype, keep_gathered: bool = False) -> None:
+    """FSDP2, before the weights are filled. A block's weights are whole only while it runs, unless kept for a step."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -166,11 +191,14 @@ def shard(model: nn.Module, world: World, dtype: torch.dtype) -> None:
     for p in model.parameters():
         p.data = torch.atleast_1d(p.data)  # FSDP2 cuts by rows, and refuses a scalar
     for module in (*model.get_submodule("blocks").children(), model):
-        fully_shard(module, mesh=mesh, mp_policy=policy)
+        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=False if keep_gathered else None)
 
 
-def exchanging(model: nn.Module, exchange: bool) -> AbstractContextManager[Any]:
-    """Whether DDP exchanges gradients in this pass. FSDP2 always does: holding them back would unshard them."""
+def exchanging(model: Any, exchange: bool, keep_gathered: bool = False) -> AbstractContextManager[Any]:
+    """Whether gradients are exchanged in this pass. FSDP2 can hold them back only where it has room for them whole."""
+    if keep_gathered:
+        model.set_reshard_after_backward(exchange)
+        model.set_requires_gradient_sync(exchange)
     return model.no_sync() if isinstance(model, DistributedDataParallel) and not exchange else nullcontext()
 
 

@@ -98,10 +98,8 @@ def explain(error: BaseException) -> tuple[str, int] | None:
         return "error: this build of torch has no code for this GPU.\nInstall one that has (cu126, for old GPUs).", 2
     out_of_memory = any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and out_of_memory):
-        return (
-            "error: out of memory.\nLower --batch_size (raise --gradient_accumulation_steps to match) or --block_size, "
-            "switch on --activation_checkpointing, or shard over several GPUs with --fsdp."
-        ), 1
+        cure = "Give --memory_gb less than the plan above: the run then fits itself to that, or says what would."
+        return f"error: out of memory.\n{cure} In scoring, lower --block_size.", 1
     return None
 
 

@@ -111,7 +111,7 @@ def own_files(folder: Path) -> set[str]:
     """The names of the files there that nanomill wrote."""
     present = {path.name for path in folder.glob("*")}
     with suppress(UserError):
-        if "config.json" in (hashes := read_json(folder / MANIFEST)):
+        if (hashes := read_json(folder / MANIFEST)).keys() & {"config.json", "adapter_config.json"}:
             return present & {*hashes, MANIFEST}
     signed = present >= {"tokenizer_info.json", "model-000-000.safetensors"}
     with suppress(UserError):

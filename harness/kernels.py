@@ -1,4 +1,4 @@
-"""Faster forms of three of model.py's operations. tests/test_kernels.py holds each to its plain form."""
+"""Faster forms of some of model.py's operations. tests/test_kernels.py holds each to its plain form."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
 
 Terms = dict[str, Tensor]
 LossTerms = Callable[[Tensor, Tensor, float], Terms]  # of logits, targets and a softcap
@@ -19,10 +20,23 @@ SLAB = 64  # rows of a weight that stay in the cache while each of a few inputs 
 CACHED = 2**20  # logits that stay in a CPU's cache through all the passes of the loss
 THREADS = torch.get_num_threads()  # each needs a row of them
 HAS_FLASH = torch.backends.cuda.is_flash_attention_available()
+GROUPED = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}  # not in torch 2.11
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+class Cast(torch.autograd.Function):
+    """A weight's copy in half precision, made earlier, in the weight's place. The gradient goes to the weight."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, cast: Tensor) -> Tensor:
+        return cast.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.float(), None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, cast: Tensor | None = None) -> Tensor:
     """Decoding multiplies by a few rows, and waits for memory. `bmm` reads each weight once, and with every core."""
     decoding = x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled()
     if decoding and x.shape[:-1].numel() in FEW_ROWS and weight.numel() >= 2**17:
@@ -32,7 +46,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if even < len(weight):
             y = torch.cat([y, F.linear(x, weight[even:])], dim=-1)
         return y if bias is None else y.add_(bias)
-    return F.linear(x, weight, bias)
+    return F.linear(x, weight if cast is None else Cast.apply(weight, cast), bias)
 
 
 def logit_rows(device_type: str, vocab_size: int) -> int:
@@ -109,18 +123,27 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
         total.addmm_(a.float(), b.float(), beta=beta)
 
 
-def takes_flash(q: Tensor, mask: Tensor | None) -> bool:
+def takes_flash(q: Tensor) -> bool:
     """A GPU that has bf16 is new enough, but not every build of torch has the kernel."""
-    return q.is_cpu or (q.is_cuda and HAS_FLASH and q.dtype == torch.bfloat16 and mask is None and q.size(-1) <= 256)
+    return q.is_cuda and HAS_FLASH and q.dtype == torch.bfloat16 and q.size(-1) in range(8, 257, 8)
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None) -> Tensor:
+    """(B, T, H, D) in and out. Causal, within `window` (0: none), and within the `bounds` of documents or else rows."""
+    B, T = q.shape[:2]
+    bounds = torch.arange(0, B * T + 1, T, dtype=torch.int32, device=q.device) if bounds is None else bounds
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    y: Any = varlen_attn(q, k, v, bounds, bounds, T, T, window_size=(window - 1, 0), **GROUPED)
+    return y.unflatten(0, (B, T))
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool) -> Tensor:
     """(B, H, T, D) in and out, where k and v may have fewer heads."""
-    groups = q.size(1) // k.size(1)
-    if groups > 1 and q.size(2) > 1 and not takes_flash(q, mask):  # the only other that groups heads is quadratic
+    groups, flash = q.size(1) // k.size(1), q.is_cpu or (takes_flash(q) and mask is None)
+    if groups > 1 and q.size(2) > 1 and not flash:  # the only other kernel that groups heads is quadratic
         k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
     if q.is_mps:  # some releases misread odd strides there (pytorch issue 181133), which `contiguous` may keep
         q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-    # cuDNN plans anew for every shape, and decoding brings a new one with every token.
-    with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda and not torch.is_grad_enabled() else nullcontext():
+    # cuDNN plans anew for every shape, as decoding brings with every token. With a mask, it is said to give NaN.
+    with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda and not (flash and torch.is_grad_enabled()) else nullcontext():
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=k.size(1) < q.size(1))

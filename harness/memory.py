@@ -1,20 +1,24 @@
-"""How much memory a run needs on each device, estimated from the shapes of the model's layers."""
+"""How much memory a run needs on each device, from the shapes of the model's layers, and how to make it fit."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from harness.devices import memory_bytes
 from harness.distributed import World
-from harness.kernels import logit_rows
+from harness.errors import note
+from harness.kernels import CACHED, logit_rows
 from harness.settings import Config
 from harness.settings.defaults import micro_batches
 
 GB = 1e9
-RUNTIME = {"cpu": 0.45 * GB, "cuda": 1.0 * GB, "mps": 0.45 * GB}  # Python and torch; a GPU's context and kernels
+RUNTIME = {"cpu": 0.45 * GB, "cuda": 0.03 * GB, "mps": 0.45 * GB}  # Python and torch; on a GPU only tensors count
+CONTEXT, FRAGMENTS = 0.5 * GB, 0.05  # what a GPU cannot give to tensors: CUDA's own, and a share lost between them
 
 
 def count(tensors: Iterable[Tensor]) -> int:
@@ -22,58 +26,115 @@ def count(tensors: Iterable[Tensor]) -> int:
 
 
 def matrices(module: nn.Module) -> list[Tensor]:
-    return [layer.weight for layer in module.modules() if isinstance(layer, nn.Linear)]
+    return [m.weight for name, m in module.named_modules() if isinstance(m, nn.Linear) and ".adapter." not in name]
+
+
+def learning(cfg: Config, model: nn.Module) -> int:
+    """How many values learn. With LoRA, also for a model that has no adapters yet."""
+    if cfg.lora_rank:
+        return cfg.lora_rank * sum(sum(weight.shape) for weight in matrices(model))
+    return count(p for p in model.parameters() if p.requires_grad)
 
 
 def optimizer_bytes(cfg: Config, model: nn.Module) -> int:
     """AdamW keeps two fp32 values for each weight that learns, and Muon one."""
-    muon = count(p for p in matrices(model) if p.requires_grad) * (cfg.optimizer == "muon")
-    return 8 * count(p for p in model.parameters() if p.requires_grad) - 4 * muon
+    hidden = learning(cfg, model) if cfg.lora_rank else count(p for p in matrices(model) if p.requires_grad)
+    return 8 * learning(cfg, model) - 4 * hidden * (cfg.optimizer == "muon")
 
 
 def kept_bytes(block: nn.Module, config: dict[str, Any], length: int, device: str, dtype: torch.dtype) -> float:
     """What a block keeps of one token for the backward pass: mostly what enters and leaves its linear layers."""
-    heads = (config["n_head"] + config["n_kv_head"]) * config["head_dim"]
-    values = sum(sum(weight.shape) for weight in matrices(block)) + heads * (1 + config["qk_norm"])
-    values += 4 * config["n_head"] * config["head_dim"] * (0 < config["window"] < length)  # copies of keys and values
+    heads, plain = (config["n_head"] + config["n_kv_head"]) * config["head_dim"], not config.get("compile")
+    values = sum(sum(weight.shape) for weight in matrices(block)) - 2 * config["n_embd"] + heads * config["qk_norm"]
+    values += plain * (heads + config["n_hidden"])  # the compiler would work these out again
+    masked = 0 < config["window"] < length and (device != "cuda" or dtype != torch.bfloat16 or config["dropout"])
+    values += 4 * config["n_head"] * config["head_dim"] * bool(masked)  # copies of keys and values
     if device == "mps" or (device == "cpu" and config["dropout"]):  # attention is quadratic there
         values += 3 * config["n_head"] * min(length, 2 * config["window"] or length)
-    wide = config["n_embd"] * (2 * config["norm_gain"] + 11 * (config["mixer"] != "attention"))  # in fp32
-    return dtype.itemsize * values + 4 * (wide + 4 * config["n_hidden"] * (config["mlp"] == "phi4"))
+    wide = config["n_embd"] * (2 + 2 * (device != "cuda") * config["norm_gain"] + 11 * (config["mixer"] != "attention"))
+    return dtype.itemsize * values + 4 * (wide + 4 * config["n_hidden"] * (config["mlp"] == "phi4"))  # those in fp32
 
 
 def estimate(cfg: Config, world: World, model: nn.Module) -> dict[str, float]:
-    """Bytes on each device. Gradients grow as activations go, so `total` can be less than the parts' sum."""
-    config, device, size = vars(model.config), world.device.type, world.dtype.itemsize
+    """Bytes on each device. The parts peak at different times, so `total` is less than their sum."""
+    config, device, size = vars(model.config) | {"compile": cfg.compile}, world.device.type, world.dtype.itemsize
     blocks, (rows, batches) = list(model.get_submodule("blocks").children()), micro_batches(cfg, world.size)
-    shards, tokens = world.size if cfg.fsdp else 1, rows * cfg.context
-    weights, optimizer = 4 * count(model.parameters()) / shards, optimizer_bytes(cfg, model) / shards
-    kept = [tokens * kept_bytes(block, config, cfg.context, device, world.dtype) for block in blocks]
-    held = 4 * tokens * config["n_embd"] * len(kept) + max(kept) if cfg.activation_checkpointing else sum(kept)
-    casts = weights / 2 * (size < 4 and shards == 1 and not cfg.activation_checkpointing)
-    activations = held + casts + max(kept)  # the last: gradients on their way through a block
-    table, largest = config["vocab_size"] * config["n_embd"], max(count(block.parameters()) for block in blocks)
-    head = 4 * table + 8 * min(tokens, logit_rows(device, config["vocab_size"])) * config["vocab_size"]
-    exchange = (2 * largest * (size + 4) + table * size if shards > 1 else weights) * (world.size > 1)  # FSDP2's; DDP's
-    other = RUNTIME[device] + head + exchange
-    passes = weights + activations if batches > world.size else max(weights, activations)
-    split = {"weights": weights, "gradients": weights, "optimizer": optimizer, "activations": activations}
-    return split | {"other": other, "total": weights + optimizer + passes + other}
+    shards, tokens, hidden = world.size if cfg.fsdp else 1, rows * cfg.context, count(matrices(model))
+    params, largest = count(model.parameters()), count(blocks[-1].parameters())
+    table = config["n_embd"] * config["vocab_size"]
+    gradients, state = 4 * learning(cfg, model) / shards, optimizer_bytes(cfg, model) / shards
+    frozen = size * params - (size - 9 / 16) * hidden * bool(cfg.quantize)  # four bits, and a scale to 64 of them
+    weights = frozen / shards + gradients if cfg.lora_rank else 4 * params / shards
+    optimizer, recomputed = 0 if cfg.offload_optimizer else state, min(len(blocks), cfg.recomputed_blocks or 0)
+
+    kept = tokens * kept_bytes(blocks[-1], config, cfg.context, device, world.dtype)
+    casts = size * largest * (size < 4 and shards == 1 and (not cfg.lora_rank or bool(cfg.quantize)))
+    activations = (len(blocks) - recomputed) * (kept + casts) + (recomputed + 2) * 4 * tokens * config["n_embd"]
+    logits = min(tokens, logit_rows(device, config["vocab_size"])) * config["vocab_size"]
+    wide = 12 * min(logits, CACHED) if device == "cpu" else 0 if cfg.compile else 12 * logits  # the loss, in fp32
+    head = (4 + size * (size < 4)) * table * (not cfg.lora_rank)  # its gradient, and its cast
+    backward = (kept + casts) * (1.5 if recomputed == len(blocks) else 0.5) + 4 * largest + head * 2 / 3
+    gathered = params * (size + 4 * (batches > shards)) if cfg.keep_gathered else 2 * largest * size + table * size
+    exchange = gathered + 8 * largest if shards > 1 else gradients * (world.size > 1)  # FSDP2's; DDP's
+    passes = gradients * (batches > world.size) + activations + max(head + size * logits + wide, backward)
+    ending = gradients + max(8 * table * (not cfg.lora_rank), 4 * largest * min(8, world.size + 1))  # and the step
+    other = RUNTIME[device] + exchange
+    split = {"weights": weights, "gradients": gradients, "optimizer": optimizer, "activations": activations}
+    return split | {"other": other + max(head, backward), "total": weights + optimizer + max(passes, ending) + other}
+
+
+def casts_once(cfg: Config, world: World) -> bool:
+    """Whether half-precision weights are kept for a whole step. A pass that recomputes nothing keeps them anyway."""
+    elsewhere = cfg.lora_rank or cfg.fsdp or world.dtype == torch.float32  # they are already cast, or need not be
+    return not elsewhere and not cfg.recomputed_blocks and micro_batches(cfg, world.size)[1] > world.size
+
+
+def room_for(cfg: Config, world: World) -> float:
+    """The bytes that a run may plan to use on each device."""
+    total = cfg.memory_gb * GB if cfg.memory_gb else memory_bytes(world.device) or float("inf")
+    return (total - CONTEXT) * (1 - FRAGMENTS) if world.device.type == "cuda" else total
+
+
+def fit(cfg: Config, world: World, model: nn.Module, stored: dict[str, Any], room: float = 0) -> Config:
+    """Choose what was left open: as `stored` if that serves, else the fastest way that fits, else the smallest."""
+    if cfg.dry_run and (left := (cfg.gradient_accumulation_steps or 0) % world.size):
+        cfg = replace(cfg, gradient_accumulation_steps=(cfg.gradient_accumulation_steps or 0) - left + world.size)
+        note(f"planning with --gradient_accumulation_steps={cfg.gradient_accumulation_steps}, for each to have a share")
+    room = room or room_for(cfg, world)
+    rows, layers = micro_batches(cfg, world.size)[0], len(list(model.get_submodule("blocks").children()))
+    ladder: dict[str, Any] = {  # the dearest means first, since `product` changes the last one soonest
+        "offload_optimizer": [False, True] if world.device.type == "cuda" else [False],
+        "recomputed_blocks": {None: range(layers + 1), True: [layers], False: [0]}[cfg.activation_checkpointing],
+        "keep_gathered": [True, False],
+        "micro_batch_size": [size for size in range(rows, 0, -1) if rows % size == 0],
+    }
+    cfg = replace(cfg, keep_gathered=cfg.fsdp and world.size > 1 and cfg.keep_gathered)
+    ladder |= {key: [getattr(cfg, key)] for key in ladder if getattr(cfg, key) is not None}
+    ways = list(product(*ladder.values()))
+    before = stored and stored.get("memory_gb") == cfg.memory_gb and tuple(map(stored.get, ladder))
+    for way in [before] * (before in ways) + ways:
+        if estimate(chosen := replace(cfg, **dict(zip(ladder, way, strict=True))), world, model)["total"] <= room:
+            break
+    return chosen
 
 
 def remedy(cfg: Config, world: World, model: nn.Module, room: float) -> str:
-    """Changes that keep a step's tokens as they are, added one by one until the run fits."""
-    rows = cfg.rows_per_step
-    changes: list[dict[str, Any]] = [
-        {"batch_size": size, "gradient_accumulation_steps": rows // size}
-        for size in range(cfg.batch_size - 1, 0, -1)
-        if rows % (size * world.size) == 0
+    """For a run that does not fit: each kind of flags with which it would."""
+    free = dict.fromkeys(["activation_checkpointing", "recomputed_blocks", "offload_optimizer", "keep_gathered"])
+    cfg, cures = replace(cfg, micro_batch_size=None, **free), []
+    ladders: list[list[dict[str, Any]]] = [
+        [{"lora_rank": cfg.lora_rank or 16}, {"quantize": "nf4", "fsdp": False}] * cfg.pretrained,
+        [{"block_size": cfg.context >> halvings} for halvings in range(1, cfg.context.bit_length() - 6)],
+        [{"fsdp": True, "processes": n} for n in (2, 4, 8, 16, 32, 64) if n >= world.size and not cfg.quantize],
     ]
-    changes += [{"activation_checkpointing": True}]
-    changes += [{"fsdp": True, "processes": n} for n in range(max(2, world.size), 65) if rows % n == 0]
-    for made in accumulate(changes, dict.__or__):
-        n = made.get("processes", world.size)
-        if (total := estimate(replace(cfg, **made), replace(world, size=n), model)["total"]) <= room:
-            flags = " ".join(f"--{k}={v}" for k, v in made.items() if k != "processes" and v != getattr(cfg, k))
-            return f"It would need {total / GB:.1f} GB with {flags}{f' on {n} devices' * (n > world.size)}."
-    return "Lower --block_size, or choose a smaller model."
+    for ladder in [[{}], *ladders]:
+        for flags in accumulate(ladder, dict.__or__):
+            larger = replace(world, size=flags.get("processes", world.size))
+            tried = replace(cfg, gradient_accumulation_steps=larger.size, batch_size=1, **flags)
+            if estimate(fit(tried, larger, model, {}, room), larger, model)["total"] <= room:
+                cures.append(" ".join(f"--{k}={v}" for k, v in flags.items() if v != getattr(cfg, k)))
+                break
+    if "" in cures:
+        return f"Leave these unset, and it will: micro_batch_size, {', '.join(free)}."
+    cure = f"It would with {'; or '.join(cures)}" if cures else "Choose a smaller model"
+    return re.sub(r"--processes=(\d+)", r"on \1 devices", f"{cure}. To try all the same, give a larger --memory_gb.")

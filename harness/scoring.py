@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from harness.errors import UserError, progress_bar, warn
+from harness.errors import UserError, progress_bar
 from harness.tokenizer import Tokenizer
 
 Model = Callable[..., Tensor]
@@ -22,15 +22,6 @@ BATCH_TOKENS = 2**14  # long sequences go fewer to a batch, so that a model's wh
 
 def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700.0))  # a little more would overflow, and JSON has no infinity
-
-
-def window_for(block_size: int | None, model: dict[str, Any]) -> int:
-    """The context to use with a model of these settings: unless one is given, all that it has."""
-    if (block_size or 0) > (longest := model["block_size"]):
-        if model["positions"] == "learned":
-            raise UserError(f"the model has only {longest} positions.\nLower --block_size to that, or leave it out.")
-        warn(f"block_size={block_size} is beyond the {longest} positions that the model was trained on")
-    return block_size or longest
 
 
 def batches(items: Sequence[Item], size: int, length: int, progress: bool) -> Iterator[Sequence[Item]]:

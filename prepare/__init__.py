@@ -16,9 +16,11 @@ from harness.tokenizer.vocabularies import kind_of
 from prepare.bins.foreign import open_foreign
 from prepare.bins.stream import Stream
 from prepare.bins.write import part_folder, write_checksums
-from prepare.dataset import find_dataset, is_foreign, orphaned_bins, read_meta
+from prepare.dataset import find_dataset, is_foreign, orphaned_bins, read_meta, source_is_gone
 from prepare.readers.fields import parse_fields
 from prepare.recipe import fingerprint_of, local_names, settings_of, weighted_sources
+from prepare.sources import COLUMNAR, COMPRESSED, is_remote
+from prepare.sources.choose import split_files
 from prepare.sources.find import list_files
 
 SMALL = 2**26  # bytes that are hashed in a moment
@@ -32,6 +34,17 @@ def check_source(cfg: Config) -> None:
         kind_of(cfg.tokenizer)
     if (local := local_names(cfg)) and not cfg.dataset:  # named bins may outlive their source
         list_files(local)
+
+
+def guess_rows(cfg: Config) -> int:
+    """For a plan: the training rows of a local corpus, from its size alone. 0 if it is not here."""
+    names = [name for names, _ in weighted_sources(cfg) for name in names]
+    if any(map(is_remote, names)) or source_is_gone(cfg) or (cfg.dataset and not cfg.source):
+        return 0
+    files = split_files(names, cfg)[0]
+    size = sum((f.size or 0) * (3 if f.suffix in COLUMNAR or COMPRESSED.search(f.name) else 1) for f in files)
+    tokens = min(size, cfg.max_chars or size) / (1 if cfg.tokenizer in ("byte", "char") else 3.5)
+    return max(1, int(min(tokens, cfg.max_tokens or tokens) * (1 - cfg.val_fraction) / cfg.context))
 
 
 def open_corpus(
@@ -62,7 +75,7 @@ def open_folder(
 
     meta, tokenizer = read_meta(folder), load_tokenizer(folder)
     entries, parts = meta["parts"], []
-    check_match(folder, tokenizer, given, chats=any(entry["row"] for entry in entries))
+    check_match(folder, tokenizer, given, chats := any(entry["row"] for entry in entries))
     if cfg.source is not None or not cfg.dataset:  # the sources may have moved, and their weights changed
         pairs = zip(entries, weighted_sources(cfg), strict=False)
         entries = [entry | {"source": names, "weight": weight} for entry, (names, weight) in pairs]
@@ -74,7 +87,7 @@ def open_folder(
         feed = Stream(place, settings_of(meta, cfg), entry, tokenizer, marks[i], produce) if "stream" in entry else None
         parts.append(Part([train], [val], entry["weight"], feed))
     fingerprint = fingerprint_of(meta, [part.weight for part in parts])
-    return Corpus(parts, given or tokenizer, fingerprint, cfg.block_size, cfg.seed)
+    return Corpus(parts, given or tokenizer, fingerprint, cfg.block_size, cfg.seed, chats and not cfg.as_released)
 
 
 def open_bin(path: Path, meta: dict[str, Any], entry: dict[str, Any], split: str) -> Bin:

@@ -60,9 +60,9 @@ def misread(folder: Path, cfg: Config) -> bool:
     with suppress(UserError, RunError):  # without their source, bins of plain text are taken as they are
         for names, _ in weighted_sources(replace(cfg, source=cfg.source or meta["source"])):
             suspect |= any(file.split != "train" or file.suffix in (".arrow", ".feather") for file in list_files(names))
-    if suspect and cfg.legacy_reading:
+    if suspect and cfg.as_released:
         note("this run goes on with its source as release 0.1.0 read it; a new run may read more of it")
-    return suspect and not cfg.legacy_reading
+    return suspect and not cfg.as_released
 
 
 def check_recipe(folder: Path, cfg: Config, tokenizer: str | None) -> None:
@@ -95,7 +95,7 @@ def find_dataset(cfg: Config, tokenizer: Tokenizer | None = None, overwrite: boo
 
     # In a recipe, a tokenizer goes by its name where that says all, and otherwise by its fingerprint.
     given = tokenizer or (make_tokenizer(name) if kind_of(name) == "file" else None)
-    identity, reader = given.fingerprint if given else name, {} if cfg.legacy_reading else {"reader": 2}
+    identity, reader = given.fingerprint if given else name, {} if cfg.as_released else {"reader": 2}
 
     def existing() -> Path | None:
         if named and is_ours(named):

@@ -70,7 +70,7 @@ def settings_of(meta: dict[str, Any], cfg: Config) -> Config:
     """The settings with which these bins' sources were read."""
     made = {key: value for key, value in meta["recipe"].items() if key in (*KEYS, *OPTIONS, "train_on")}
     legacy = "reader" not in meta["recipe"]
-    return replace(replace(cfg, **made), val_source=meta.get("val_source", []), legacy_reading=legacy)
+    return replace(replace(cfg, **made), val_source=meta.get("val_source", []), as_released=legacy)
 
 
 def fingerprint_of(meta: dict[str, Any], weights: list[float]) -> str:

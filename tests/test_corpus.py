@@ -230,7 +230,7 @@ def test_a_released_run_keeps_its_tokens_and_a_new_run_gets_better_ones(tmp_path
     for name, rows in MISREAD[kind].items():
         save(tmp_path / "set" / name, rows)
     cfg = settings(tmp_path, str(tmp_path / "set"), block_size=99, dataset=dataset)
-    first = open_corpus(released := replace(cfg, legacy_reading=True))
+    first = open_corpus(released := replace(cfg, as_released=True))
     assert first.fingerprint == RELEASED[kind] == resume(released, first).fingerprint and len(datasets(cfg)) == 1
     assert "as release 0.1.0 read it" in capsys.readouterr().err
     assert open_corpus(replace(cfg, fields=["answer=output"] * (kind == "two answers"))).fingerprint != RELEASED[kind]
@@ -240,13 +240,13 @@ def test_a_released_run_keeps_its_tokens_and_a_new_run_gets_better_ones(tmp_path
 
 def test_released_bins_of_plain_text_are_reused(tmp_path):
     cfg = settings(tmp_path, save(tmp_path / "a.jsonl", texts(20)))
-    folder = find_dataset(replace(cfg, legacy_reading=True))
+    folder = find_dataset(replace(cfg, as_released=True))
     assert find_dataset(cfg) == folder and "reader" not in json.loads((folder / "meta.json").read_text())["recipe"]
 
 
 def test_a_released_stream_goes_on_as_it_began(tmp_path):
     rows = [row | {"context": "CONTEXT"} for row in chats(1400)]
-    cfg = streamed(tmp_path, save(tmp_path / "chats.jsonl", rows), legacy_reading=True)
+    cfg = streamed(tmp_path, save(tmp_path / "chats.jsonl", rows), as_released=True)
     with closing(open_corpus(cfg)) as first:
         expected = batches(first, range(20, 22))
     with closing(resume(cfg, first)) as resumed:

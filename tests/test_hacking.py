@@ -155,6 +155,6 @@ def test_an_edit_of_the_code_trains_in_a_new_folder_and_a_comment_does_not(works
     code = (fork / "optim.py").read_text(encoding="utf-8")
     (fork / "optim.py").write_text(code.replace("Keller Jordan's", "a known one") + "# a comment\n", encoding="utf-8")
     assert "already finished" in run_in(fork, "train.py", **tiny_run)
-    (fork / "optim.py").write_text(code.replace("eps=1e-8", "eps=1e-3"), encoding="utf-8")
+    (fork / "optim.py").write_text(code.replace('"eps": 1e-8', '"eps": 1e-3'), encoding="utf-8")
     assert "the code of optim.py" in run_in(fork, "train.py", **tiny_run)
     assert losses(f"{first}-2")[1] != losses(first)[1]

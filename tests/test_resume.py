@@ -39,9 +39,9 @@ def terminate():
     signal.raise_signal(signal.SIGTERM)
 
 
-def stop_at(step, cfg, monkeypatch):
+def stop_at(step, cfg, monkeypatch, passes=1):
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        after_calls(patch, data.Corpus, "batch", step * (cfg.gradient_accumulation_steps or 1) + 1, terminate)
+        after_calls(patch, data.Corpus, "batch", step * (cfg.gradient_accumulation_steps or passes) + 1, terminate)
         train(cfg)
     assert saved_steps(cfg.out_dir)[-1] == step
 

@@ -23,9 +23,10 @@ from typing import Any
 from harness.checkpoints.models import chosen_model
 from harness.devices import autocast, pick_device, pick_dtype
 from harness.errors import RunError, UserError, run_command
-from harness.scoring import Answer, encode_answer, score_choices, score_continuations, score_text, window_for
+from harness.scoring import Answer, encode_answer, score_choices, score_continuations, score_text
 from harness.settings import Config
 from harness.settings.cli import parse_args
+from harness.settings.defaults import window_for
 from harness.tokenizer import Tokenizer
 from prepare.excerpts import read_excerpt
 from prepare.readers.documents import read_records, read_text

@@ -2,6 +2,7 @@
 
     python -m tools.export MODEL --to=FOLDER
     python -m tools.export MODEL --to=FOLDER --dtype=bfloat16
+    python -m tools.export RUN --to=FOLDER --adapter=True      a LoRA run's adapter for peft, in place of merging it
 
 MODEL is a run, checkpoint, model folder or hub id; without it, the newest run under out/. Without --dtype the weights
 keep their precision. FOLDER must be new or empty; --overwrite replaces an earlier export, and nothing else.
@@ -17,8 +18,8 @@ import torch
 
 from harness.checkpoints.models import chosen_model
 from harness.errors import UserError, note, run_command
-from harness.files import own_files, read_json
-from harness.hf.export import MARK, export_model
+from harness.files import own_files
+from harness.hf.export import export_adapter, export_model
 from harness.settings.cli import parse_args
 
 
@@ -27,7 +28,7 @@ def check_target(folder: Path, overwrite: bool) -> None:
         raise UserError(f"an export cannot take the place of {folder}.\nName a new folder with --to.")
     if not any(folder.glob("*")):
         return
-    if "config.json" not in own_files(folder) or MARK not in read_json(folder / "config.json"):
+    if "tokenizer_config.json" not in own_files(folder):
         raise UserError(f"{folder} is not empty, and is not an earlier export.\nName a new folder with --to.")
     if added := sorted({path.name for path in folder.iterdir()} - own_files(folder)):
         raise UserError(f"{folder} holds {added[0]}, which no export wrote.\nMove that away, or name a new folder.")
@@ -36,14 +37,17 @@ def check_target(folder: Path, overwrite: bool) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cfg = parse_args(argv, __doc__, ["to", "dtype", "overwrite", "init_from", "out_dir"], takes_model=True)
+    cfg = parse_args(argv, __doc__, ["to", "dtype", "adapter", "overwrite", "init_from", "out_dir"], takes_model=True)
     if not cfg.to:
         raise UserError("export needs a folder to write.\nPass --to=FOLDER.")
     folder = Path(cfg.to).expanduser().resolve()
     check_target(folder, cfg.overwrite)
     saved = chosen_model(cfg)
-    export_model(saved, folder, getattr(torch, cfg.dtype) if cfg.dtype else None)
-    note(f"exported {saved.folder} to {cfg.to}, as a {read_json(folder / 'config.json')['model_type']} model")
+    if cfg.adapter:
+        export_adapter(saved, folder)
+    else:
+        export_model(saved, folder, getattr(torch, cfg.dtype) if cfg.dtype else None)
+    note(f"exported {saved.folder} to {cfg.to}")
 
 
 if __name__ == "__main__":

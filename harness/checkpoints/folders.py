@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -39,6 +39,7 @@ class SavedModel:
 
     folder: Path
     settings: dict[str, Any]  # the fields of model.py's ModelConfig
+    base: "SavedModel | None" = field(default=None, kw_only=True)  # of an adapter: what has the other tensors
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder)
@@ -47,7 +48,7 @@ class SavedModel:
         """The tensors under model.py's names, read only when sliced."""
         from harness.checkpoints.tensors import stored_tensors
 
-        return stored_tensors(self.folder, "model")
+        return iter(dict([*(self.base.weights() if self.base else ()), *stored_tensors(self.folder, "model")]).items())
 
     def model_settings(self) -> dict[str, Any]:
         """`settings`, less those that model.py no longer has. That loses nothing only if they were off."""
@@ -59,11 +60,11 @@ class SavedModel:
         """Fill a model's tensors. Returns the names of those that model.py has gained since, which are left alone."""
         from harness.checkpoints.tensors import load_tensors, model_tensors
 
-        new = load_tensors(model_tensors(model), self.weights(), partial=True)
+        held = {f"{name}.weight" for name, layer in model.named_modules() if hasattr(layer, "packed")}  # in four bits
+        new = load_tensors(model_tensors(model), (item for item in self.weights() if item[0] not in held), partial=True)
         if "embed" in new:
             raise UserError(f"{self.folder} has lost its weights.\nRestore the folder, or name another.")
-        if new:
-            names = ", ".join(dict.fromkeys(re.sub(r"^blocks\.\d+", "blocks.*", name) for name in new))
+        if names := ", ".join({re.sub(r"^blocks\.\d+", "blocks.*", n): 0 for n in new if ".adapter." not in n}):
             note(f"not in the saved model, so starting from their own values: {names}")
         return new
 
@@ -85,10 +86,6 @@ class Checkpoint(SavedModel):
         """The fields of train.py's TrainState: the reverse of what `saving.save_checkpoint` does."""
         fields = self.state["progress"] | {key: self.state[key] for key in ("scaler", "epoch_rows")} | {"saved": True}
         return {"evaluated" if key == "reviewed" else key: value for key, value in fields.items()}
-
-
-def read_model(folder: Path) -> SavedModel:
-    return SavedModel(folder, read_json(folder / "config.json", FORMAT)["model"])
 
 
 def step_name(step: int) -> str:

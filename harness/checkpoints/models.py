@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from harness.checkpoints.folders import FORMAT, SavedModel, checkpoints, newest_checkpoint, read_model, step_of
+from harness.checkpoints.adapters import base_record, merged
+from harness.checkpoints.folders import FORMAT, SavedModel, checkpoints, newest_checkpoint, step_of
 from harness.errors import UserError, note
 from harness.files import MANIFEST, is_whole, own_files, read_json
 from harness.hf.importing import import_model
@@ -25,6 +26,19 @@ def find_model(name: str) -> SavedModel:
     if not folder.exists() and not hub_id:
         raise UserError(f"there is no folder {name}.\nName a run, checkpoint or model folder, or a hub id.")
     return import_model(name)
+
+
+def read_model(folder: Path) -> SavedModel:
+    """One of our folders. If it holds an adapter, its base model must be where it was, and as it was."""
+    if not (record := (config := read_json(folder / "config.json", FORMAT)).get("base")):
+        return SavedModel(folder, config["model"])
+    try:
+        if base_record(base := merged(find_model(record["name"])))["fingerprint"] != record["fingerprint"]:
+            raise UserError("its weights have changed since.")
+    except UserError as error:
+        problem = f"{folder} is an adapter for {record['name']}: {str(error).splitlines()[0]}"
+        raise UserError(f"{problem}\nRestore that model, or put a link to it in its place.") from None
+    return SavedModel(folder, config["model"], base=base)
 
 
 def latest_in_run(run: Path) -> SavedModel:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from harness.checkpoints import folders
 from harness.checkpoints.folders import EXPORTING, FORMAT, Checkpoint, SavedModel, Tokens, checkpoints, step_of
+from harness.checkpoints.models import read_model
 from harness.checkpoints.runs import MAY_CHANGE, NAMING, START_AGAIN, changes, edited_code
 from harness.checkpoints.tensors import load_tensors, optimizer_tensors, stored_tensors
 from harness.distributed import World
@@ -69,7 +70,7 @@ def find_checkpoint(folder: Path, cfg: Config) -> Checkpoint | None:
         if state["progress"]["best_val_loss"] is not None and not is_whole(folder / "best"):
             note("the next evaluation will write best/ anew")
             state["progress"]["best_val_loss"] = None
-        return Checkpoint(path, read_json(path / "config.json", FORMAT)["model"], state)
+        return Checkpoint(**vars(read_model(path)), state=state)
     if saved:
         raise RunError(f"every checkpoint in {folder} is damaged.\nRestore one from a backup. {START_AGAIN}")
     if cfg.init_from == "resume" or (cfg.eval_only and not cfg.pretrained):
@@ -99,7 +100,9 @@ def refusal(checkpoint: Checkpoint, what: str) -> UserError:
 def check_model(checkpoint: Checkpoint | None, cfg: Config, model: dict[str, Any]) -> None:
     """Refuse a model that cannot be exported as asked, or that the saved tensors and data position cannot serve."""
     if checkpoint:
-        differences = changes(checkpoint.state["settings"] | checkpoint.settings, asdict(cfg) | model)
+        differences = changes(
+            {"lora_rank": 0} | checkpoint.state["settings"] | checkpoint.settings, asdict(cfg) | model
+        )
         differences |= changes(checkpoint.state["settings"], {"block_size": cfg.block_size})
         fixed = ["optimizer", *(["arch"] if not cfg.pretrained else []), *model]
         if named := [differences[key] for key in fixed if key in differences.keys() - MAY_CHANGE - {"vocab_size"}]:
@@ -128,7 +131,7 @@ def check_same_data(checkpoint: Checkpoint, cfg: Config, tokenizer: str, corpus:
     """Tokens are recognised by their fingerprints, wherever they are kept."""
     if (tokenizer, corpus) != (checkpoint.state["tokenizer"], checkpoint.state["corpus"]):
         named = ", ".join(changes(checkpoint.state["settings"], asdict(cfg), "Data").values())
-        why = "the text of its source has changed" + ", or is read otherwise than by release 0.1.0" * cfg.legacy_reading
+        why = "the text of its source has changed" + ", or is read otherwise than by release 0.1.0" * cfg.as_released
         raise refusal(checkpoint, f"another corpus or tokenizer ({named or why})")
 
 

@@ -59,9 +59,15 @@ def edits(state: Mapping[str, Any], cfg: Config) -> dict[str, str]:
     return found | edited_code(state)
 
 
+def as_begun(state: Mapping[str, Any], cfg: Config) -> Config:
+    """The settings for going on. `init_from` then says only where the run came from."""
+    as_released = cfg.as_released or state["given"].get("as_released", True)
+    return replace(cfg, init_from=state["given"]["init_from"], as_released=as_released)
+
+
 def has_ended(folder: Path, state: Mapping[str, Any], cfg: Config) -> bool:
     """Whether the run finished, and this command does not make it longer."""
-    step, cfg = state["progress"]["step"], replace(cfg, block_size=state["settings"]["block_size"])
+    step, cfg = state["progress"]["step"], replace(as_begun(state, cfg), block_size=state["settings"]["block_size"])
     end = defaults.last_step(cfg, state["epoch_rows"], step, state["progress"]["tokens"])
     return saved_result(folder).get("steps") == step and end <= step
 
@@ -126,5 +132,4 @@ def run_config(cfg: Config | str | Path | None, *files: str | Path, **settings: 
     if not (given.eval_only or given.dry_run) and has_ended(given.folder, state, given) and edits(state, given):
         changed = ", ".join(edits(state, given).values())
         raise UserError(f"{given.folder} has finished, and since then this has changed: {changed}.\n{START_AGAIN}")
-    legacy = given.legacy_reading or state["given"].get("legacy_reading", True)  # a run goes on as it began
-    return replace(given, init_from=state["given"]["init_from"], legacy_reading=legacy)
+    return as_begun(state, given)

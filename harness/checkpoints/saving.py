@@ -1,16 +1,21 @@
 """Writing model folders, checkpoints and exports, from one process or many."""
 
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from harness.checkpoints.folders import EXPORTING, FORMAT, Tokens, checkpoints, read_model, step_name, step_of
-from harness.checkpoints.tensors import local_rows, model_tensors, optimizer_tensors, save_tensors
+from harness.checkpoints.folders import EXPORTING, FORMAT, Tokens, checkpoints, step_name, step_of
+from harness.checkpoints.models import read_model
+from harness.checkpoints.tensors import host_copies, local_rows, model_tensors, optimizer_tensors, save_tensors
 from harness.distributed import World
 from harness.errors import RunError, note, warn
 from harness.files import draft_of, remove, remove_own, seal, sha256, write_json
@@ -29,57 +34,93 @@ def save_model(
     step: int,
     optimizer: Mapping[str, Tensor] | None = None,
     state: dict[str, Any] | None = None,
+    defer: Callable[[Callable[[], None]], None] | None = None,
 ) -> bool:
     """Write a model folder or, given the optimizer's tensors and the run's state, a checkpoint. False if it is ruined.
 
-    Every process writes its tensors into one draft, rank 0 adds the rest, and the draft takes the name.
+    Every process writes its tensors into one draft, rank 0 adds the rest, and the draft takes the name. If the hosts
+    have room for a copy of the tensors, `defer` is handed that work, to do later.
     """
-    tensors, draft = {"model": model_tensors(model), "optimizer": optimizer or {}}, draft_of(folder)
-    ruined = any(not local_rows(p)[0].isfinite().all() for p in model.parameters())
+    base, draft = getattr(model, "base", None), draft_of(folder)  # an adapter's folder only names its frozen weights
+    tensors = {"model": model_tensors(model, frozen=not base), "optimizer": optimizer or {}}
+    ruined = any(not local_rows(p)[0].isfinite().all() for p in model.parameters() if p.requires_grad)
     if state and state["progress"]["scored_step"] == step:
         ruined |= state["progress"]["scores"].get("val_loss", 0) is None
-    if world.max(ruined)[0]:
+    size = sum(tensor.nbytes for named in tensors.values() for tensor in named.values())  # of all processes' rows
+    ruined, cramped = world.max(ruined, 2 * size > psutil.virtual_memory().available)
+    if ruined:
         warn(f"not saving {folder}: the weights or the validation loss are not finite")
         return False
 
-    def write() -> dict[str, str]:
+    def write_tensors() -> dict[str, str]:
         draft.mkdir(parents=True, exist_ok=True)  # on every process: NFS may not yet show what another has made
         paths = [path for stem, named in tensors.items() for path in save_tensors(named, draft, stem, world.rank)]
         return {path.name: sha256(path) for path in paths}
 
     def finish(hashes: dict[str, str]) -> None:
         tokenizer.save(draft)
-        write_json(draft / "config.json", {"format": FORMAT, "step": step, "model": vars(model.config)})
+        config = {"format": FORMAT, "step": step, "model": vars(model.config)}
+        write_json(draft / "config.json", config | ({"base": base} if base else {}))
         if state:
             write_json(draft / "state.json", {"format": FORMAT, **state})
         seal(folder, hashes)
 
-    try:
-        shares = world.on_all(write)
-        world.on_main(lambda: finish({name: digest for share in shares for name, digest in share.items()}))
-    finally:
-        if world.rank == 0:  # on a full disk, half a checkpoint must not hold on to the space
-            shutil.rmtree(draft, ignore_errors=True)
+    def write() -> None:
+        try:
+            shares = world.on_all(write_tensors)
+            world.on_main(lambda: finish({name: digest for share in shares for name, digest in share.items()}))
+        finally:
+            if world.rank == 0:  # on a full disk, half a checkpoint must not hold on to the space
+                shutil.rmtree(draft, ignore_errors=True)
+
+    if defer and not cramped:
+        tensors = {stem: host_copies(named, world.rank) for stem, named in tensors.items()}
+        world = replace(world, hosts=world.savers)
+        defer(write)
+    else:
+        write()
     return True
 
 
 def save_checkpoint(
     cfg: Config, corpus: Tokens, model: nn.Module, optimizer: Optimizer, fields: dict[str, Any], report: Report
 ) -> bool:
-    """Write one, and delete those beyond keep_last. `fields` are a TrainState's. Returns whether it is on disk."""
+    """Write one, in the background if there is room. `fields` are a TrainState's. Returns whether it was begun."""
     world, step, health = report.world, fields["step"], fields["health"]
     progress = {"reviewed" if key == "evaluated" else key: value for key, value in fields.items()}
     if progress.pop("saved"):
         return True
+    collect(report)
     state = progress.pop("origin") | {key: progress.pop(key) for key in ("scaler", "epoch_rows")}
     state["progress"] = progress | {"elapsed_s": (began := report.elapsed_s())}
     state["bookmarks"] = corpus.bookmarks(fields["position"]) if world.rank == 0 else None  # where each stream stands
     name, tensors = f"checkpoints/{step_name(step)}", optimizer_tensors(model, optimizer)
-    if saved := save_model(cfg.folder / name, world, model, corpus.tokenizer, step, tensors, state):
-        world.on_main(lambda: rotate(cfg.folder, cfg.keep_last, health["good"] if health.get("diverged") else None))
-        report.event("save", path=name, seconds=report.elapsed_s() - began)
+    report.saved_at, later = time.monotonic(), list[Callable[[], None]]()
+    if not save_model(cfg.folder / name, world, model, corpus.tokenizer, step, tensors, state, later.append):
+        return False
+    stalled = report.elapsed_s() - began
+
+    def complete() -> None:
+        for write in later:
+            write()
+        if world.rank == 0:
+            rotate(cfg.folder, cfg.keep_last, health["good"] if health.get("diverged") else None)
+        report.event("save", step=step, path=name, seconds=report.elapsed_s() - began, stalled_s=stalled)
         note(f"saved {cfg.folder / name}")
-    return saved
+
+    report.writing = ThreadPoolExecutor(1).submit(complete)
+    return True
+
+
+def collect(report: Report, wait: bool = True) -> None:
+    """Wait for the checkpoint that is being written, or only look. If it failed, that is raised on every process."""
+    if report.writing and (wait or not report.world.max(not report.writing.done())[0]):
+        writing, report.writing = report.writing, None
+        report.world.on_all(writing.result)
+
+
+def time_to_save(cfg: Config, report: Report) -> bool:
+    return bool(cfg.save_minutes and report.world.max(time.monotonic() > report.saved_at + 60 * cfg.save_minutes)[0])
 
 
 @contextmanager
@@ -92,6 +133,9 @@ def on_stop(report: Report, save: Callable[[], object]) -> Iterator[None]:
         evaluating = not progress.evaluated and not isinstance(error, RunError)
         if progress.step and (world.stop.halted or (evaluating and world.size == 1)):  # only a stop reaches all ranks
             save()
+        if report.writing and (failure := report.writing.exception()):  # this waits for it
+            report.end(failure)
+            raise failure from None
         report.end(error)
         raise
 
@@ -150,6 +194,7 @@ def finish_run(
 ) -> dict[str, Any]:
     """Write final/, its export, and last of all result.json, which marks the run finished."""
     world, loss = report.world, fields["scores"].get("val_loss")
+    collect(report)
     if not fields["saved"] or not save_model(cfg.folder / "final", world, model, tokenizer, fields["step"]):
         raise failure(cfg.folder, fields["step"], "the weights or the validation loss are not finite")
     if cfg.export_interval:
@@ -158,7 +203,7 @@ def finish_run(
     result = {
         "steps": fields["step"],
         "tokens": fields["tokens"],
-        "params": sum(p.numel() for p in model.parameters()),
+        "params": report.params,
         "val_loss": loss,
         "best_val_loss": fields["best_val_loss"],
         "perplexity": None if loss is None else perplexity(loss),

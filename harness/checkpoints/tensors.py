@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -44,9 +44,10 @@ def with_rows(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     return {name: t.detach() if t.ndim else t.detach()[None] for name, t in first_names.values() if t.numel()}
 
 
-def model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Its parameters and buffers."""
-    return with_rows(model.state_dict(keep_vars=True).items())
+def model_tensors(model: nn.Module, frozen: bool = True) -> dict[str, Tensor]:
+    """Its buffers and parameters: with `frozen`, even those that do not learn."""
+    tensors = model.state_dict(keep_vars=True).items()
+    return with_rows((name, t) for name, t in tensors if frozen or t.requires_grad or not isinstance(t, nn.Parameter))
 
 
 def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
@@ -65,9 +66,17 @@ def in_files(sizes: Mapping[str, int], file_bytes: int) -> list[list[str]]:
     return [[name for name in sizes if numbers[name] == number] for number in sorted(set(numbers.values()))]
 
 
+def own_share(tensors: Mapping[str, Tensor], rank: int) -> dict[str, Tensor]:
+    """Those that this process saves: the sharded ones and, on rank 0, all the others."""
+    return {name: tensor for name, tensor in tensors.items() if rank == 0 or hasattr(tensor, "to_local")}
+
+
+def host_copies(tensors: Mapping[str, Tensor], rank: int) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in own_share(tensors, rank).items()}
+
+
 def save_tensors(tensors: Mapping[str, Tensor], folder: Path, stem: str, rank: int = 0) -> list[Path]:
-    """Write this process's share: its rows of the sharded tensors and, on rank 0, all the others."""
-    mine = {name: local_rows(t) for name, t in tensors.items() if rank == 0 or hasattr(t, "to_local")}
+    mine = {name: local_rows(tensor) for name, tensor in own_share(tensors, rank).items()}
     groups = in_files({name: rows.nbytes for name, (rows, _) in mine.items() if len(rows)}, FILE_BYTES)
     paths = [folder / f"{stem}-{rank:03d}-{number:03d}.safetensors" for number in range(len(groups))]
     for path, names in zip(paths, groups, strict=True):
@@ -94,12 +103,15 @@ class StoredTensor:
     pieces: list[tuple[Path, str, int]]  # the file, the name there, and how many rows; in order
     row_shape: tuple[int, ...]
     transposed: bool = False  # the files hold its columns as their rows
+    added: tuple[tuple[Tensor, Tensor], ...] = ()  # pairs of thin matrices, whose products are added to it
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (sum(count for _, _, count in self.pieces), *self.row_shape)[:: -1 if self.transposed else 1]
 
     def __getitem__(self, rows: slice) -> Tensor:
+        if self.added:
+            return replace(self, added=())[rows] + sum(b[rows] @ a for b, a in self.added)
         if self.transposed:
             return StoredTensor(self.pieces, self.row_shape)[:].T[rows]
         start, stop, _ = rows.indices(self.shape[0])

@@ -75,7 +75,8 @@ class Rows(Protocol):
 
 
 class Linear(nn.Linear):
-    forward = models.Linear.forward  # type: ignore[assignment]
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.linear(x, self.weight, self.bias)
 
 
 class HeadLoss(torch.autograd.Function):
@@ -104,7 +105,8 @@ class Planner:
 
     def _of(self, cfg: Config, processes: int) -> tuple[Config, World, nn.Module]:
         world = World(torch.device(self.device), size=processes, dtype=self.dtype)
-        return replace(cfg, block_size=self.block_size), world, self.model
+        blocks = len(self.model.blocks) * bool(cfg.activation_checkpointing)
+        return replace(cfg, block_size=self.block_size, recomputed_blocks=blocks), world, self.model
 
     def optimizer_bytes(self, cfg: Config) -> int:
         return memory.optimizer_bytes(cfg, self.model)

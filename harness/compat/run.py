@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from harness import devices, distributed
+from harness import devices, distributed, memory
 from harness.checkpoints import resume, runs, saving
 from harness.checkpoints.folders import Checkpoint, saved_state
 from harness.checkpoints.models import find_model
@@ -104,7 +104,8 @@ class Run:
         return resume.earlier_result(self.cfg, self.progress.step, self.last_step)
 
     def plan(self, model: Any) -> dict[str, Any]:
-        return plan_run(self.cfg, self.world, model, model.flops_per_token(self.block_size), self.epoch_rows or 0)
+        cfg = memory.fit(self.cfg, self.world, model, {})
+        return plan_run(cfg, self.world, model, model.flops_per_token(self.block_size), self.epoch_rows or 0)
 
     @contextmanager
     def training(self, model: Any, optimizer: Any) -> Iterator[None]:
@@ -116,7 +117,8 @@ class Run:
         compiled = devices.should_compile(
             cfg.compile, world.device, flops * cfg.tokens_per_step * self.last_step, flops
         )
-        speed_up(model, cfg.activation_checkpointing, compiled)
+        fitted = memory.fit(replace(cfg, micro_batch_size=self.batch_size, offload_optimizer=False), world, model, {})
+        speed_up(model, bool(fitted.recomputed_blocks), compiled)
         self.replica = distributed.replicate(model) if world.size > 1 and not self.sharded else model
         if compiled or self.replica is not model:
             distributed.warm_up(self.replica, (self.batch_size, self.block_size), world.device, self.autocast())
@@ -177,6 +179,7 @@ class Run:
     def save(self) -> None:
         if saving.save_checkpoint(self.cfg, self.corpus, self.model, self.optimizer, self._fields(), self.report):
             self.saved = self.progress.step, self.progress.reviewed
+        saving.collect(self.report)
 
     def export(self, model_folder: str, name: str) -> None:
         saving.export(self.folder, self.world, model_folder, name)

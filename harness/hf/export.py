@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from harness.checkpoints.adapters import merged
 from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.tensors import Rows, in_files, write_safetensors
 from harness.errors import UserError, note, warn
 from harness.files import new_folder, write_json
 from harness.hf.architectures import ARCHITECTURES, INDEX, LLAMA3_ROPE, WEIGHTS, Shape, is_transposed, layout
+from harness.hf.importing import ImportedModel
 from harness.tokenizer import Tokenizer
 
 SHARD_BYTES = 2**30  # a shard passes through memory whole
 MARK = "exported_by"  # the key of config.json by which an export is known
-HARMLESS = ("dropout", "softcap", "norm_gain", "rope_theta")  # gains become ones; learned positions use no theta
+# Adapters are merged, absent gains become ones, and learned positions use no theta.
+HARMLESS = ("dropout", "softcap", "lora_rank", "lora_alpha", "quantize", "norm_gain", "rope_theta")
 SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -54,7 +57,7 @@ def export_model(saved: SavedModel, to: Path, dtype: torch.dtype | None = None) 
         raise UserError(f"the Hugging Face format cannot express {', '.join(found)}.\n{cure}")
     if cap := saved.settings.get("softcap"):
         warn(f"the format has no softcap: the export's logits are not capped at {cap:g}, so it will score differently")
-    model_type, tokenizer, weights = nearest_type(saved.settings), saved.tokenizer(), dict(saved.weights())
+    model_type, tokenizer, weights = nearest_type(saved.settings), saved.tokenizer(), dict(merged(saved).weights())
     if not tokenizer.sentencepiece and "▁" in "".join(map(tokenizer.spelling, tokenizer.encode("a a"))):
         note(f"{tokenizer.name} came without a tokenizer.model, which llama.cpp's converter wants for SentencePiece")
     parts = split_weights(weights, model_type, saved.settings)
@@ -65,6 +68,27 @@ def export_model(saved: SavedModel, to: Path, dtype: torch.dtype | None = None) 
         tokenizer.save_for_transformers(draft)
         write_json(draft / "config.json", config)
         write_json(draft / "generation_config.json", generation_config(tokenizer, saved.settings["vocab_size"]))
+
+
+def export_adapter(saved: SavedModel, to: Path) -> None:
+    """As peft saves one: a pair of matrices for each of its unfused layers, where those that we fuse share an A."""
+    if not isinstance(saved.base, ImportedModel):
+        raise UserError(f"{saved.folder} is no adapter for a Hugging Face model.\nLeave out --adapter.")
+    weights, kind, tensors = dict(saved.weights()), saved.base.model_type, {}
+    for name, shapes in layout(kind, saved.settings).items():
+        if (a := weights.get(name.replace(".weight", ".adapter.a.weight"))) and name.endswith(".weight"):
+            b = weights[name.replace(".weight", ".adapter.b.weight")][:].split([rows for rows, _ in shapes.values()])
+            for theirs, rows in zip(shapes, b, strict=True):
+                layer = f"base_model.model.{theirs.removesuffix('.weight')}"
+                tensors |= {f"{layer}.lora_A.weight": a[:], f"{layer}.lora_B.weight": rows.clone()}
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "fan_in_fan_out": kind == "gpt2"}
+    config |= {"r": saved.settings["lora_rank"], "lora_alpha": saved.settings["lora_alpha"]}
+    config |= {"base_model_name_or_path": saved.base.name}
+    config |= {"target_modules": sorted({name.split(".")[-3] for name in tensors})}
+    with new_folder(to) as draft:
+        write_safetensors(tensors, draft / "adapter_model.safetensors", {"format": "pt"})
+        saved.tokenizer().save_for_transformers(draft)
+        write_json(draft / "adapter_config.json", config)
 
 
 def model_config(model_type: str, settings: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

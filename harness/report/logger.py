@@ -6,6 +6,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from importlib.metadata import version
@@ -48,7 +49,8 @@ class Report:
         self.bar: Any = None
         self.others = ""  # the user's own metrics, as last logged
         self.exit_code, self.earlier_s = 0, progress.elapsed_s
-        self.began = self.plotted = time.monotonic()
+        self.began = self.plotted = self.saved_at = time.monotonic()
+        self.writing: Future[None] | None = None  # of a checkpoint
         self.last = progress.step, progress.tokens, progress.train_s  # at the latest `step` row
 
     @contextmanager
@@ -62,6 +64,7 @@ class Report:
 
     def begin(self, cfg: Config, flops_per_token: int, params: int, resumed: Checkpoint | None) -> None:
         world, peak = self.world, peak_flops(self.world.device, self.world.dtype)
+        self.params = params
         chosen: Any = {"device": str(world.device), "dtype": str(world.dtype).removeprefix("torch.")}
         facts = {"params": params, "processes": world.size, "threads": torch.get_num_threads()}
         fastest = peak and peak * world.size / flops_per_token
@@ -145,9 +148,9 @@ class Report:
             figures.append(f"{key if key == 'perplexity' else 'uncapped, as exported,'} {value:.3f}{change}")
         note(f"step {self.progress.step}: {name}: {'; '.join(figures)}")
 
-    def sample(self, prompt: str, text: str) -> None:
+    def sample(self, prompt: str, text: str, gap: str = "") -> None:
         self.event("sample", prompt=prompt, text=text)
-        note(f"step {self.progress.step} sample:\n{prompt}{text}\n")
+        note(f"step {self.progress.step} sample:\n{prompt}{gap}{text}\n")
 
     def end(self, error: BaseException) -> None:
         self.exit_code = 1

@@ -6,17 +6,27 @@ from typing import Any
 
 from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.models import find_model
-from harness.errors import UserError, choose, warn
+from harness.errors import UserError, choose, indivisible, warn
 from harness.settings import MODEL_KEYS, Config
 from harness.settings.cli import keys_of
 
-DEFAULT_STEPS = 500
+DEFAULT_STEPS, DEFAULT_PASSES = 500, 3  # with no length given; a pretrained model stops at whichever comes first
+TUNING = ("dropout", "softcap", "lora_rank", "lora_alpha", "quantize")  # what may differ from a pretrained model's own
 
 
 def context_length(cfg: Config, base: SavedModel | None = None) -> int:
     if cfg.block_size or not cfg.pretrained:
         return cfg.block_size or 128
     return min(1024, (base or find_model(cfg.init_from)).settings["block_size"])
+
+
+def window_for(block_size: int | None, model: dict[str, Any]) -> int:
+    """The context to use with a model of these settings: unless one is given, all that it has."""
+    if (block_size or 0) > (longest := model["block_size"]):
+        if model["positions"] == "learned":
+            raise UserError(f"the model has only {longest} positions.\nLower --block_size to that, or leave it out.")
+        warn(f"block_size={block_size} is beyond the {longest} positions that the model was trained on")
+    return block_size or longest
 
 
 def model_settings(cfg: Config, presets: dict[str, dict[str, Any]], base: SavedModel | None = None) -> dict[str, Any]:
@@ -26,20 +36,21 @@ def model_settings(cfg: Config, presets: dict[str, dict[str, Any]], base: SavedM
     values = {key: getattr(cfg, key) for key in MODEL_KEYS if key != "vocab_size"}  # that is the tokenizer's to say
     given = {key: value for key, value in values.items() if value is not None}
     given |= {"window": cfg.hrr_local_window} if cfg.hrr_local_window else {}
+    if (cfg.lora_rank and base is None) or (cfg.quantize and not cfg.lora_rank):
+        raise UserError("LoRA needs a model to adapt, and quantize needs LoRA.\nPass --init_from and --lora_rank.")
+    if cfg.quantize and cfg.fsdp:
+        raise UserError("four-bit weights cannot be sharded.\nPass --fsdp=False: each process then holds them all.")
     if base is None:
         return {"vocab_size": 0, "block_size": cfg.context} | choose("arch", cfg.arch, presets) | given
     saved = base.model_settings()
-    if (context := given.pop("block_size", 0)) > (longest := saved["block_size"]):
-        if saved["positions"] == "learned":
-            raise UserError(f"{cfg.init_from} has only {longest} positions.\nLower --block_size to that.")
-        warn(f"block_size={context} is beyond the {longest} positions that {cfg.init_from} was trained on")
-    settings = given | saved | {key: given[key] for key in ("dropout", "softcap") if key in given}
+    context = max(window_for(given.pop("block_size", None), saved), saved["block_size"])
+    settings = given | saved | {key: given[key] for key in TUNING if key in given}
     ignored = [f"{key}={value}" for key, value in given.items() if value != settings[key]]
     ignored += [f"arch={cfg.arch}"] * (cfg.arch != Config.arch)
     ignored += [f"tokenizer={cfg.tokenizer}"] * bool(cfg.tokenizer and not cfg.dataset)  # it may describe those bins
     if ignored:
         warn(f"the shape and the tokenizer are those of {cfg.init_from}; ignoring {', '.join(ignored)}")
-    return settings | {"block_size": max(context, longest)}
+    return settings | {"block_size": context}
 
 
 def with_defaults(cfg: Config, model: dict[str, Any], base: SavedModel | None = None) -> Config:
@@ -61,7 +72,7 @@ def unit_scale(cfg: Config) -> bool:
 def with_rates(cfg: Config, width: int) -> Config:
     """Fill in the rates and the schedule. `learning_rate` is the one dial, and wider models want it lower."""
     if cfg.pretrained:
-        rate, warmup, embedding, head, vector = 3e-5, 0.1, 1, 1, 1
+        rate, warmup, embedding, head, vector = 3e-4 if cfg.lora_rank else 3e-5, 0.1, 1, 1, 1
     elif unit_scale(cfg):  # embeddings start fifty times larger than GPT-2's, and must move that much faster
         rate, warmup, embedding, head, vector = 3e-3 * math.sqrt(128 / max(128, width)), 0.0, 50, 5, 15
     else:
@@ -82,21 +93,22 @@ def with_rates(cfg: Config, width: int) -> Config:
     cfg = replace(cfg, **{key: value for key, value in derived.items() if getattr(cfg, key) is None})  # type: ignore[arg-type]
     if cfg.min_lr is not None and rate:
         cfg.min_lr_fraction = min(1.0, cfg.min_lr / rate)
-    if cfg.pretrained and rate > 1e-3:
+    if cfg.pretrained and not cfg.lora_rank and rate > 1e-3:
         warn(f"learning_rate={rate} is likely to ruin pretrained weights; 3e-5 to 2e-4 is usual")
     return cfg
 
 
 def micro_batches(cfg: Config, processes: int) -> tuple[int, int]:
     """The rows in a micro-batch, and the micro-batches in a step over all the processes."""
-    count = cfg.gradient_accumulation_steps
-    if count is None and cfg.batch_size % processes == 0:  # the processes share one batch: the same rows a step
-        return cfg.batch_size // processes, processes
-    if (count := count or 1) % processes:
-        nearest = max(1, round(count / processes)) * processes
+    count = cfg.gradient_accumulation_steps or 1
+    shared = not cfg.gradient_accumulation_steps and cfg.batch_size % processes == 0  # they split the one batch
+    if count % processes and not shared:
         problem = f"gradient_accumulation_steps={count} is over all {processes} processes, and must divide evenly"
-        raise UserError(f"{problem}.\nTry --gradient_accumulation_steps={nearest}.")
-    return cfg.batch_size, count
+        raise UserError(f"{problem}.\nTry --gradient_accumulation_steps={math.ceil(count / processes) * processes}.")
+    rows = cfg.batch_size // processes if shared else cfg.batch_size
+    if rows % (size := cfg.micro_batch_size or rows):
+        raise indivisible("micro_batch_size", size, "a process's batch_size", rows)
+    return size, cfg.rows_per_step // size
 
 
 def planned_steps(cfg: Config, rows_per_step: int, block_size: int, epoch_rows: int | None) -> int:
@@ -105,9 +117,8 @@ def planned_steps(cfg: Config, rows_per_step: int, block_size: int, epoch_rows: 
     if cfg.total_tokens:
         lengths.append(math.ceil(cfg.total_tokens / (rows_per_step * block_size)))
     steps = min(lengths, default=DEFAULT_STEPS)
-    if cfg.max_epochs and epoch_rows:
-        return min(steps, max(1, int(cfg.max_epochs * epoch_rows / rows_per_step)))
-    return steps
+    passes = cfg.max_epochs or DEFAULT_PASSES * (cfg.pretrained and not lengths and not cfg.as_released)
+    return min(steps, max(1, int(passes * epoch_rows / rows_per_step))) if passes and epoch_rows else steps
 
 
 def last_step(cfg: Config, epoch_rows: int | None, step: int, tokens: int) -> int:

@@ -47,7 +47,7 @@ class Encoder:
         self.opening = np.array([] if bos in (None, eos) else [bos], np.uint32)  # one between two texts is enough
         self.closing = np.array([] if eos is None else [eos], np.uint32)
         self.special = re.compile(any_of([*self.tokenizer.controls, END_OF_TEXT]))
-        self.format = partial(chat_format, self.tokenizer, self.cfg.legacy_reading)  # made at the first chat
+        self.format = partial(chat_format, self.tokenizer, self.cfg.as_released)  # made at the first chat
         self.spelled: set[str] = set()  # special tokens that plain text spelled out, and that stayed text
 
     def encode(self, pieces: Sequence[Piece]) -> Block:

@@ -27,7 +27,7 @@ FIRST_PART = range(2**16, 2**24)  # characters of a stream that are looked at: w
 
 
 def make_reader(files: list[File], cfg: Config) -> Reader:
-    keys = ("text_field", "encoding", "on_bad_record", "fields", "special_tokens", "legacy_reading")
+    keys = ("text_field", "encoding", "on_bad_record", "fields", "special_tokens", "as_released")
     return Reader(files, cache_dir=cfg.downloads, patience=cfg.outage_timeout, **{k: getattr(cfg, k) for k in keys})
 
 

@@ -50,7 +50,7 @@ class Reader:
     patience: float = 600.0
     fields: Sequence[str] = ()
     special_tokens: bool = False
-    legacy_reading: bool = False
+    as_released: bool = False
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
@@ -164,7 +164,7 @@ class Reader:
                 item += 1
                 if item < skip:
                     continue
-                legacy, used = self.legacy_reading and isinstance(record, dict), dict[str, str]()
+                legacy, used = self.as_released and isinstance(record, dict), dict[str, str]()
                 record = legacy_record(record, text_field) if legacy else record
                 try:
                     content = read_record(record, text_field, mapping, used)

@@ -42,7 +42,7 @@ def files_of(names: list[str], cfg: Config) -> list[File]:
         return path != path.parent and (bool(own and own.fullmatch(path.name)) or is_own(path.parent))
 
     files = list_files(names, skip=lambda file: not file.named and not file.url and is_own(Path(file.name)))
-    return [replace(file, split="train") for file in files] if cfg.legacy_reading else files
+    return [replace(file, split="train") for file in files] if cfg.as_released else files
 
 
 def split_files(names: list[str], cfg: Config) -> tuple[list[File], list[File], list[File]]:

@@ -1,0 +1,150 @@
+"""Each way of saving memory or time, against the plain run."""
+
+import errno
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from corpora import chats, save
+from helpers import assert_same_run, events, losses, random_model, saved_steps, tensors
+from test_resume import stop_at
+
+import data
+from harness import devices, kernels, memory
+from harness.checkpoints import saving
+from harness.errors import UserError, explain
+from train import train
+
+WAYS = [{"micro_batch_size": 1}, {"recomputed_blocks": 1}, {"offload_optimizer": True}]
+WAYS += [{"offload_optimizer": True, "optimizer": "adamw"}]
+
+
+@pytest.mark.parametrize("way", WAYS, ids=str)
+def test_a_way_of_fitting_learns_what_the_plain_run_does(tiny, way):
+    train(tiny(out_dir="plain", max_iters=6, optimizer=way.get("optimizer", "muon")))
+    train(tiny(max_iters=6, **way))
+    last, slack = "checkpoints/step_000006", 2e-4 * ("micro_batch_size" in way)  # which sums in another order
+    torch.testing.assert_close(tensors(f"run/{last}"), tensors(f"plain/{last}"), atol=slack, rtol=slack)
+
+
+def test_less_memory_takes_the_cheapest_means_first_and_then_says_what_would_fit(tiny, monkeypatch):
+    monkeypatch.setitem(memory.RUNTIME, "cpu", 0)
+    settings, ways = {"n_layer": 4, "block_size": 512, "n_embd": 64, "dry_run": True}, []
+    room = train(tiny(**settings))["memory_gb"] + 0.001
+    while (plan := train(tiny(memory_gb=room, **settings)))["memory_gb"] <= room:
+        ways.append((plan["fitted"]["micro_batch_size"], plan["fitted"]["recomputed_blocks"]))
+        assert plan["tokens_per_step"] == 4 * 512
+        room -= 0.001
+    assert list(dict.fromkeys(ways))[:4] == [(4, 0), (2, 0), (1, 0), (1, 1)]
+    with pytest.raises(UserError, match="will not fit.*\n.*--block_size=256"):
+        train(tiny(memory_gb=room, **settings | {"dry_run": False}))
+    assert not Path("run/metrics.jsonl").exists()
+
+
+def test_the_choice_is_stored_and_a_larger_machine_resumes_with_it(tiny, monkeypatch):
+    settings = {"dropout": 0.1, "block_size": 128, "n_embd": 64, "max_iters": 6}
+    train(tiny(out_dir="whole", micro_batch_size=2, **settings))
+    needed = train(tiny(dry_run=True, micro_batch_size=2, **settings))["memory_gb"] * 1e9
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "memory_bytes", lambda device: needed + 6e5)
+        stop_at(3, tiny(gradient_accumulation_steps=None, **settings), patch, passes=2)
+    train(tiny(**settings))
+    assert [row["settings"]["micro_batch_size"] for row in events("run", "start")] == [2, 2]
+    assert_same_run("run", "whole")
+
+
+def test_running_out_of_memory_advises_nothing_that_fitting_has_done():
+    advice = explain(torch.OutOfMemoryError("CUDA out of memory"))[0]
+    assert "--memory_gb" in advice and "--batch_size" not in advice and "checkpointing" not in advice
+
+
+def test_weights_cast_once_give_the_gradients_of_autocast():
+    def gradients(wanted):
+        model = random_model()
+        with devices.cast_once(model, torch.bfloat16, wanted):
+            for _ in range(2):
+                with torch.autocast("cpu", torch.bfloat16):
+                    model(ids, ids).backward()
+            assert (model.blocks[0].mlp.up.cast is not None) == wanted
+        return [p.grad for p in model.parameters()]
+
+    ids = torch.arange(40).view(2, 20)
+    torch.testing.assert_close(gradients(True), gradients(False), atol=0, rtol=0)
+
+
+def packed_rows(lengths):
+    masks = [np.concatenate([[2] + [1] * (n - 1) for n in row] + [[1]]).astype(np.uint8) for row in lengths]
+    return [torch.from_numpy(x) for x in data.layout(masks)]
+
+
+def plain_varlen(q, k, v, bounds, key_bounds, longest, longest_key, window_size, enable_gqa=True):
+    """What torch documents for varlen_attn, a document at a time."""
+    assert bounds.dtype == torch.int32 and bounds.equal(key_bounds) and bounds.diff().max() <= longest == longest_key
+    outputs, (left, right) = [], window_size
+    for one in zip(*(x.split(bounds.diff().tolist()) for x in (q, k, v)), strict=True):
+        lag = torch.arange(len(one[0]))[:, None] - torch.arange(len(one[0]))
+        mask, heads = (lag >= -right) & ((lag <= left) | (left < 0)), (x.transpose(0, 1) for x in one)
+        outputs.append(torch.nn.functional.scaled_dot_product_attention(*heads, mask, enable_gqa=True).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("arch", ["gpt", "gpt2", "jirack"])
+@pytest.mark.parametrize("flash", [False, True])
+def test_a_packed_chat_gets_the_logits_that_it_has_alone(monkeypatch, arch, flash):
+    model, ids, lengths = random_model(arch, n_kv_head=2), torch.randint(50, (2, 40)), [[3, 30, 7], [39, 1]]
+    alone = [torch.cat([model(one[None])[0] for one in row.split(n)]) for row, n in zip(ids, lengths, strict=True)]
+    whole = model(ids)
+    if flash:
+        monkeypatch.setattr(kernels, "takes_flash", lambda q: True)
+        monkeypatch.setattr(kernels, "varlen_attn", plain_varlen)
+    torch.testing.assert_close(model(ids, packed=packed_rows(lengths)), torch.stack(alone), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(model(ids), whole, atol=1e-4, rtol=1e-4)
+
+
+def test_the_loss_on_chats_does_not_depend_on_how_they_are_packed(tiny, workspace):
+    source = save(workspace / "chats.jsonl", chats(40))
+    shared = {"source": source, "tokenizer": "byte", "val_fraction": 0.3, "eval_iters": 0}
+    train(tiny(block_size=600, **shared))
+
+    def score(size, **changes):
+        settings = {"init_from": "run", "out_dir": f"{size}{len(changes)}", "eval_only": True, "block_size": size}
+        return train(tiny(**shared | settings | changes))["val_loss"]
+
+    assert score(300) == pytest.approx(score(600), abs=1e-5) != score(600, as_released=True)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_it_holds_its_own_step(tiny, monkeypatch):
+    def slow(*args):
+        assert threading.current_thread() is threading.main_thread() or moved_on.wait(60)
+        return save_tensors(*args)
+
+    def watch(health, run, step, loss):
+        if step == 13:
+            moved_on.set()
+
+    train(tiny(out_dir="whole"))
+    moved_on, save_tensors = threading.Event(), saving.save_tensors
+    monkeypatch.setattr(saving, "save_tensors", slow)
+    monkeypatch.setattr(saving, "watch_loss", watch)
+    train(tiny())
+    first = "checkpoints/step_000010"
+    torch.testing.assert_close(tensors(f"run/{first}"), tensors(f"whole/{first}"), atol=0, rtol=0)
+    assert [row["step"] for row in events("run", "save")] == [10, 20]
+
+
+def test_a_write_that_fails_in_the_background_ends_the_run_soon(tiny, monkeypatch):
+    def full(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(saving, "rotate", full)
+    with pytest.raises(OSError, match="No space"):
+        train(tiny(max_iters=2000, save_interval=1000, eval_interval=0, save_minutes=1e-3))
+    assert len(losses("run")) < 1000
+
+
+@pytest.mark.parametrize(("minutes", "steps"), [(1e-9, [1, 2, 3, 4]), (99, [4])])
+def test_save_minutes_takes_the_place_of_saving_at_evaluations(tiny, minutes, steps):
+    train(tiny(save_minutes=minutes, max_iters=4, eval_interval=2, keep_last=0))
+    assert saved_steps("run") == steps
