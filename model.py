@@ -104,6 +104,7 @@ class Cache:
         self.capacity = capacity  # the most positions that full attention will have to hold
         self.position = 0
         self.state: dict[Any, Tensor] = {}
+        self.turn: Tensor | None = None  # RoPE for a single position as a matrix, which takes fewer launches
 
     def extend(self, key: Any, x: Tensor) -> Tensor:
         """(..., T, C) in, every position so far out."""
@@ -134,13 +135,14 @@ class Linear(nn.Linear):
 
     def reset_parameters(self) -> None:
         self.adapter: Adapter | None = None
-        self.cast: Tensor | None = None  # the weight in half precision, if train.py has cast it for a whole step
+        self.cast: Sequence[Tensor] = ()  # while several passes share them: the weight in half precision, and its grad
         self.weight = blank(self.out_features, self.in_features)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = kernels.linear(x, self.weight, self.bias, self.cast)  # F.linear, but quicker at decoding on a CPU
+        weight = kernels.Cast.apply(self.weight, *self.cast) if self.cast else self.weight
+        y = kernels.linear(x, weight, self.bias)  # F.linear, but quicker at decoding on a CPU
         return y + self.adapter(x) if self.adapter else y
 
 
@@ -252,8 +254,8 @@ class Attention(nn.Module):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
         """(B, T, H, D) in and out."""
-        if rope is not None and cache:  # decoding waits for launches, so turn both at once
-            q, k = rotate(torch.cat([q, k], dim=2), rope).split(self.heads[:2], dim=2)
+        if cache and cache.turn is not None:
+            q, k = q @ cache.turn, k @ cache.turn
         elif rope is not None:
             q, k = rotate(q, rope), rotate(k, rope)
         T, start, dropout = q.size(1), cache.position if cache else 0, self.dropout if self.training else 0.0
@@ -472,7 +474,8 @@ class Transformer(nn.Module):
         start = cache.position if cache else 0
         positions = torch.arange(start, start + ids.size(1), device=ids.device)
         x = F.embedding(ids, self.embed)
-        x = x if cache else x.float()  # the residual stream is in fp32, but for decoding with half-precision weights
+        narrow = x.is_cuda and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16
+        x = x.bfloat16() if narrow else x.float()  # the residual stream, which would overflow fp16
         if self.place is not None:
             x = x + F.embedding(packed[0] if packed else positions, self.place)
         if self.bigrams is not None:  # each token with the one before it, hashed (after modded-nanogpt)
@@ -480,7 +483,9 @@ class Transformer(nn.Module):
             x = x + F.embedding((before * self.config.vocab_size + ids) % len(self.bigrams), self.bigrams)
         if self.soliton:
             x = x + self.soliton(x, cache)
-        rope = rotation(self.config, positions).type_as(x) if self.config.positions == "rope" else None
+        rope = rotation(self.config, positions) if self.config.positions == "rope" else None
+        if cache and rope is not None:
+            cache.turn = rotate(x.new_ones(rope.size(-1)).diag(), rope[:, 0]) if ids.size(1) == 1 else None
         x = self.drop(self.shift(x, cache))
         for block in self.blocks:
             block.mixer.documents = packed

@@ -26,8 +26,8 @@ def orthogonalize(x: Tensor, steps: int) -> Tensor:
     """
     if x.size(1) > x.size(2):  # keep the Gram matrix small
         return orthogonalize(x.mT, steps).mT
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     x = x.bfloat16() if has_fast_bf16(x.device) else x  # emulated, bf16 is thirty times slower
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     for _ in range(steps):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)

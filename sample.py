@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.checkpoints.adapters import quantize
 from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.models import chosen_model
 from harness.devices import autocast, pick_device, pick_dtype
 from harness.encoding import read_text_file
 from harness.errors import RunError, UserError, note, printable, run_command
+from harness.frozen import quantize
 from harness.scoring import Device, score_text
 from harness.settings import Config
 from harness.settings.cli import checked_flags, parse_args

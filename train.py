@@ -24,10 +24,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from data import IGNORE, Bin, Corpus, FixedRows, layout, mix
-from harness import devices, distributed, memory
-from harness.checkpoints import adapters, resume, runs, saving
+from harness import devices, distributed, frozen, memory
+from harness.checkpoints import resume, runs, saving
 from harness.checkpoints.folders import Checkpoint, SavedModel
-from harness.checkpoints.models import find_model
+from harness.checkpoints.models import find_model, merged
 from harness.checkpoints.tensors import load_tensors, model_tensors
 from harness.distributed import World
 from harness.errors import is_main, run_command, say, warn
@@ -39,7 +39,7 @@ from harness.settings import Config, defaults
 from harness.tokenizer.chat import chat_prompt
 from model import PRESETS, ModelConfig, Transformer
 from optim import build_optimizer, clip_gradients, schedule, set_learning_rates
-from prepare import check_source, guess_rows, open_corpus
+from prepare import check_source, guess_rows, open_corpus, vocabulary
 from prepare.excerpts import read_excerpts
 from sample import continue_text, conversation
 
@@ -61,7 +61,8 @@ class TrainState:
     scored_step: int | None = None
     best_val_loss: float | None = None
     health: dict[str, Any] = field(default_factory=dict)  # the mean loss, and whether it has blown up
-    first_perplexities: dict[str, float | None] = field(default_factory=dict)  # of eval_texts
+    first_perplexities: dict[str, float | None] = field(default_factory=dict)  # of eval_texts, at step 0
+    text_scores: dict[str, dict[str, float | None]] = field(default_factory=dict)  # and at the latest evaluation
     train_s: float = 0.0
     elapsed_s: float = 0.0
     wandb_id: str | None = None
@@ -79,19 +80,24 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
     """
     given = runs.run_config(cfg, *configs, **settings)
     with distributed.start_processes(given) as world, resume.hold_run(given, world) as checkpoint:
-        base = (checkpoint or adapters.merged(find_model(given.init_from))) if given.pretrained else None
+        base = (checkpoint or merged(find_model(given.init_from))) if given.pretrained else None
         config = ModelConfig(**defaults.model_settings(given, PRESETS, base))
         cfg = defaults.with_defaults(given, asdict(config), base)
         resume.check_model(checkpoint, cfg, asdict(config))
         if cfg.dry_run:
             with torch.device("meta"):
-                model = blank_model(cfg, config, config.vocab_size or guess_vocabulary(cfg))
+                model = blank_model(cfg, config, (config.vocab_size or guess_vocabulary(cfg)) + cfg.extend_vocab)
             return fit_and_plan(cfg, world, model, guess_rows(cfg), None)[1]
 
         if not checkpoint:
             check_source(cfg)
         texts = world.on_main(partial(read_excerpts, cfg))  # whose perplexity is reported
-        with closing(resume.open_run_corpus(open_corpus, cfg, world, checkpoint, base)) as corpus:
+        tokenizer = base.tokenizer() if base else None
+        if base and tokenizer and cfg.extend_vocab and not checkpoint:
+            base.grow(tokenizer := world.on_main(partial(vocabulary.extended, cfg, tokenizer)))
+        with closing(resume.open_run_corpus(open_corpus, cfg, world, checkpoint, tokenizer)) as corpus:
+            if base and not (checkpoint or cfg.extend_vocab):
+                world.on_main(partial(vocabulary.advise, corpus))
             state = TrainState(**checkpoint.progress()) if checkpoint else TrainState()
             state.epoch_rows = state.epoch_rows or world.on_main(corpus.epoch_rows)
             state.max_steps = defaults.last_step(cfg, state.epoch_rows, state.step, state.tokens)
@@ -131,7 +137,11 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
 def blank_model(cfg: Config, config: ModelConfig, tokens: int) -> Transformer:
     """The same on every process. Its large matrices take no memory yet."""
     devices.seed_everything(cfg.seed)
-    return Transformer(replace(config, vocab_size=config.vocab_size or defaults.padded(tokens)), init=False)
+    size = max(config.vocab_size, tokens) if cfg.extend_vocab else config.vocab_size or defaults.padded(tokens)
+    model = Transformer(replace(config, vocab_size=size), init=False)
+    for table in model.parameters(recurse=False) if cfg.extend_vocab else []:
+        table.requires_grad = True  # new tokens must learn, even where LoRA freezes the rest
+    return model
 
 
 def fit_and_plan(
@@ -148,7 +158,7 @@ def fit_and_plan(
 def shard_and_fill(model: Transformer, cfg: Config, world: World, saved: SavedModel | None) -> None:
     """Shard first, then fill a tensor at a time, so that no process needs room for the whole model."""
     if cfg.lora_rank and saved:
-        adapters.shrink_frozen(model, saved, world.device, world.dtype)
+        frozen.shrink(model, saved, world.device, world.dtype)
     blanks = model.blanks()
     if cfg.fsdp and world.size > 1:
         distributed.shard(model, world, world.dtype, bool(cfg.keep_gathered))  # FSDP2
@@ -204,13 +214,14 @@ def run_steps(
         # Accumulate. The step's rows are cut into micro-batches, which the processes take in turn.
         starts = range(state.position, state.position + cfg.rows_per_step, batch_size)[world.rank :: world.size]
         sums: Any = Counter()  # each is logged as a mean over the step's targets
-        guarded = distributed.guarded_buffers(model, world)  # a dropped step must leave no trace in the buffers
-        with guarded as undo_buffers, devices.cast_once(model, world.dtype, memory.casts_once(cfg, world)):
+        with distributed.guarded_buffers(model, world) as undo_buffers:  # a dropped step must leave no trace in them
             for start in starts:
                 devices.seed_everything(mix(cfg.seed, start))  # so there is no random state to save
                 rows = [*corpus.batch(start, batch_size), *corpus.layout(start, batch_size)]
                 inputs, targets, *packed = (devices.to_device(x, world.device) for x in rows)
                 world.stop.check()  # a launcher will not wait for a long step: it is done again after resuming
+                if memory.casts_once(cfg, world):
+                    devices.keep_casts(model, None if start == starts[-1] else world.dtype)
                 with distributed.exchanging(replica, start == starts[-1], bool(cfg.keep_gathered)):  # once a step
                     with world.autocast():
                         loss_sum = replica(
@@ -317,8 +328,8 @@ def text_perplexities(cfg: Config, world: World, corpus: Corpus, model: Transfor
     scores, sizes = {}, (cfg.context, world.device, defaults.micro_batches(cfg, world.size)[0])
     for key, cap in (caps | {"perplexity": model.softcap}).items():
         model.softcap = cap
-        scores[key] = score_text(model, corpus.tokenizer, text, *sizes, world.stop.check)["perplexity"]
-    return scores
+        scores[key] = (scored := score_text(model, corpus.tokenizer, text, *sizes, world.stop.check))["perplexity"]
+    return scores | {"bpb": scored["bpb"]}
 
 
 def is_chat(cfg: Config, corpus: Corpus) -> bool:

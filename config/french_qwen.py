@@ -42,6 +42,7 @@ eval_interval = 500
 export_interval = 500
 save_minutes = 20
 log_interval = 1
-eval_texts = ["https://www.gutenberg.org/cache/epub/2650/pg2650.txt"]  # Proust, Du côté de chez Swann
-eval_text_start = "Longtemps, je me suis couché de bonne heure."
+# What is gained, on Proust's Du côté de chez Swann, and what is lost, on Melville's Moby-Dick.
+eval_texts = [f"https://www.gutenberg.org/cache/epub/{_book}/pg{_book}.txt" for _book in (2650, 2701)]
+eval_text_start = ["Longtemps, je me suis couché de bonne heure.", "Call me Ishmael."]
 eval_text_chars = 50_000

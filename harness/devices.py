@@ -167,17 +167,18 @@ def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: checkpoint(forward, *args, use_reentrant=False)
 
 
-@contextmanager
-def cast_once(model: nn.Module, dtype: torch.dtype, wanted: bool) -> Iterator[None]:
-    """For a step of several passes: autocast would cast the linear layers' weights again in each."""
-    layers: Any = [module for module in model.modules() if hasattr(module, "cast")] if wanted else []
+def keep_casts(model: nn.Module, dtype: torch.dtype | None) -> None:
+    """Have the linear layers reuse one copy of their weights in `dtype`, where autocast would make one in each pass.
+
+    A copy's gradient is added straight to its weight's, unseen by DDP. So a step's last pass must do without: None.
+    """
+    layers: Any = [module for module in model.modules() if hasattr(module, "cast")]
     for layer in layers:
-        layer.cast = layer.weight.detach().to(dtype)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.cast = None
+        if dtype is None:
+            layer.cast = ()
+        elif not layer.cast and layer.weight.requires_grad:
+            layer.weight.grad = torch.zeros_like(layer.weight)
+            layer.cast = layer.weight.detach().to(dtype), layer.weight.grad
 
 
 @contextmanager

@@ -25,18 +25,20 @@ WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 
 
 class Cast(torch.autograd.Function):
-    """A weight's copy in half precision, made earlier, in the weight's place. The gradient goes to the weight."""
+    """A weight's copy in half precision, made earlier, in the weight's place. Its gradient is added to `total`."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, cast: Tensor) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, cast: Tensor, total: Tensor) -> Tensor:
+        ctx.total = total
         return cast.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.float(), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        ctx.total.add_(grad)
+        return None, None, None
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, cast: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Decoding multiplies by a few rows, and waits for memory. `bmm` reads each weight once, and with every core."""
     decoding = x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled()
     if decoding and x.shape[:-1].numel() in FEW_ROWS and weight.numel() >= 2**17:
@@ -46,7 +48,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, cast: Tensor |
         if even < len(weight):
             y = torch.cat([y, F.linear(x, weight[even:])], dim=-1)
         return y if bias is None else y.add_(bias)
-    return F.linear(x, weight if cast is None else Cast.apply(weight, cast), bias)
+    return F.linear(x, weight, bias)
 
 
 def logit_rows(device_type: str, vocab_size: int) -> int:

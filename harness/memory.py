@@ -32,14 +32,23 @@ def matrices(module: nn.Module) -> list[Tensor]:
 def learning(cfg: Config, model: nn.Module) -> int:
     """How many values learn. With LoRA, also for a model that has no adapters yet."""
     if cfg.lora_rank:
-        return cfg.lora_rank * sum(sum(weight.shape) for weight in matrices(model))
+        tables = count(model.parameters(recurse=False)) * bool(cfg.extend_vocab)
+        return cfg.lora_rank * sum(sum(weight.shape) for weight in matrices(model)) + tables
     return count(p for p in model.parameters() if p.requires_grad)
 
 
 def optimizer_bytes(cfg: Config, model: nn.Module) -> int:
     """AdamW keeps two fp32 values for each weight that learns, and Muon one."""
-    hidden = learning(cfg, model) if cfg.lora_rank else count(p for p in matrices(model) if p.requires_grad)
+    hidden = (
+        learning(replace(cfg, extend_vocab=0), model)
+        if cfg.lora_rank
+        else count(p for p in matrices(model) if p.requires_grad)
+    )
     return 8 * learning(cfg, model) - 4 * hidden * (cfg.optimizer == "muon")
+
+
+def stream_bytes(device: str, dtype: torch.dtype) -> int:
+    return 2 if (device, dtype) == ("cuda", torch.bfloat16) else 4
 
 
 def kept_bytes(block: nn.Module, config: dict[str, Any], length: int, device: str, dtype: torch.dtype) -> float:
@@ -47,21 +56,25 @@ def kept_bytes(block: nn.Module, config: dict[str, Any], length: int, device: st
     heads, plain = (config["n_head"] + config["n_kv_head"]) * config["head_dim"], not config.get("compile")
     values = sum(sum(weight.shape) for weight in matrices(block)) - 2 * config["n_embd"] + heads * config["qk_norm"]
     values += plain * (heads + config["n_hidden"])  # the compiler would work these out again
-    masked = 0 < config["window"] < length and (device != "cuda" or dtype != torch.bfloat16 or config["dropout"])
-    values += 4 * config["n_head"] * config["head_dim"] * bool(masked)  # copies of keys and values
+    flash = stream_bytes(device, dtype) == 2 and not config["dropout"]
+    copies = 4 if 0 < config["window"] < length else 2 * (device != "cpu" and config["n_kv_head"] < config["n_head"])
+    values += copies * config["n_head"] * config["head_dim"] * (not flash)  # of keys and values
     if device == "mps" or (device == "cpu" and config["dropout"]):  # attention is quadratic there
         values += 3 * config["n_head"] * min(length, 2 * config["window"] or length)
-    wide = config["n_embd"] * (2 + 2 * (device != "cuda") * config["norm_gain"] + 11 * (config["mixer"] != "attention"))
-    return dtype.itemsize * values + 4 * (wide + 4 * config["n_hidden"] * (config["mlp"] == "phi4"))  # those in fp32
+    values += config["n_embd"] * 2 * stream_bytes(device, dtype) // dtype.itemsize  # what enters the norms
+    wide = config["n_embd"] * (2 * (device != "cuda") * config["norm_gain"] + 11 * (config["mixer"] != "attention"))
+    wide += 4 * config["n_hidden"] * (config["mlp"] == "phi4")
+    return dtype.itemsize * values + 4 * wide * (1 if plain else 1 / 6)  # those are in fp32, and few survive compiling
 
 
 def estimate(cfg: Config, world: World, model: nn.Module) -> dict[str, float]:
     """Bytes on each device. The parts peak at different times, so `total` is less than their sum."""
-    config, device, size = vars(model.config) | {"compile": cfg.compile}, world.device.type, world.dtype.itemsize
+    config: dict[str, Any] = vars(model.config) | {"compile": cfg.compile}
+    device, size = world.device.type, world.dtype.itemsize
     blocks, (rows, batches) = list(model.get_submodule("blocks").children()), micro_batches(cfg, world.size)
     shards, tokens, hidden = world.size if cfg.fsdp else 1, rows * cfg.context, count(matrices(model))
     params, largest = count(model.parameters()), count(blocks[-1].parameters())
-    table = config["n_embd"] * config["vocab_size"]
+    table, table_learns = config["n_embd"] * config["vocab_size"], cfg.extend_vocab > 0 or not cfg.lora_rank
     gradients, state = 4 * learning(cfg, model) / shards, optimizer_bytes(cfg, model) / shards
     frozen = size * params - (size - 9 / 16) * hidden * bool(cfg.quantize)  # four bits, and a scale to 64 of them
     weights = frozen / shards + gradients if cfg.lora_rank else 4 * params / shards
@@ -69,15 +82,17 @@ def estimate(cfg: Config, world: World, model: nn.Module) -> dict[str, float]:
 
     kept = tokens * kept_bytes(blocks[-1], config, cfg.context, device, world.dtype)
     casts = size * largest * (size < 4 and shards == 1 and (not cfg.lora_rank or bool(cfg.quantize)))
-    activations = (len(blocks) - recomputed) * (kept + casts) + (recomputed + 2) * 4 * tokens * config["n_embd"]
+    stream = stream_bytes(device, world.dtype) * tokens * config["n_embd"]
+    activations = (len(blocks) - recomputed) * (kept + casts) + (recomputed + 3) * stream
     logits = min(tokens, logit_rows(device, config["vocab_size"])) * config["vocab_size"]
-    wide = 12 * min(logits, CACHED) if device == "cpu" else 0 if cfg.compile else 12 * logits  # the loss, in fp32
-    head = (4 + size * (size < 4)) * table * (not cfg.lora_rank)  # its gradient, and its cast
+    wide = 12 * min(logits, CACHED) if device == "cpu" else 0 if cfg.compile else 15 * logits  # the loss, in fp32
+    head = (4 + size * (size < 4)) * table * table_learns  # its gradient, and its cast
     backward = (kept + casts) * (1.5 if recomputed == len(blocks) else 0.5) + 4 * largest + head * 2 / 3
     gathered = params * (size + 4 * (batches > shards)) if cfg.keep_gathered else 2 * largest * size + table * size
     exchange = gathered + 8 * largest if shards > 1 else gradients * (world.size > 1)  # FSDP2's; DDP's
     passes = gradients * (batches > world.size) + activations + max(head + size * logits + wide, backward)
-    ending = gradients + max(8 * table * (not cfg.lora_rank), 4 * largest * min(8, world.size + 1))  # and the step
+    ending = gradients + max(8 * table * table_learns, 4 * largest * min(8, world.size + 1))  # and the step
+    ending = max(ending, size * (table + logits) + (0 if device == "cpu" else 8 * logits) + kept)  # or evaluating
     other = RUNTIME[device] + exchange
     split = {"weights": weights, "gradients": gradients, "optimizer": optimizer, "activations": activations}
     return split | {"other": other + max(head, backward), "total": weights + optimizer + max(passes, ending) + other}
@@ -86,7 +101,7 @@ def estimate(cfg: Config, world: World, model: nn.Module) -> dict[str, float]:
 def casts_once(cfg: Config, world: World) -> bool:
     """Whether half-precision weights are kept for a whole step. A pass that recomputes nothing keeps them anyway."""
     elsewhere = cfg.lora_rank or cfg.fsdp or world.dtype == torch.float32  # they are already cast, or need not be
-    return not elsewhere and not cfg.recomputed_blocks and micro_batches(cfg, world.size)[1] > world.size
+    return not elsewhere and not cfg.recomputed_blocks and micro_batches(cfg, world.size)[1] > 2 * world.size
 
 
 def room_for(cfg: Config, world: World) -> float:
@@ -111,23 +126,27 @@ def fit(cfg: Config, world: World, model: nn.Module, stored: dict[str, Any], roo
     cfg = replace(cfg, keep_gathered=cfg.fsdp and world.size > 1 and cfg.keep_gathered)
     ladder |= {key: [getattr(cfg, key)] for key in ladder if getattr(cfg, key) is not None}
     ways = list(product(*ladder.values()))
-    before = stored and stored.get("memory_gb") == cfg.memory_gb and tuple(map(stored.get, ladder))
+    before: Any = stored and stored.get("memory_gb") == cfg.memory_gb and tuple(map(stored.get, ladder))
     for way in [before] * (before in ways) + ways:
-        if estimate(chosen := replace(cfg, **dict(zip(ladder, way, strict=True))), world, model)["total"] <= room:
+        if (
+            estimate(chosen := replace(cfg, **dict[str, Any](zip(ladder, way, strict=True))), world, model)["total"]
+            <= room
+        ):
             break
     return chosen
 
 
 def remedy(cfg: Config, world: World, model: nn.Module, room: float) -> str:
     """For a run that does not fit: each kind of flags with which it would."""
-    free = dict.fromkeys(["activation_checkpointing", "recomputed_blocks", "offload_optimizer", "keep_gathered"])
+    free: Any = dict.fromkeys(["activation_checkpointing", "recomputed_blocks", "offload_optimizer", "keep_gathered"])
     cfg, cures = replace(cfg, micro_batch_size=None, **free), []
-    ladders: list[list[dict[str, Any]]] = [
+    ladders: list[Any] = [
+        [{}],
         [{"lora_rank": cfg.lora_rank or 16}, {"quantize": "nf4", "fsdp": False}] * cfg.pretrained,
         [{"block_size": cfg.context >> halvings} for halvings in range(1, cfg.context.bit_length() - 6)],
         [{"fsdp": True, "processes": n} for n in (2, 4, 8, 16, 32, 64) if n >= world.size and not cfg.quantize],
     ]
-    for ladder in [[{}], *ladders]:
+    for ladder in ladders:
         for flags in accumulate(ladder, dict.__or__):
             larger = replace(world, size=flags.get("processes", world.size))
             tried = replace(cfg, gradient_accumulation_steps=larger.size, batch_size=1, **flags)

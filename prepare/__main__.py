@@ -16,6 +16,7 @@ from prepare import check_source, open_folder
 from prepare.bins.pack import LOSS, PADDING, START
 from prepare.bins.split import SPLITS
 from prepare.dataset import find_dataset, is_foreign
+from prepare.vocabulary import extended
 
 CHUNK = 2**16  # tokens read at once
 
@@ -60,6 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         from harness.checkpoints.models import find_model
 
         tokenizer = find_model(cfg.init_from).tokenizer()
+        tokenizer = extended(cfg, tokenizer) if cfg.extend_vocab else tokenizer
     folder = find_dataset(cfg, tokenizer, cfg.overwrite)
     if is_foreign(folder) and cfg.source is not None and not cfg.show:
         raise UserError(f"{folder} holds another trainer's bins.\nMove them, or choose another --dataset.")

@@ -61,17 +61,17 @@ def test_running_out_of_memory_advises_nothing_that_fitting_has_done():
 
 
 def test_weights_cast_once_give_the_gradients_of_autocast():
-    def gradients(wanted):
+    def gradients(*dtypes):
         model = random_model()
-        with devices.cast_once(model, torch.bfloat16, wanted):
-            for _ in range(2):
-                with torch.autocast("cpu", torch.bfloat16):
-                    model(ids, ids).backward()
-            assert (model.blocks[0].mlp.up.cast is not None) == wanted
+        for dtype in dtypes:
+            devices.keep_casts(model, dtype)
+            assert bool(model.blocks[0].mlp.up.cast) == bool(dtype)
+            with torch.autocast("cpu", torch.bfloat16):
+                model(ids, ids).backward()
         return [p.grad for p in model.parameters()]
 
     ids = torch.arange(40).view(2, 20)
-    torch.testing.assert_close(gradients(True), gradients(False), atol=0, rtol=0)
+    torch.testing.assert_close(gradients(torch.bfloat16, torch.bfloat16, None), gradients(*[None] * 3), atol=0, rtol=0)
 
 
 def packed_rows(lengths):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from harness.checkpoints.tensors import Rows
 
+WAY: Any = lambda name, rows: rows.mean(dim=0)  # noqa: E731
 FORMAT = 1  # of model folders and checkpoints
 EXPORTING = ".exporting"  # the model folder that an export in mid-run is made from
 
@@ -40,6 +41,7 @@ class SavedModel:
     folder: Path
     settings: dict[str, Any]  # the fields of model.py's ModelConfig
     base: "SavedModel | None" = field(default=None, kw_only=True)  # of an adapter: what has the other tensors
+    grown: dict[str, Any] = field(default_factory=dict, kw_only=True)  # tensors to load in place of its own
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder)
@@ -56,12 +58,27 @@ class SavedModel:
             raise UserError(f"{self.folder} has {', '.join(gone)}, which ModelConfig lacks.\nRestore its model.py.")
         return {key: value for key, value in self.settings.items() if key in MODEL_KEYS}
 
+    def grow(self, tokenizer: Tokenizer) -> None:
+        """Give the tokens that `tokenizer` has beyond its own a row each, made from the rows of their pieces."""
+        import torch
+
+        if self.settings.get("bigram_rows"):
+            raise UserError(f"{self.folder} has bigram_rows, which new ids would scramble.\nLeave out --extend_vocab.")
+        old, weights = self.tokenizer(), dict(self.weights())
+        tokens = map(tokenizer.spelling, range(old.vocab_size, tokenizer.vocab_size))
+        pieces = [[piece.id for piece in old.backend.model.tokenize(token)] for token in tokens]
+        for name in weights.keys() & {"embed", "head"}:
+            rows = weights[name][:].float()
+            new = [WAY(name, rows[ids])[None] for ids in pieces]
+            self.grown[name] = torch.cat([rows[: old.vocab_size], *new, rows[tokenizer.vocab_size :]])
+
     def load_into(self, model: "nn.Module") -> list[str]:
         """Fill a model's tensors. Returns the names of those that model.py has gained since, which are left alone."""
         from harness.checkpoints.tensors import load_tensors, model_tensors
 
+        weights = (dict(self.weights()) | self.grown).items()
         held = {f"{name}.weight" for name, layer in model.named_modules() if hasattr(layer, "packed")}  # in four bits
-        new = load_tensors(model_tensors(model), (item for item in self.weights() if item[0] not in held), partial=True)
+        new = load_tensors(model_tensors(model), (item for item in weights if item[0] not in held), partial=True)
         if "embed" in new:
             raise UserError(f"{self.folder} has lost its weights.\nRestore the folder, or name another.")
         if names := ", ".join({re.sub(r"^blocks\.\d+", "blocks.*", n): 0 for n in new if ".adapter." not in n}):

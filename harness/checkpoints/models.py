@@ -1,14 +1,20 @@
-"""Finding a saved model by any of its names: a hub id, or a Hugging Face, model, checkpoint or run folder."""
+"""Finding a saved model by any of its names: a hub id, or a Hugging Face, model, checkpoint or run folder.
+
+A folder that holds an adapter names its base model, and can be read as the two merged.
+"""
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from harness.checkpoints.adapters import base_record, merged
 from harness.checkpoints.folders import FORMAT, SavedModel, checkpoints, newest_checkpoint, step_of
 from harness.errors import UserError, note
-from harness.files import MANIFEST, is_whole, own_files, read_json
-from harness.hf.importing import import_model
+from harness.files import MANIFEST, is_whole, own_files, read_json, sha256
+from harness.hf.importing import ImportedModel, import_model
 from harness.settings import Config
+from harness.settings.cli import digest
 
 
 def find_model(name: str) -> SavedModel:
@@ -26,6 +32,32 @@ def find_model(name: str) -> SavedModel:
     if not folder.exists() and not hub_id:
         raise UserError(f"there is no folder {name}.\nName a run, checkpoint or model folder, or a hub id.")
     return import_model(name)
+
+
+class Merged(SavedModel):
+    """`base`, a model with adapters, as a plain one. They are added to each matrix as it is read."""
+
+    def weights(self) -> Iterator[tuple[str, Any]]:
+        assert self.base
+        tensors, settings = dict[str, Any](self.base.weights()), self.base.settings
+        for layer in [name.removesuffix(".adapter.a.weight") for name in tensors if ".adapter.a." in name]:
+            a, b = (tensors.pop(f"{layer}.adapter.{half}.weight")[:] for half in "ab")
+            added = (*tensors[f"{layer}.weight"].added, (b * settings["lora_alpha"] / settings["lora_rank"], a))
+            tensors[f"{layer}.weight"] = replace(tensors[f"{layer}.weight"], added=added)
+        return iter(tensors.items())
+
+
+def merged(saved: SavedModel) -> SavedModel:
+    plain = saved.settings | {"lora_rank": 0, "quantize": None}
+    return Merged(saved.folder, plain, base=saved) if saved.settings.get("lora_rank") else saved
+
+
+def base_record(base: SavedModel) -> dict[str, str]:
+    """Where a model is, and a fingerprint of its files."""
+    tensors: Any = dict(base.base.weights() if base.base else base.weights())
+    hashes = sorted(map(sha256, {path for tensor in tensors.values() for path, _, _ in tensor.pieces}))
+    name = base.name if isinstance(base, ImportedModel) and not Path(base.name).expanduser().exists() else ""
+    return {"name": name or str(base.folder.resolve()), "fingerprint": digest("".join(hashes), 32)}
 
 
 def read_model(folder: Path) -> SavedModel:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.checkpoints import folders
-from harness.checkpoints.folders import EXPORTING, FORMAT, Checkpoint, SavedModel, Tokens, checkpoints, step_of
+from harness.checkpoints.folders import EXPORTING, FORMAT, Checkpoint, Tokens, checkpoints, step_of
 from harness.checkpoints.models import read_model
 from harness.checkpoints.runs import MAY_CHANGE, NAMING, START_AGAIN, changes, edited_code
 from harness.checkpoints.tensors import load_tensors, optimizer_tensors, stored_tensors
@@ -21,6 +21,7 @@ from harness.files import is_whole, lock_folder, own_files, read_json, recover, 
 from harness.hf.export import obstacles
 from harness.report.metrics import is_our_log
 from harness.settings import Config
+from harness.tokenizer import Tokenizer
 
 T = TypeVar("T", bound=Tokens)
 FOLDERS = ("best", "final", "export/final", "export/step_*", EXPORTING, "checkpoints/step_*")  # that a run writes
@@ -101,10 +102,11 @@ def check_model(checkpoint: Checkpoint | None, cfg: Config, model: dict[str, Any
     """Refuse a model that cannot be exported as asked, or that the saved tensors and data position cannot serve."""
     if checkpoint:
         differences = changes(
-            {"lora_rank": 0} | checkpoint.state["settings"] | checkpoint.settings, asdict(cfg) | model
+            {"lora_rank": 0, "extend_vocab": 0} | checkpoint.state["settings"] | checkpoint.settings,
+            asdict(cfg) | model,
         )
         differences |= changes(checkpoint.state["settings"], {"block_size": cfg.block_size})
-        fixed = ["optimizer", *(["arch"] if not cfg.pretrained else []), *model]
+        fixed = ["optimizer", "extend_vocab", *(["arch"] if not cfg.pretrained else []), *model]
         if named := [differences[key] for key in fixed if key in differences.keys() - MAY_CHANGE - {"vocab_size"}]:
             raise refusal(checkpoint, ", ".join(named))
     if cfg.export_interval and (reasons := obstacles(model)):
@@ -112,13 +114,13 @@ def check_model(checkpoint: Checkpoint | None, cfg: Config, model: dict[str, Any
 
 
 def open_run_corpus(
-    open_corpus: Callable[..., T], cfg: Config, world: World, checkpoint: Checkpoint | None, base: SavedModel | None
+    open_corpus: Callable[..., T], cfg: Config, world: World, checkpoint: Checkpoint | None, given: Tokenizer | None
 ) -> T:
     """Rank 0 prepares the bins if need be, then the others open them. A resumed run must get the tokens that it had."""
     state = checkpoint.state if checkpoint else {}
     # Training a tokenizer again need not give the same one, so a run keeps its own.
-    keeper = checkpoint if checkpoint and state["settings"]["tokenizer"] == cfg.tokenizer else base
-    tokenizer, bookmarks = keeper and keeper.tokenizer(), state.get("bookmarks")
+    tokenizer = checkpoint.tokenizer() if checkpoint and state["settings"]["tokenizer"] == cfg.tokenizer else given
+    bookmarks = state.get("bookmarks")
     own = state["corpus"] if state and not changes(state["settings"], asdict(cfg), "Data").keys() & NAMING else None
     corpus = world.main_first(lambda: open_corpus(cfg, tokenizer, bookmarks, world.rank == 0, own))
     corpus.check_length()

@@ -211,6 +211,7 @@ def finish_run(
         "diverged": fields["health"].get("diverged", False),
         "elapsed_s": report.elapsed_s(),
         "train_s": fields["train_s"],
+        "texts": report.text_changes(),
         "out_dir": str(cfg.folder),
     }
     world.on_main(lambda: write_json(cfg.folder / "result.json", result))

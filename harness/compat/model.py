@@ -84,7 +84,7 @@ class HeadLoss(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, softcap: float, rows: int, learn: bool) -> Tensor:
         with torch.set_grad_enabled(learn):
             ctx.inputs = x.detach().requires_grad_(), weight.detach().requires_grad_()
-            ctx.loss, _ = kernels.FusedLoss(models.loss_terms, rows)(*ctx.inputs[:2], targets, softcap)
+            ctx.loss, _ = kernels.FusedLoss(models.loss_terms, rows)(ctx.inputs[0], ctx.inputs[1], targets, softcap)
         return ctx.loss.detach()
 
     @staticmethod

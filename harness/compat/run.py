@@ -37,6 +37,7 @@ class Progress:
     elapsed_s: float = 0.0
     wandb_id: str | None = None
     health: dict[str, Any] = field(default_factory=dict)
+    text_scores: dict[str, Any] = field(default_factory=dict)
     max_steps: int = 0
     evaluated = property(lambda self: self.reviewed)
 
@@ -60,7 +61,8 @@ def join_world(device: Any, backend: str | None) -> Any:
 @contextmanager
 def lock_run(folder: Path, world: distributed.World) -> Iterator[None]:
     with ExitStack() as stack:
-        world.on_main(lambda: stack.enter_context(lock_folder(folder)) or resume.tidy(folder))
+        world.on_main(lambda: stack.enter_context(lock_folder(folder)))
+        world.on_main(lambda: resume.tidy(folder))
         yield
 
 
@@ -93,8 +95,8 @@ class Run:
         return self.cfg
 
     def load_corpus(self, open_corpus: Callable[..., Any]) -> Any:
-        cfg, progress = self.cfg, self.progress
-        self.corpus = resume.open_run_corpus(open_corpus, cfg, self.world, self.checkpoint, self.base)
+        cfg, progress, given = self.cfg, self.progress, self.base.tokenizer() if self.base else None
+        self.corpus = resume.open_run_corpus(open_corpus, cfg, self.world, self.checkpoint, given)
         self.epoch_rows = self.epoch_rows or self.world.on_main(self.corpus.epoch_rows)
         self.planned_steps = defaults.planned_steps(cfg, cfg.rows_per_step, cfg.context, self.epoch_rows)
         self.last_step = progress.max_steps = defaults.last_step(cfg, self.epoch_rows, progress.step, progress.tokens)

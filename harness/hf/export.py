@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from harness.checkpoints.adapters import merged
 from harness.checkpoints.folders import SavedModel
-from harness.checkpoints.tensors import Rows, in_files, write_safetensors
+from harness.checkpoints.models import merged
+from harness.checkpoints.tensors import Rows, in_files, stored_tensors, write_safetensors
 from harness.errors import UserError, note, warn
 from harness.files import new_folder, write_json
 from harness.hf.architectures import ARCHITECTURES, INDEX, LLAMA3_ROPE, WEIGHTS, Shape, is_transposed, layout
@@ -74,6 +74,8 @@ def export_adapter(saved: SavedModel, to: Path) -> None:
     """As peft saves one: a pair of matrices for each of its unfused layers, where those that we fuse share an A."""
     if not isinstance(saved.base, ImportedModel):
         raise UserError(f"{saved.folder} is no adapter for a Hugging Face model.\nLeave out --adapter.")
+    if "embed" in dict(stored_tensors(saved.folder, "model")):
+        raise UserError("an adapter alone cannot carry the tokens of extend_vocab.\nLeave out --adapter.")
     weights, kind, tensors = dict(saved.weights()), saved.base.model_type, {}
     for name, shapes in layout(kind, saved.settings).items():
         if (a := weights.get(name.replace(".weight", ".adapter.a.weight"))) and name.endswith(".weight"):

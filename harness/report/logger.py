@@ -1,5 +1,6 @@
 """Telling the user how a run goes: the progress bar, metrics.jsonl, loss.png and wandb. None of them can end it."""
 
+import math
 import platform
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from harness.report.plots import plot_runs
 from harness.settings import ROOT, Config
 
 PLOT_EVERY_S = 60
+SCORES, LABELS = ("perplexity", "bpb"), {"bpb": "bits per byte", "exported_perplexity": "uncapped, as exported,"}
 
 
 def provenance() -> dict[str, Any]:
@@ -141,12 +143,29 @@ class Report:
 
     def text(self, name: str, perplexities: dict[str, float]) -> None:
         self.event("text", name=name, **perplexities)
-        figures = []
+        progress, figures = self.progress, []
         for key, value in reversed(perplexities.items()):
-            first = self.progress.first_perplexities.setdefault(f"{name} {key}", metrics.strict(value))
-            change = f" ({value / first - 1:+.1%} since step 0)" if first and self.progress.step else ""
-            figures.append(f"{key if key == 'perplexity' else 'uncapped, as exported,'} {value:.3f}{change}")
-        note(f"step {self.progress.step}: {name}: {'; '.join(figures)}")
+            if not progress.step:
+                progress.first_perplexities[f"{name} {key}"] = metrics.strict(value)
+            first = progress.first_perplexities.get(f"{name} {key}") if progress.step else None
+            figures.append(f"{LABELS.get(key, key)} {value:.3f}" + (f" ({value / first - 1:+.1%})" if first else ""))
+        note(f"step {progress.step}: {name}: {', '.join(figures)}")
+        limit = 1.1 * (progress.first_perplexities.get(f"{name} perplexity") or math.inf)
+        if perplexities["perplexity"] > limit and not progress.health.get("forgot"):
+            progress.health["forgot"] = True
+            cure = "Mix in text like it, as with --source=\"{'new/': 0.75, 'old/': 0.25}\", or try --lora_rank=16."
+            note(f"the model is forgetting {name}: its perplexity has risen by more than a tenth. {cure}")
+        progress.text_scores[name] = metrics.strict(perplexities)
+
+    def text_changes(self) -> dict[str, Any]:
+        """Each scored text at step 0 and now: printed, and returned for result.json."""
+        texts, firsts = {}, self.progress.first_perplexities
+        for name, scores in self.progress.text_scores.items():
+            before, after = {k: firsts.get(f"{name} {k}") for k in SCORES}, {k: scores.get(k) for k in SCORES}
+            texts[name] = {"before": before, "after": after}
+            moves = [f"{LABELS.get(k, k)} {before[k] or math.nan:.3f} → {after[k] or math.nan:.3f}" for k in SCORES]
+            note(f"{name}: {', '.join(moves)}")
+        return texts
 
     def sample(self, prompt: str, text: str, gap: str = "") -> None:
         self.event("sample", prompt=prompt, text=text)

@@ -151,6 +151,11 @@ def sample(plan: Plan, size: int, fraction: float) -> list[str]:
     return [text_of(piece) for _, _, piece in sorted(kept, key=lambda entry: entry[1])]
 
 
+def training_sample(cfg: Config, plans: list[Plan], entries: int) -> list[str]:
+    size = within(SAMPLE, 2000 * entries) // len(plans)
+    return [text for plan in plans for text in sample(plan, size, cfg.val_fraction)]
+
+
 def train_tokenizer(cfg: Config, plans: list[Plan]) -> Tokenizer:
     """cfg.tokenizer, trained on these sources if it is of a kind that learns."""
     name, kind = cfg.tokenizer or DEFAULT, kind_of(cfg.tokenizer)
@@ -159,7 +164,6 @@ def train_tokenizer(cfg: Config, plans: list[Plan]) -> Tokenizer:
     if kind == "char":  # as in nanoGPT, no character of either split is unknown
         plans = [*plans, *(plan.val for plan in plans if plan.val)]
         return make_tokenizer(name, (text_of(piece) for plan in plans for piece in plan.pieces()))
-    size = within(SAMPLE, 2000 * int(name.removeprefix(kind) or 2**13)) // len(plans)
-    texts = [text for plan in plans for text in sample(plan, size, cfg.val_fraction)]
+    texts = training_sample(cfg, plans, int(name.removeprefix(kind) or 2**13))
     note(f"training the {name} tokenizer on {sum(map(len, texts)):,} characters")
     return make_tokenizer(name, texts)

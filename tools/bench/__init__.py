@@ -36,6 +36,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--nanogpt", type=Path, metavar="PATH", help="a checkout of nanoGPT, to race on the CPU")
     parser.add_argument("--source", help="the text to race on (Tiny Shakespeare, downloaded)")
     parser.add_argument("--model", default="openai-community/gpt2", help="the model that generates (%(default)s)")
+    parser.add_argument("--base", default=Bench.base, help="the model that LoRA adapts (%(default)s)")
+    parser.add_argument("--chats", default=Bench.chats, help="what it is adapted to (GSM8K, downloaded)")
     parser.add_argument("--device", help="cpu, cuda, cuda:N or mps (the best there is; with --check, cuda)")
     parser.add_argument("--uncompiled", action="store_true", help="leave out the rows with transformers compiled")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, which test the benchmark and measure nothing")
@@ -56,21 +58,22 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def run_gpu_tests(device: str) -> None:
+def run_gpu_tests(device: str) -> dict[str, Any]:
     if not (ROOT / "tests").is_dir() or not importlib.util.find_spec("pytest"):
         raise UserError('--check needs pytest and a clone of the repository.\nIn one, run: pip install -e ".[dev]"')
     workers = [f"-n={4 if device.startswith('cuda') else 2}"] if importlib.util.find_spec("xdist") else []
-    command = [sys.executable, "-m", "pytest", "-m", "gpu", *workers, "tests/test_gpu.py"]
-    if subprocess.run(command, cwd=ROOT, env=os.environ | {"NANOMILL_DEVICE": device}).returncode:
-        raise RunError(f"the tests failed on {device}; the causes are above.")
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", *workers, "-rA", "--show-capture=no", "tests/test_gpu.py"]
+    note(f"testing {device}")
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"NANOMILL_DEVICE": device}, capture_output=True)
+    note(output := (done.stdout + done.stderr).decode(errors="replace"))
+    return {"status": done.returncode, "output": output.splitlines()}
 
 
 def main() -> None:
     args = parse()
     device = pick_device(args.device)
     names = args.cases or [name for name in CASES if (name in GPU_CASES) == (device.type == "cuda")]
-    if args.check:
-        run_gpu_tests(args.device)
+    tests = run_gpu_tests(args.device) if args.check else {}
     if set(names) - {"race", "overhead"} and not importlib.util.find_spec("transformers"):
         raise UserError("the benchmark's peer, transformers, is not installed.\nRun: pip install transformers")
     folder, dtype = args.out_dir.expanduser().resolve(), pick_dtype(None, device)
@@ -79,10 +82,11 @@ def main() -> None:
     torch.cuda.empty_cache()  # the workers need the room
     print(report.describe(hardware), flush=True)
     cases: dict[str, Any] = {}
-    results, failed = {"format": FORMAT, "toy": args.toy, "hardware": hardware, "contests": cases}, {}
+    results = {"format": FORMAT, "toy": args.toy, "hardware": hardware, "tests": tests, "contests": cases}
+    failed: dict[str, Exception] = {"the tests": RunError()} if tests.get("status") else {}
     with tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(scratch, "compiled"))  # nobody starts with a warm cache
-        choices = {key: getattr(args, key) for key in ("nanogpt", "source", "model", "toy")}
+        choices = {key: getattr(args, key) for key in ("nanogpt", "source", "model", "toy", "base", "chats")}
         peaks = {key: hardware[key] for key in ("peak_flops", "peak_bytes_per_s")}
         bench = Bench(device, dtype, scratch=Path(scratch), compiled=not args.uncompiled, **choices, **peaks)
         for name in dict.fromkeys(names):
@@ -101,5 +105,5 @@ def main() -> None:
     note(f"\nwrote results.json and chart.png in {folder}")
     if failed:
         kind = UserError if all(isinstance(error, UserError) for error in failed.values()) else RunError
-        cure = "\nWithout a network, --source and --model take local copies." * (kind is UserError)
+        cure = "\nWithout a network, --source, --model, --base and --chats take local copies." * (kind is UserError)
         raise kind(f"{', '.join(failed)} failed; the causes are above.{cure}")

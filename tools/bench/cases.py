@@ -4,7 +4,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 import harness
+from data import Bin, layout
 from harness import devices, memory
 from harness.checkpoints.models import find_model
 from harness.distributed import World
@@ -24,6 +25,7 @@ from harness.report.plan import guess_vocabulary
 from harness.settings import Config, defaults
 from harness.settings.cli import BUNDLED, parse_args
 from model import PRESETS, ModelConfig, Transformer
+from optim import schedule
 from prepare import open_corpus
 from tools.bench import workers
 from tools.bench.workers import Job, Result, take_turns
@@ -38,7 +40,9 @@ SMOLLM += " --tokenizer=bpe49152"
 QWEN = f"{ADAMW} --arch=qwen3 --tokenizer=bpe151936"
 SOFTCAP = f"{QWEN} --n_layer=4 --n_embd=256 --n_hidden=768 --n_head=4 --n_kv_head=2 --block_size=2048 --softcap=30"
 QWEN += " --n_layer=28 --n_embd=2048 --n_hidden=6144 --n_head=16 --n_kv_head=8 --block_size=8192"
-QWEN += " --gradient_accumulation_steps=4 --activation_checkpointing"
+QWEN += " --gradient_accumulation_steps=4 --activation_checkpointing --optimizer=muon"
+GSM8K, SMALL_MODEL = "hf://datasets/openai/gsm8k/main/train-00000-of-00001.parquet", "HuggingFaceTB/SmolLM2-135M"
+LORA = "--lora_rank=16 --block_size=256 --batch_size=2 --max_iters=24 --eval_interval=0 --eval_iters=6 --log_interval=1"
 RACERS = {  # a bundled config, and its seeds
     "nanomill, any shape": ("speedrun", (1, 2, 3)),
     "nanomill, nanoGPT's shape": ("shakespeare_char", (1, 2, 3)),
@@ -61,6 +65,8 @@ class Bench:
     model: str
     compiled: bool  # whether to measure both sides compiled as well
     toy: bool
+    chats: str = GSM8K
+    base: str = SMALL_MODEL
 
     def run(self, jobs: dict[str, Job]) -> dict[str, Result]:
         """A GPU has no room for two, and no neighbours to slow it, so there they go one after the other."""
@@ -161,16 +167,18 @@ def training(bench: Bench, flags: str) -> Iterator[Row]:
     cfg, model, work = step_work(bench, args, 2 if bench.toy else 5)
     settings, cuda = asdict(model.config), bench.device.type == "cuda"
     config = export.model_config(export.nearest_type(settings), settings, torch.float32)
-    planned = memory.estimate(cfg, World(bench.device, dtype=bench.dtype), model)["total"]
+    world = World(bench.device, dtype=bench.dtype)
+    cfg = memory.fit(replace(cfg, compile=cuda, micro_batch_size=cfg.batch_size), world, model, {})
+    planned = memory.estimate(cfg, world, model)["total"]
     needed = planned + 12 * np.prod(work["shape"][1:]) * model.config.vocab_size  # the peer holds its logits thrice
     if needed > (devices.memory_bytes(bench.device) or needed):
         warn(f"skipped: this case needs about {needed / GB:.0f} GB, which is more than {bench.device} has")
         return
-    planned_gb = (planned - memory.RUNTIME["cuda"] * cuda) / GB  # on a GPU, only tensors are counted
-    pairs = [(devices.should_compile(None, bench.device, 0), False), *[(True, True)] * bench.compiled]
+    planned_gb = planned / GB
+    pairs = [(cuda, False), *[(True, True)] * bench.compiled]
     for compile_ours, compile_theirs in pairs:
         names = ["transformers" + ", compiled" * compile_theirs, "nanomill" + ", compiled" * compile_ours]
-        like_ours = {"config": config, "softcap": model.softcap, "recompute": cfg.activation_checkpointing}
+        like_ours = {"config": config, "softcap": model.softcap, "recompute": bool(cfg.recomputed_blocks)}
         jobs = (
             peer(workers.their_steps, compiled=compile_theirs, **like_ours, **work),
             ours(workers.our_steps, settings=asdict(cfg), config=settings, compiled=compile_ours, **work),
@@ -194,6 +202,27 @@ def speed_rows(results: dict[str, Result], tokens: int, least_s_per_token: float
         kept = {key: result[key] for key in result.keys() & {"seconds", "memory_gb"}}
         rows.append({"name": name, "tokens_per_s": speed, "share_of_peak": speed * least_s_per_token} | kept)
     return [rows[0], rows[1] | {"speed_ratio": rows[1]["tokens_per_s"] / rows[0]["tokens_per_s"]}]
+
+
+def finetuning(bench: Bench) -> Iterator[Row]:
+    """LoRA on chats beside peft, on the same batches at the same rates."""
+    words = [f"--init_from={bench.base}", f"--source={bench.chats}", *LORA.split(), "--dtype=float32"]
+    args = {name: [*bench.flags(name, *words), "--block_size=256"] for name in ("nanomill", "nanomill, four bits")}
+    cfg = defaults.with_rates(parse_args(args["nanomill"]), 0)
+    steps, size = cfg.max_iters or 0, cfg.batch_size
+    with closing(open_corpus(cfg, find_model(bench.base).tokenizer())) as corpus:
+        rows = [[*corpus.batch(i * size, size), corpus.layout(i * size, size)[0]] for i in range(steps)]
+        val, parts = corpus.fixed_rows("val"), np.arange(cfg.eval_iters * size).reshape(-1, size).tolist()
+        rows += [[*val.batch(part), layout(val.read(part, Bin.mask))[0]] for part in parts]
+    np.save(path := bench.scratch / "rows.npy", rows)
+    rates = [(cfg.learning_rate or 0) * schedule(cfg, step, steps) for step in range(steps)]
+    args["nanomill, four bits"] += ["--quantize=nf4"]
+    jobs = {"peft": peer(workers.their_lora, name=bench.base, rows=str(path), rates=rates, device=str(bench.device))}
+    results = bench.run(jobs | {name: ours(workers.our_run, args=args[name], every_step=True) for name in args})
+    for name, result in results.items():
+        row = {"name": name, "loss": result["val_loss"], "train_s": result["train_s"], "memory_gb": result["memory_gb"]}
+        ratios = {"speed_ratio": results["peft"]["train_s"] / result["train_s"]}
+        yield row | (ratios | {"memory_ratio": row["memory_gb"] / results["peft"]["memory_gb"]} if name in args else {})
 
 
 def generation(bench: Bench) -> Iterator[Row]:
@@ -231,6 +260,7 @@ CASES: dict[str, tuple[str, Callable[[Bench], Iterator[Row]]]] = {  # a title, a
     "race": ("Time to nanoGPT's loss", race),
     "smollm": ("SmolLM2-135M, length 1024", partial(training, flags=SMOLLM)),
     "softcap": ("Qwen3's vocabulary, softcap", partial(training, flags=SOFTCAP)),
+    "lora": ("LoRA on chats", finetuning),
     "generate": ("Greedy generation, the same tokens", generation),
     "overhead": ("Data, guards, logging and checkpoints", overhead),
     "fineweb": ("The FineWeb config", partial(training, flags="fineweb.py")),

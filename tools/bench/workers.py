@@ -163,9 +163,13 @@ def time_steps(
             raise FloatingPointError("the loss is not finite")
 
     seconds, params = turns.time(step, steps), sum(map(torch.numel, model.parameters()))
-    from harness.devices import peak_memory_gb  # only now, so that a peer has run without our defaults
+    return {"seconds": seconds, "memory_gb": memory_gb(device), "params": params}
 
-    return {"seconds": seconds, "memory_gb": peak_memory_gb(device), "params": params}
+
+def memory_gb(device: Any) -> float:
+    from harness.devices import peak_memory_gb  # only at the end, so that a peer has run without our defaults
+
+    return peak_memory_gb(torch.device(device))
 
 
 def our_steps(turns: Turns, settings: Any, config: Any, compiled: bool, device: str, **work: Any) -> Result:
@@ -211,6 +215,32 @@ def their_steps(
     return time_steps(turns, model, lambda ids: finish(model.model(ids, use_cache=False)[0], ids), optimizer, **work)
 
 
+def their_lora(turns: Turns, name: str, rows: str, rates: list[float], device: str) -> Result:
+    """peft on all linear layers, with AdamW. `rows` has each step's batch, and then those to validate on."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0, fused=True)
+    batches, began = torch.from_numpy(np.load(rows)).to(device), turns.clock()
+
+    def loss_sum(inputs: Tensor, targets: Tensor, positions: Tensor) -> Tensor:  # the positions keep chats apart
+        logits = model(inputs, position_ids=positions, use_cache=False).logits
+        return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum")
+
+    for batch, rate in zip(batches, rates, strict=False):
+        optimizer.param_groups[0]["lr"] = rate
+        (loss_sum(*batch) / (batch[1] >= 0).sum()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+        optimizer.step()
+        optimizer.zero_grad()
+        turns.rest()
+    result, held_out = {"train_s": turns.clock() - began, "memory_gb": memory_gb(device)}, batches[len(rates) :]
+    with torch.no_grad():
+        return result | {"val_loss": float(sum(loss_sum(*batch) for batch in held_out) / (held_out[:, 1] >= 0).sum())}
+
+
 def our_generation(turns: Turns, name: str, prompts: list[list[int]], tokens: int, device: str, repeats: int) -> Result:
     from harness.checkpoints.models import find_model
     from harness.settings import Config
@@ -252,7 +282,8 @@ def our_run(turns: Turns, args: list[str], every_step: bool = False) -> Result:
     evaluation_s = min(seconds[i] for i in evaluations)  # the others may have drawn the plot too, which counts
     loop_s = sum(seconds[i] - evaluation_s * (i in evaluations) for i in range(steps[0] + 1, steps[-1] + 1))
     compiled = any(line.startswith("compiling") for line in lines)
-    return result | {"train_s": result["train_s"] + compiled * sum(seconds[: evaluations[0] + 1]), "loop_s": loop_s}
+    result["train_s"] += compiled * sum(seconds[: evaluations[0] + 1])
+    return result | {"loop_s": loop_s, "memory_gb": memory_gb(cfg.device)}
 
 
 def nanogpt(turns: Turns, checkout: str, dataset: str, length: int) -> Result:
@@ -281,4 +312,4 @@ def serve(functions: Iterable[Callable[..., Result]]) -> None:
 
 
 if __name__ == "__main__":
-    serve([our_steps, their_steps, our_generation, their_generation, our_run, nanogpt])
+    serve([our_steps, their_steps, their_lora, our_generation, their_generation, our_run, nanogpt])
