@@ -269,3 +269,10 @@ def test_nested_records_keep_what_lies_beside_them(tmp_path, capsys):
     squad = {"test": [{"text": "secret"}], "train": [{"title": "Mills", "paragraphs": [paragraph]}]}
     assert read(save(tmp_path / "a.json", json.dumps(squad))) == [[turn("user", "C\n\nQ"), A]] * 2
     assert "unused in test[], title" in capsys.readouterr().err
+
+
+def test_a_released_run_sees_no_calls_and_takes_every_part_as_text(tmp_path):
+    parts = turn("assistant", [part("reasoning", text="T"), part("text", text="A")])
+    chats = [[Q, parts], [Q, A | {"function_call": CALL}], CALLING[:2], CALLING, [Q, SEEN]]
+    path = save(tmp_path / "a.jsonl", jsonl({"messages": chat} for chat in chats))
+    assert read(path, as_released=True, on_bad_record="skip") == [[Q, turn("assistant", "T\nA")], [Q, A], [Q, W]]

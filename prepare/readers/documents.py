@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,6 +24,7 @@ from prepare.sources.find import list_files
 
 SEARCH = 1000  # a file whose first records all lack a usable field is taken to have none
 IDENTIFIER = re.compile(r"(^|[_ ])(id|uuid|hash)$", re.IGNORECASE)  # letters, but no text
+LACKING = "records with no text field"
 MAX_NOTES = 20  # about single files; the counts in `left_out` go on
 
 
@@ -31,7 +33,6 @@ class Document:
     text: str = ""
     messages: list[Message] | None = None  # a chat has these in place of text
     more: bool = False  # a piece of a long text file: the next item goes on with the same document
-    whole_file: bool = False  # from a plain text file, not from a record
     where: str = ""  # file and line
     cursor: tuple[int, int] = (0, 0)  # file and item; `documents(start=cursor)` yields this one first
     progress: int = 0  # about how many stored bytes of all the files are behind us
@@ -126,7 +127,7 @@ class Reader:
         for item, (line, text, ends) in enumerate(marked):
             if held and item > skip:
                 yield held
-            held = Document(text, None, not ends, True, contents.where(line), (index, item), before + contents.position)
+            held = Document(text, None, not ends, contents.where(line), (index, item), before + contents.position)
         if held is None or (held.cursor[1] == 0 and held.text.isspace()):
             left_out["empty files"] += 1
         elif held.cursor[1] >= skip:
@@ -157,48 +158,41 @@ class Reader:
         self, contents: Contents, index: int, skip: int, before: int, left_out: Counter[str]
     ) -> Iterator[Document]:
         text_field, mapping, nested = self.text_field or None, tuple(self.fields), contents.format == "json"
-        item = skip - 1 if contents.format == "parquet" else -1
-        usable, lacking, fields = skip > 0, 0, dict[str, None]()
-        for number, value in contents.rows(partial(wanted_columns, text_field=text_field, fields=mapping), skip):
-            for record in unwrap(value, text_field, mapping) if nested else (value,):
-                item += 1
-                if item < skip:
-                    continue
-                legacy, used = self.as_released and isinstance(record, dict), dict[str, str]()
+        rows = contents.rows(partial(wanted_columns, text_field=text_field, fields=mapping), skip)
+        records = ((at, x) for at, value in rows for x in (unwrap(value, text_field, mapping) if nested else (value,)))
+        item, usable, lacking, fields = skip - 1, skip > 0, 0, dict[str, None]()
+        for item, (number, record) in enumerate(islice(records, skip * (contents.format != "parquet"), None), skip):
+            legacy, used = self.as_released and isinstance(record, dict), dict[str, str]()
+            try:
                 record = legacy_record(record, text_field) if legacy else record
-                try:
-                    content = read_record(record, text_field, mapping, used)
-                except UserError as error:  # it can be read in more than one way, and only the user can say which
-                    raise UserError(f"{contents.where(number)}: {error}") from None
-                except Empty as empty:
-                    usable = True
-                    left_out[empty.reason] += 1
-                except NoField:
-                    lacking += 1
-                    if not usable:
-                        fields |= dict.fromkeys([*contents.columns, *field_names(record)])
-                        if lacking == SEARCH:
-                            raise self.no_field(contents.file, list(fields)) from None
-                except Broken as broken:
-                    if self.on_bad_record != "skip":
-                        cure = "Fix the record, or pass --on_bad_record=skip."
-                        raise UserError(f"{contents.where(number)}: {broken.cause}.\n{cure}") from None
-                    left_out["broken records"] += 1
-                else:
-                    usable = True
-                    if lacking:
-                        left_out["records with no text field"] += lacking
-                        lacking = 0
-                    self.report(contents, record, used)
-                    text, messages = (content, None) if isinstance(content, str) else ("", content)
-                    if messages and legacy:
-                        messages = [{k: m[k] for k in ("role", "content", "thinking") if k in m} for m in messages]
-                    progress = before + contents.position
-                    yield Document(text, messages, False, False, contents.where(number), (index, item), progress)
-        if lacking and not usable:
+                content = read_record(record, text_field, mapping, used)
+            except UserError as error:  # it can be read in more than one way, and only the user can say which
+                raise UserError(f"{contents.where(number)}: {error}") from None
+            except Empty as empty:
+                usable = True
+                left_out[empty.reason] += 1
+            except NoField:
+                left_out[LACKING], lacking = left_out[LACKING] + 1, lacking + 1
+                fields |= {} if usable else dict.fromkeys([*contents.columns, *field_names(record)])
+                if lacking == SEARCH and not usable:
+                    break
+            except Broken as broken:
+                if self.on_bad_record != "skip":
+                    cure = "Fix the record, or pass --on_bad_record=skip."
+                    raise UserError(f"{contents.where(number)}: {broken.cause}.\n{cure}") from None
+                left_out["broken records"] += 1
+            else:
+                usable, progress = True, before + contents.position
+                self.report(contents, record, used)
+                text, messages = (content, None) if isinstance(content, str) else ("", content)
+                if messages and legacy:
+                    messages = [{k: m[k] for k in ("role", "content", "thinking") if k in m} for m in messages]
+                yield Document(text, messages, False, contents.where(number), (index, item), progress)
+        if lacking and not usable:  # it counts as a file, not as records
+            left_out -= Counter({LACKING: lacking})
             raise self.no_field(contents.file, list(fields))
-        if lacking or item < 0:
-            left_out["records with no text field" if lacking else "empty files"] += lacking or 1
+        if item < 0:
+            left_out["empty files"] += 1
 
     def no_field(self, file: File, fields: list[str]) -> Unusable:
         wanted, listed = self.text_field or ",".join(self.fields), ", ".join(fields[:40]) + ", ..." * (len(fields) > 40)

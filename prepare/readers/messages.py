@@ -127,3 +127,14 @@ def read_turn(turn: Any, used: dict[str, str]) -> list[Message]:
         message["weight"] = 0
     used |= {f"a turn's {key}": "" for key, value in fields.items() if has_text(value)}
     return messages if messages and not texts else [*messages, message]
+
+
+def legacy_turns(value: Any) -> Any:
+    """Turns as release 0.1.0 saw them: every part was text, and it knew nothing of tools."""
+    if not is_turns(value) or not all(isinstance(turn, dict) for turn in value):
+        return value
+    known = ["role", "from", *CONTENT, *THINKING[:3]]
+    turns = [{key: as_text(item) for key, item in lower_keys(turn).items() if key in known} for turn in value]
+    if any(ROLES.get(plain(turn.get("role") or turn.get("from", ""))) in ("call", "tool") for turn in turns):
+        raise Broken("a turn is a tool call or its result")
+    return turns

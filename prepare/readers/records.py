@@ -9,7 +9,7 @@ from typing import Any
 from harness.errors import UserError
 from prepare.readers.fields import LEGACY_NAMES, UNWANTED, find_parts, key_of, parse_fields, plain, snake
 from prepare.readers.formats import Broken
-from prepare.readers.messages import Message, as_list, as_text, from_cell, is_turns, lower_keys, read_turn
+from prepare.readers.messages import Message, as_list, as_text, from_cell, is_turns, legacy_turns, lower_keys, read_turn
 
 TRANSCRIPT = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # how a preference pair with no prompt may hold its turns
 
@@ -280,7 +280,7 @@ def legacy_record(record: dict[str, Any], text_field: str | None) -> dict[str, A
     if text_field:
         picks = [key_of(text_field, list(record))]
     elif not (messages or text or (question and answer)):
-        return {"messages": next(filter(is_turns, record.values()), None)}
+        return {"messages": legacy_turns(next(filter(is_turns, record.values()), None))}
     elif "instruction" in known and "input" not in known:
         picks.append(known.get("context"))
-    return {key: value for key, value in record.items() if key in picks}
+    return {key: legacy_turns(value) for key, value in record.items() if key in picks}
