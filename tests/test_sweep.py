@@ -224,6 +224,7 @@ def test_a_tokenizer_file_is_a_scheme_known_by_its_contents():
         ({"schemes": ""}, "has no scheme"),
         ({"source": "corpus.txt"}, "--corpora"),
         ({"max_tokens": 100}, "--max_chars"),
+        ({"val_fraction": 0}, "held-out"),
     ],
 )
 def test_a_mistake_in_the_settings_is_refused_before_anything_is_written(changes, message):
@@ -300,3 +301,42 @@ def test_heatmap_colours_compare_within_a_corpus_and_leave_out_a_lossy_cell():
 
     to = Path("heatmap.png")
     assert colours() == colours(scale=3.0, lossy=9.0) != colours(second=2.1)
+
+
+def test_heatmap_colours_tell_apart_both_close_cells_and_very_poor_ones():
+    draw_heatmap(ranked([example("a", str(bits), bits) for bits in (2.0, 2.01, 2.04, 2.8, 3.2)]), to := Path("a.png"))
+    pixels, counts = torch.from_numpy(imread(to)[::4, ::4]).flatten(0, 1).unique(dim=0, return_counts=True)
+    assert len(filled := pixels[counts > 200]) == 6 and torch.pdist(filled).min() > 0.15  # with the white around them
+
+
+def write_books():
+    Path("books").mkdir()
+    for letter in "abc":
+        Path(f"books/{letter}.txt").write_text(" ".join(f"{letter}{n}" for n in range(3000)))
+
+
+def test_a_cap_draws_on_every_book(capsys):
+    write_books()
+    [cell] = run(corpora="books", schemes="char", max_chars=6000).values()
+    assert set("abc") <= set(find_model("grid/books/char/best").tokenizer().vocabulary)
+    assert cell["source"] == "books" and 500 < cell["val_chars"] <= 600 and "all over" in capsys.readouterr().err
+    assert run(corpora="books", schemes="char,byte", max_chars=6000)["books", "byte"]["val_chars"] == cell["val_chars"]
+
+
+def test_a_released_sweep_opens_and_its_new_cells_get_its_text(monkeypatch, capsys):
+    write_books()
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep, "write_excerpt", lambda cfg: None)
+        first = run(corpora="books", schemes="char", max_chars=6000)
+    assert run(corpora="books", schemes="char", max_chars=6000) == first
+    run(corpora="books", schemes="char,word", max_chars=6000)
+    assert "b" not in find_model("grid/books/word/best").tokenizer().vocabulary
+    assert "go on as they began" in capsys.readouterr().err and not Path("grid/books", sweep_cell.EXCERPT).exists()
+
+
+@pytest.mark.parametrize("name", ["results.json", "heatmap.png"])
+def test_the_users_own_results_are_never_replaced(name):
+    Path(name).write_text("mine")
+    with pytest.raises(UserError, match=name):
+        run(out_dir=".", force=True)
+    assert Path(name).read_text() == "mine"

@@ -28,7 +28,7 @@ from harness.files import lock_folder, read_json, write_file
 from harness.settings import Config
 from harness.settings.cli import BUNDLED, build_config, digest, parse_args, read_config, split_args
 from prepare.sources import is_remote
-from tools.sweep.cell import FORMAT, RECORD, SHARED, Cell, differences, held_out, values
+from tools.sweep.cell import FORMAT, RECORD, SHARED, Cell, differences, held_out, on_excerpt, values, write_excerpt
 from tools.sweep.report import draw_heatmap, format_table, ranked
 
 COMMON = "corpora schemes quick only_corpus only_scheme force out_dir max_iters max_chars batch_size n_layer device"
@@ -101,6 +101,8 @@ def plan(cfg: Config, folder: Path) -> tuple[list[Cell], list[Cell]]:
             raise UserError(f"the sweep does not take {key}: {reason}.\nLeave it out.")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("the sweep runs in one process.\nStart it with python, not torchrun.")
+    if not (cfg.val_fraction or cfg.val_source):
+        raise UserError("the sweep compares on held-out text.\nRaise --val_fraction, or give --val_source.")
     corpora, schemes = named(cfg.corpora), named(cfg.schemes)
     rows, columns = choose(corpora, cfg.only_corpus, "corpus"), choose(schemes, cfg.only_scheme, "scheme")
     run = replace(cfg, overwrite=False, block_size=cfg.block_size or 128)
@@ -112,8 +114,12 @@ def plan(cfg: Config, folder: Path) -> tuple[list[Cell], list[Cell]]:
     return cells, [cell for cell in cells if cell.corpus in rows and cell.scheme in columns]
 
 
-def check_conflicts(cells: list[Cell]) -> None:
-    """Refuse, before anything is changed, to take other settings' work for this grid's."""
+def check_conflicts(folder: Path, cells: list[Cell]) -> None:
+    """Refuse, before anything is changed, to replace the user's files or take other settings' work for this grid's."""
+    empty = (folder / RESULTS).is_file() and (folder / RESULTS).read_bytes() == b"[]\n"
+    for path in [] if empty or any(folder.glob(f"*/*/{RECORD}")) else [folder / RESULTS, folder / HEATMAP]:
+        if path.exists():
+            raise UserError(f"{path} belongs to no cell of a sweep.\nMove it, or choose another --out_dir.")
     for cell in cells:
         conflict = ""
         with suppress(UserError, OSError):  # say, a missing corpus: that fails in its turn, and the rest go on
@@ -138,12 +144,11 @@ def publish(folder: Path, cfg: Config, cells: list[Cell]) -> list[dict[str, Any]
                 results.append(result | {"stale": bool(differences(record, values(cfg, SHARED) | {"text": text}))})
     results, path = ranked(results), folder / RESULTS
     content = json.dumps(results, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-    if results and not ((folder / HEATMAP).exists() and path.exists() and path.read_bytes() == content):
-        draw_heatmap(results, folder / HEATMAP)
-    if not results:
+    if not path.exists() or path.read_bytes() != content or (results and not (folder / HEATMAP).exists()):
         (folder / HEATMAP).unlink(missing_ok=True)
-    if not path.exists() or path.read_bytes() != content:
         write_file(path, content)
+        if results:
+            draw_heatmap(results, folder / HEATMAP)
     return results
 
 
@@ -161,17 +166,17 @@ def sweep(cfg: Config) -> tuple[list[dict[str, Any]], dict[str, int]]:
     """Run the chosen cells. Return what results.json holds, and the exit status of each thing that failed."""
     folder, afresh = Path(cfg.out_dir or "out/sweep").expanduser(), cfg.force or cfg.overwrite
     cells, chosen = plan(cfg, folder)
-    failures: dict[str, int] = {}
-    texts: dict[str, list[str]] = {}
+    failures, texts = dict[str, int](), dict[str, list[str]]()
     with lock_folder(folder):
-        check_conflicts([] if afresh else chosen)
+        check_conflicts(folder, [] if afresh else chosen)
         for number, cell in enumerate(chosen, start=1):
             with surviving(cell, failures):
                 if cell.corpus in failures or (not afresh and cell.finished()):
                     continue
                 if cell.corpus not in texts:
                     with surviving(cell.corpus, failures):  # once, so that a dead server is not waited for again
-                        texts = {cell.corpus: held_out(cell.cfg)}
+                        write_excerpt(cell.cfg)
+                        texts = {cell.corpus: held_out(on_excerpt(cell.cfg))}
                 if cell.corpus in texts:
                     note(f"[{number}/{len(chosen)}] {cell}: training; see {cell.folder / 'log.txt'}")
                     try:

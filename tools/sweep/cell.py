@@ -1,8 +1,10 @@
 """One cell of the sweep: a run, the record of what it was trained with, and its scores."""
 
+import json
 import math
+from collections import deque
 from contextlib import closing, redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,19 +17,22 @@ from harness.checkpoints.folders import checkpoints
 from harness.checkpoints.models import find_model
 from harness.checkpoints.runs import NAMING, changes, code_fingerprints, edited_code
 from harness.devices import autocast, pick_device, pick_dtype, to_device
-from harness.errors import UserError
-from harness.files import read_json, write_json
+from harness.errors import UserError, note, warn
+from harness.files import read_json, write_file, write_json
 from harness.settings import Config
 from harness.tokenizer.vocabularies import kind_of, make_tokenizer
 from prepare import open_corpus
-from prepare.bins.preview import make_plans
+from prepare.bins.pieces import read_pieces
+from prepare.bins.preview import SCANNED, make_plans, make_reader
 from prepare.dataset import find_dataset
 from prepare.recipe import identity
+from prepare.sources.choose import split_files
 from sample import generate, load_model, read_start
 from train import train
 
 FORMAT = 1  # of RECORD
 RECORD = "cell.json"
+EXCERPT, STRETCHES = ".excerpt.jsonl", 100  # beside a corpus's cells: the text that they share, and its parts
 # What cells must share to be compared: the settings that name a run, and those that pick its batches and its best step.
 SHARED = [key for key in NAMING if key not in ("source", "tokenizer")]
 SHARED += ["batch_size", "gradient_accumulation_steps", "eval_interval", "eval_iters"]
@@ -41,6 +46,34 @@ def values(cfg: Config, keys: list[str]) -> dict[str, Any]:
 def differences(record: dict[str, Any], settings: dict[str, Any]) -> list[str]:
     """What has changed since a cell was trained, in these settings or in the code."""
     return [*changes(record["settings"], settings).values(), *edited_code(record).values()]
+
+
+def write_excerpt(cfg: Config) -> None:
+    """max_chars keeps only the first documents, so take even stretches of them all. With none needed, it is empty."""
+    path, rows, cap = cfg.folder.with_name(EXCERPT), list[Any](), cfg.max_chars or 0
+    if not path.exists() and any(path.parent.glob(f"*/{RECORD}")):  # release 0.1.0's, and a row shares one text
+        warn(f"the cells in {path.parent} go on as they began: max_chars keeps only the start of their corpus")
+        return
+    reader = make_reader(split_files([str(cfg.source)], cfg)[0], cfg)
+    [last] = deque(read_pieces(reader, SCANNED), maxlen=1)
+    if 0 < cap < (total := last.place.chars + len(last.text)) and last.place.chars > last.place.offset:  # not one text
+        length, period = cap // STRETCHES, math.ceil(total / STRETCHES)
+        note(f"{cfg.source}: taking {STRETCHES} stretches of {length:,} characters from all over {total:,}")
+        for piece in read_pieces(reader, SCANNED):
+            starts = range(-(piece.place.chars % period), len(piece.text), period)
+            rows += [piece.messages or piece.text[max(0, at) : at + length] for at in starts if at > -length]
+    content = "".join(f"{json.dumps(row)}\n" for row in rows if row).encode()
+    if not path.exists() or path.read_bytes() != content:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, content)
+
+
+def on_excerpt(cfg: Config) -> Config:
+    """The settings of a cell's run. A corpus's own validation files stay in use."""
+    if not ((path := cfg.folder.with_name(EXCERPT)).exists() and path.stat().st_size):
+        return cfg
+    val = [file.name for file in split_files([str(cfg.source)], cfg)[1]]
+    return replace(cfg, source=str(path), val_source=val, fields=cfg.fields if val else [])
 
 
 def held_out(cfg: Config) -> list[str]:
@@ -92,12 +125,12 @@ class Cell:
         record["sampling"] = values(self.cfg, SAMPLING)
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "log.txt").open("a", 1, "utf-8", "backslashreplace") as log, redirect_stderr(log):
-            find_dataset(self.cfg)  # first, so that a tokenizer which cannot be had costs no earlier result
+            find_dataset(cfg := on_excerpt(self.cfg))  # first, so that a missing tokenizer costs no earlier result
             if afresh:
                 resume.clear(self.folder)
             if afresh or not (trained := self.record().get("result")):  # with a result, it only samples again
                 write_json(self.folder / RECORD, record)
-                trained = train(self.cfg)
+                trained = train(cfg)
             result = {"corpus": self.corpus, "scheme": self.scheme} | self.score(texts) | {"steps": trained["steps"]}
         write_json(self.folder / RECORD, record | {"result": result})
         return result
@@ -105,7 +138,7 @@ class Cell:
     @torch.no_grad()
     def score(self, texts: list[str]) -> dict[str, Any]:
         """The best model's loss on all the held-out text, whatever eval_iters is, and a sample."""
-        cfg, saved = self.cfg, find_model(str(self.folder / "best"))
+        cfg, saved = on_excerpt(self.cfg), find_model(str(self.folder / "best"))
         device, tokenizer = pick_device(cfg.device), saved.tokenizer()
         model, generator = load_model(saved, device), torch.Generator(device).manual_seed(cfg.seed)
         prompt = tokenizer.encode_prompt(read_start(cfg.start, cfg.encoding))
@@ -134,7 +167,7 @@ class Cell:
             "val_bytes": size,
             "best_step": read_json(saved.folder / "config.json")["step"],
             "params": model.count_parameters(),
-            "source": cfg.source,
+            "source": self.cfg.source,
             "tokenizer": cfg.tokenizer,
             "quick": cfg.quick,
         }

@@ -22,7 +22,6 @@ UNRANKED = {
     "stale": "stale: trained with other settings or code, or on another text, so not ranked",
     "lossy": "lossy: pays nothing for the held-out text that it loses, so not ranked",
 }
-WORST = 0.3  # the excess over a corpus's best at which the heatmap's colours end
 
 
 def mark(result: Result) -> str:
@@ -75,10 +74,12 @@ def format_table(results: list[Result], columns: int | None = None) -> str:
 
 def draw_heatmap(results: list[Result], to: Path) -> None:
     """Bits per character. Languages differ far more than tokenizers do, so colour is the excess over the row's best."""
-    from matplotlib import colormaps, font_manager
+    from matplotlib import colormaps, colors, font_manager
 
     corpora, schemes = (list(dict.fromkeys(result[key] for result in results)) for key in ("corpus", "scheme"))
     best = {result["corpus"]: result["bits_per_char"] for result in results if result["rank"] == 1}
+    worst = max([0.01, *(r["bits_per_char"] / best[r["corpus"]] - 1 for r in results if (r["rank"] or 0) > 1)])
+    shade = colors.PowerNorm(0.5, 0, worst)  # a square root, so that one poor cell does not make the rest look alike
     fonts = sorted(name for name in font_manager.get_font_names() if re.search("CJK|Thai|Unicode|YaHei", name))
     size = max(7, 2.4 + 0.08 * max(map(len, corpora)) + 1.15 * len(schemes)), max(3, 1.5 + 0.7 * len(corpora))
     with picture(to, *size, **{"font.family": ["DejaVu Sans", *fonts]}) as figure:
@@ -92,11 +93,11 @@ def draw_heatmap(results: list[Result], to: Path) -> None:
                 lost = f", {result['lost_chars'] / result['val_chars']:.1%} lost"
                 label = f"({bits:.2f})\n{mark(result)}" + lost * (mark(result) == "lossy")
             style = {"weight": "bold" if rank == 1 else "normal", "size": 10 if rank else 8.5}
-            panel.text(x, y, label, style, color="w" if excess[y, x] > 0.45 * WORST else "k", ha="center", va="center")
-        cells = panel.imshow(excess, colormaps["viridis_r"].with_extremes(bad="0.9"), vmin=0, vmax=WORST, aspect="auto")
+            panel.text(x, y, label, style, color="w" if excess[y, x] > 0.2 * worst else "k", ha="center", va="center")
+        cells = panel.imshow(excess, colormaps["viridis_r"].with_extremes(bad="0.9"), shade, aspect="auto")
         slant: dict[str, Any] = {"rotation": 20, "ha": "right"} if max(map(len, schemes)) > 13 else {}
         panel.set_xticks(range(len(schemes)), schemes, **slant)
         panel.set_yticks(range(len(corpora)), corpora)
         panel.set_title("Bits per held-out character (lower is better)")
         panel.set_xlabel("\n".join(footnotes(results)), size="small", color="dimgrey", labelpad=8)
-        figure.colorbar(cells, ax=panel, extend="max", format=lambda x, _: f"+{x:.0%}", label="over the row's best")
+        figure.colorbar(cells, ax=panel, format=lambda x, _: f"+{x:.1%}", label="over the row's best")
