@@ -20,7 +20,7 @@ from harness.tokenizer import OWN_TEMPLATE, Tokenizer, fix_surrogates
 
 Message = dict[str, Any]  # role and content; perhaps thinking, tool_calls, tool_call_id, name, weight, and tools
 Messages = Sequence[Message]
-Rendered = tuple[str, list[tuple[int, int]]]  # a conversation's text, and where its answers start and end
+Rendered = tuple[str, list[tuple[int, int, bool]]]  # a chat's text; each answer's start, end, and if it is learned
 
 # Unicode sets these code points aside for a program's own use.
 ESCAPE = "\ufdd0\ufdef"  # breaks up a special token's spelling in a message; dropped once the real ones are found
@@ -195,7 +195,7 @@ class ChatFormat:
         return text, spans
 
     def render(self, messages: Messages, prompt: bool = False) -> Rendered:
-        """The text, and the answers' places. One that has weight 0 ends where it starts."""
+        """The text, and the answers' places. One that has weight 0 is not learned."""
         turns, tools = [self.turn(**message) for message in messages], self.escape(tools_of(messages))
         dropped, last = set() if self.legacy else self.dropped(turns, prompt, tools), len(turns) - 1
         text, spans = self.locate(turns, prompt, tools)
@@ -214,21 +214,22 @@ class ChatFormat:
             if not (prompt and part == "thinking"):
                 part = "thinking of earlier answers" if part == "thinking" and i < last else part
                 self.warn(f"the chat template of {self.tokenizer.name} drops the {part}, so the model never sees that")
-        return text, [(start, start if messages[i].get("weight") == 0 else end) for i, (start, end) in spans.items()]
+        return text, [(start, end, messages[i].get("weight") != 0) for i, (start, end) in spans.items()]
 
-    def encode(self, chats: Sequence[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The ids of each, and a mask that is true on its answers."""
+    def encode(self, chats: Sequence[Rendered], prompts: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The ids of each, and a mask that is true on its learned answers; with `prompts`, also outside any answer."""
         seam = "" if self.tokenizer.adds_space else SEAM  # there, a seam would start a new text, with a new space
         texts = []
         for text, spans in chats:
-            cuts = [0, *(start for start, _ in spans), len(text)]
+            cuts = [0, *(start for start, *_ in spans), len(text)]
             texts.append(seam.join(text[start:end] for start, end in zip(cuts, cuts[1:], strict=False)))
         results = []
         for (_, spans), encoding in zip(chats, self.engine.encode_batch(texts, add_special_tokens=False), strict=True):
             ids, offsets = np.array(encoding.ids, np.uint32), np.array(encoding.offsets).reshape(-1, 2)
-            mask = np.zeros(len(ids), bool)
-            for i, (start, end) in enumerate(spans, start=1):
-                mask |= (start < end) & (offsets[:, 1] > start + i * len(seam)) & (offsets[:, 0] < end + i * len(seam))
+            mask = np.full(len(ids), prompts)
+            for i, (start, end, learned) in enumerate(spans, start=1):
+                inside = (offsets[:, 1] > start + i * len(seam)) & (offsets[:, 0] < end + i * len(seam))
+                mask[inside & (start < end)] = learned
             real = ids != self.engine.token_to_id(SEAM)
             results.append((ids[real], mask[real]))
         return results

@@ -58,7 +58,8 @@ class Encoder:
         if self.room <= 0:
             return []
         texts = iter(self.encode_texts([self.text_of(piece) for piece in pieces if not piece.messages]))
-        chats = iter(self.encode_chats([piece for piece in pieces if piece.messages]))
+        rendered = [self.render(piece) for piece in pieces if piece.messages]
+        chats = iter(self.format().encode(rendered, self.cfg.train_on == "all") if rendered else [])
         return [Encoded(p, *next(chats)) if p.messages else Encoded(p, self.wrap(p, next(texts))) for p in pieces]
 
     def encode_texts(self, texts: list[str]) -> list[np.ndarray]:
@@ -74,17 +75,6 @@ class Encoder:
             encoding = self.tokenizer.backend.encode(text.replace(END_OF_TEXT, end), add_special_tokens=False)
             ids[i] = np.array(encoding.ids, np.uint32)
         return ids
-
-    def encode_chats(self, pieces: list[Piece]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each chat's ids, and which carry loss. Even with train_on=all, an answer of weight 0 does not."""
-        chats = self.format().encode(list(map(self.render, pieces))) if pieces else []
-        for piece, (_, loss) in zip(pieces, chats if self.cfg.train_on == "all" else [], strict=False):
-            if only_seen_in(piece):
-                weighted = replace(piece, messages=[turn | {"weight": 1} for turn in piece.messages or []])
-                loss |= ~self.format().encode([self.render(weighted)])[0][1]
-            else:
-                loss[:] = True
-        return chats
 
     def assemble(self, encoded: Sequence[Encoded]) -> Block:
         """The other half, which takes the batches in order: as much as there is room for, counted and joined."""
@@ -141,10 +131,10 @@ class Encoder:
     def admit_chat(self, item: Encoded) -> Encoded:
         """The chat, cut to fit a row. One that is left out has no ids."""
         piece, ids, loss = item.piece, item.ids, np.asarray(item.loss)
-        size = min(len(ids), self.row or len(ids))
+        size, only_seen = min(len(ids), self.row or len(ids)), any("weight" in turn for turn in piece.messages or [])
         if size > self.room and self.counts["documents"]:
             size = self.room = 0
-        elif not loss[1:size].any() or (not self.row and only_seen_in(piece)):  # all of running text is learned
+        elif not loss[1:size].any() or (not self.row and only_seen):  # all of running text is learned
             self.counts["chats_dropped" if size else "chats_refused"] += 1
             size = 0
         else:
@@ -165,11 +155,6 @@ class Encoder:
             ids, flags = (np.concatenate(arrays) for arrays in zip(*(items[j] for j in row), strict=True))
             tokens[i, : len(ids)], mask[i, : len(ids)] = ids, flags
         return Block(tokens.ravel(), mask.ravel())
-
-
-def only_seen_in(piece: Piece) -> bool:
-    """Whether a chat has an answer that must not be learned."""
-    return any("weight" in turn for turn in piece.messages or [])
 
 
 def batch_chars(row: int, shard_tokens: int = 2**21) -> int:

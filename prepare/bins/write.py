@@ -1,7 +1,7 @@
 """Writes a dataset's folder: the tokenizer, the bins of each source, and last of all meta.json."""
 
 import shutil
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -36,24 +36,16 @@ def write_checksums(path: Path) -> None:
 
 def encode_all(plan: Plan, encoders: dict[str, Encoder]) -> Iterator[tuple[str, Block]]:
     """Each split's blocks in order. Two batches are tokenized at once, so that no core waits for reading or writing."""
-    jobs: deque[tuple[str, Future[list[Encoded]]]] = deque()
-
-    def finish(down_to: int) -> Iterator[tuple[str, Block]]:
-        while len(jobs) > down_to:
-            split, job = jobs.popleft()
-            yield split, encoders[split].assemble(job.result())
-
-    sizes = plan.reader.sizes
+    jobs, sizes = list[dict[str, Future[list[Encoded]]]](), plan.reader.sizes
     total = sum(sizes.values()) if len(sizes) == len(plan.reader.files) and not plan.max_chars else None
     with ThreadPoolExecutor(2) as pool, progress_bar("preparing", total, "B", not plan.first_part) as bar:
-        for batch in batches(plan.pieces(), batch_chars(plan.row)):
-            for split, encoder in encoders.items():
-                jobs.append((split, pool.submit(encoder.tokenize, list(plan.split.side(split, batch)))))
-            bar.update(batch[-1].progress - bar.n)
-            yield from finish(down_to=2 * len(encoders))
+        for batch in chain(batches(plan.pieces(), batch_chars(plan.row)), [[], []]):  # the empty ones push out the last
+            jobs.append({key: pool.submit(encoders[key].tokenize, [*plan.split.side(key, batch)]) for key in encoders})
+            bar.update(batch[-1].progress - bar.n if batch else 0)
+            if len(jobs) > 2:
+                yield from ((split, encoders[split].assemble(job.result())) for split, job in jobs.pop(0).items())
             if all(encoder.room <= 0 for encoder in encoders.values()):
                 break
-        yield from finish(down_to=0)
 
 
 def write_part(folder: Path, cfg: Config, plan: Plan, tokenizer: Tokenizer) -> dict[str, Any]:

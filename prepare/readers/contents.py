@@ -91,7 +91,7 @@ class Contents(ExitStack):
         return f"{self.file.name} {'row' if self.columns else 'line'} {number}"
 
     def rows(self, wanted: formats.Wanted, skip: int = 0) -> Iterator[formats.Row]:
-        """The records. Parquet alone can pass over `skip` of them unread."""
+        """The records. Parquet and Arrow pass over the first `skip`; the other formats cannot."""
         if self.format == "csv":
             return formats.csv_rows(self.window, self.file.name, wanted)
         if self.format == "json":
@@ -112,6 +112,5 @@ class Contents(ExitStack):
             self.columns = columns
             return wanted(columns)
 
-        if self.format == "arrow":
-            return formats.arrow_rows(stream, self.file.name, choose, lambda at: on_progress(at / length))
-        return formats.parquet_rows(stream, self.file.name, choose, skip, on_progress)
+        read = formats.arrow_rows if self.format == "arrow" else formats.parquet_rows
+        return read(stream, self.file.name, choose, skip, on_progress)

@@ -160,8 +160,9 @@ class Reader:
         text_field, mapping, nested = self.text_field or None, tuple(self.fields), contents.format == "json"
         rows = contents.rows(partial(wanted_columns, text_field=text_field, fields=mapping), skip)
         records = ((at, x) for at, value in rows for x in (unwrap(value, text_field, mapping) if nested else (value,)))
+        passed = skip if contents.format in ("json", "csv") else 0  # the others have skipped by themselves
         item, usable, lacking, fields = skip - 1, skip > 0, 0, dict[str, None]()
-        for item, (number, record) in enumerate(islice(records, skip * (contents.format != "parquet"), None), skip):
+        for item, (number, record) in enumerate(islice(records, passed, None), skip):
             legacy, used = self.as_released and isinstance(record, dict), dict[str, str]()
             try:
                 record = legacy_record(record, text_field) if legacy else record

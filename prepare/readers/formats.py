@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 from harness.encoding import Unusable
@@ -27,6 +27,7 @@ NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 
 Row = tuple[int, Any]  # a line or row number, and the value there or a Broken
 Wanted = Callable[[Any], list[str]]  # of these columns, the ones to read; where they have types, they come as a dict
+Progress = Callable[[float], None]  # hears the share of the file that is done
 
 
 @dataclass
@@ -38,30 +39,20 @@ class Broken(Exception):
 
 def lines(window: Window) -> Iterator[str | Broken]:
     """Lines without their ends. One that passes the limit is never held whole."""
-    parts: list[str] = []
-    size = 0
-    for chunk in window.rest():
+    parts, size = list[str](), 0
+    for chunk in chain(window.rest(), ["\n"]):
         first, *others = chunk.split("\n")
-        if size <= MAX_RECORD:
+        if (size := size + len(first)) <= MAX_RECORD:
             parts.append(first)
-            size += len(first)
-            if size > MAX_RECORD:
-                parts = []
-                yield Broken(TOO_LONG)
         if others:
-            if size <= MAX_RECORD:
-                yield "".join(parts)
-            parts, size = [others[-1]], len(others[-1])
+            yield "".join(parts) if size <= MAX_RECORD else Broken(TOO_LONG)
             yield from others[:-1]
-    if 0 < size <= MAX_RECORD:
-        yield "".join(parts)
+            parts, size = [others[-1]], len(others[-1])
 
 
 def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
-    for child in value.values() if type(value) is dict else value if type(value) is list else ():
-        if type(child) in (dict, list) and (room == 1 or too_deep(child, room - 1)):
-            return True
-    return False
+    children = value.values() if type(value) is dict else value if type(value) is list else ()
+    return any(room == 1 or too_deep(child, room - 1) for child in children if type(child) in (dict, list))
 
 
 def json_fault(error: Exception) -> str:
@@ -151,18 +142,16 @@ def json_values(window: Window, name: str) -> Iterator[Row]:
 def csv_layout(head: str, wanted: Wanted) -> tuple[dict[str, Any], int]:
     """The csv module's options, and how many lines (`sep=;`, titles, blank rows) lie above the header."""
     declared = re.match(r'"?sep=(.)"?[,;\t]*\n', head, re.IGNORECASE)
-    above = 1 if declared else 0
-    body = head[declared.end() :] if declared else head
-    candidates = []
+    body, candidates = "\n" + head[declared.end() :] if declared else head, []
     for delimiter in declared[1] if declared else ",;\t|":
         reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True)
-        rows, line = [], above
+        rows, line = [], 0
         for row in islice(reader, 50):
             if filled := sum(bool(cell.strip()) for cell in row):
                 rows.append((line, row, filled))
-            line = above + reader.line_num
+            line = reader.line_num
         if not rows:
-            return {}, above
+            return {}, int(bool(declared))
         width, votes = max(Counter(len(row) for _, row, _ in rows).items(), key=lambda pair: pair[::-1])
         usual = Counter(filled for _, row, filled in rows if len(row) == width).most_common(1)[0][0]
         wide = [entry for entry in rows if entry[2] >= usual]
@@ -260,10 +249,8 @@ def naming_damage(name: str, kind: str) -> Iterator[None]:
         raise UserError(f"{name} is a truncated or damaged {kind} file ({cause}).\nFetch or write it again.") from None
 
 
-def parquet_rows(
-    stream: BinaryIO, name: str, wanted: Wanted, skip: int, on_progress: Callable[[float], None]
-) -> Iterator[Row]:
-    """Rows after the first `skip`, with only the wanted columns. `on_progress` hears the share of the file done."""
+def parquet_rows(stream: BinaryIO, name: str, wanted: Wanted, skip: int, on_progress: Progress) -> Iterator[Row]:
+    """Rows after the first `skip`, with only the wanted columns."""
     import pyarrow.parquet as pq
 
     with naming_damage(name, "Parquet"):
@@ -272,32 +259,30 @@ def parquet_rows(
         columns = wanted({field.name: str(field.type) for field in table.schema_arrow}) or None
         groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
         sizes = [sum(group.column(i).total_compressed_size for i in range(group.num_columns)) for group in groups]
-        first, before, total = 0, 0, max(1, sum(sizes))
+        number, before, total = 0, 0, max(1, sum(sizes))
         for index, (group, size) in enumerate(zip(groups, sizes, strict=True)):
-            if group.num_rows and first + group.num_rows > skip:
-                batch_size = max(1, min(1024, group.num_rows * 2**18 // max(1, group.total_byte_size)))
-                done = 0
-                for batch in table.iter_batches(batch_size, [index], columns, use_threads=False):
-                    on_progress((before + size * (done + len(batch)) / group.num_rows) / total)
-                    passed = min(len(batch), max(0, skip - first - done))
-                    yield from enumerate(python_rows(batch.slice(passed)), first + done + passed + 1)
-                    done += len(batch)
-            first, before = first + group.num_rows, before + size
+            first, end = number, number + group.num_rows
+            batch_size = max(1, min(1024, group.num_rows * 2**18 // max(1, group.total_byte_size)))
+            for batch in table.iter_batches(batch_size, [index], columns, use_threads=False) if end > skip else ():
+                on_progress((before + size * (number - first + len(batch)) / group.num_rows) / total)
+                yield from enumerate(python_rows(batch[max(0, skip - number) :]), max(skip, number) + 1)
+                number += len(batch)
+            number, before = end, before + size
 
 
-def arrow_rows(stream: BinaryIO, name: str, wanted: Wanted, on_position: Callable[[int], None]) -> Iterator[Row]:
-    """The rows of an Arrow stream, as Hugging Face's datasets saves them, or of an Arrow or Feather file."""
+def arrow_rows(stream: BinaryIO, name: str, wanted: Wanted, skip: int, on_progress: Progress) -> Iterator[Row]:
+    """The same for an Arrow stream, as Hugging Face's datasets saves them, or an Arrow or Feather file."""
     import pyarrow as pa
 
     with naming_damage(name, "Arrow"):
-        stream.seek(0)
-        is_file, number = stream.read(6) == b"ARROW1", 1
+        length, _ = stream.seek(0, io.SEEK_END), stream.seek(0)
+        is_file, number = stream.read(6) == b"ARROW1", 0
         stream.seek(0)
         table = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
         columns = wanted({field.name: str(field.type) for field in table.schema}) or table.schema.names
         for batch in map(table.get_batch, range(table.num_record_batches)) if is_file else table:
             batch.validate(full=True)  # unlike Parquet's, its offsets are used as they were stored
-            on_position(stream.tell())
-            for start in range(0, len(batch), 256):
-                yield from enumerate(python_rows(batch.select(columns).slice(start, 256)), number + start)
+            on_progress(stream.tell() / length)
+            for start in range(max(0, skip - number), len(batch), 256):
+                yield from enumerate(python_rows(batch.select(columns).slice(start, 256)), number + start + 1)
             number += len(batch)
