@@ -10,7 +10,6 @@ import numpy as np
 from data import Bin
 from harness.errors import UserError, note, run_command
 from harness.settings.cli import parse_args
-from harness.settings.defaults import context_length
 from harness.tokenizer import Tokenizer
 from prepare import check_source, open_folder
 from prepare.bins.pack import LOSS, PADDING, START
@@ -55,11 +54,13 @@ def show(split: str, ids: list[int], loss: list[int], tokenizer: Tokenizer) -> N
 def main(argv: Sequence[str] | None = None) -> None:
     cfg = parse_args(argv, __doc__, ["Data", "overwrite", "init_from", "block_size"])
     check_source(cfg)
-    cfg, tokenizer = replace(cfg, block_size=context_length(cfg)), None
-    if cfg.pretrained:
+    tokenizer, block_size = None, cfg.context
+    if cfg.pretrained:  # these bring in torch, which preparing otherwise does without
         from harness.checkpoints.models import find_model
+        from harness.settings.defaults import context_length
 
-        tokenizer = find_model(cfg.init_from).tokenizer()
+        tokenizer, block_size = (base := find_model(cfg.init_from)).tokenizer(), context_length(cfg, base)
+    cfg = replace(cfg, block_size=block_size)
     folder = find_dataset(cfg, tokenizer, cfg.overwrite)
     if is_foreign(folder) and cfg.source is not None and not cfg.show:
         raise UserError(f"{folder} holds another trainer's bins.\nMove them, or choose another --dataset.")
