@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 
 from data import Bin
+from harness.checkpoints.models import find_model
 from harness.errors import UserError, note, run_command
 from harness.settings.cli import parse_args
 from harness.settings.defaults import context_length
@@ -58,8 +59,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     check_source(cfg)
     cfg, tokenizer = replace(cfg, block_size=context_length(cfg)), None
     if cfg.pretrained:
-        from harness.checkpoints.models import find_model
-
         tokenizer = find_model(cfg.init_from).tokenizer()
         tokenizer = extended(cfg, tokenizer) if cfg.extend_vocab else tokenizer
     folder = find_dataset(cfg, tokenizer, cfg.overwrite)

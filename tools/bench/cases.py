@@ -206,8 +206,8 @@ def speed_rows(results: dict[str, Result], tokens: int, least_s_per_token: float
 
 def finetuning(bench: Bench) -> Iterator[Row]:
     """LoRA on chats beside peft, on the same batches at the same rates."""
-    words = [f"--init_from={bench.base}", f"--source={bench.chats}", *LORA.split(), "--dtype=float32"]
-    args = {name: [*bench.flags(name, *words), "--block_size=256"] for name in ("nanomill", "nanomill, four bits")}
+    words = [f"--init_from={bench.base}", f"--source={bench.chats}", *LORA.split(), "--optimizer=adamw"]
+    args = {name: bench.flags(name, *words, "--dtype=float32") for name in ("nanomill", "nanomill, four bits")}
     cfg = defaults.with_rates(parse_args(args["nanomill"]), 0)
     steps, size = cfg.max_iters or 0, cfg.batch_size
     with closing(open_corpus(cfg, find_model(bench.base).tokenizer())) as corpus:
