@@ -269,10 +269,10 @@ class Attention(nn.Module):
             return windowed_attention(q, k, v, start, dropout, seen).transpose(1, 2)
         if cache:
             k, v = cache.extend((self, "k"), k), cache.extend((self, "v"), v)
-        mask = q.new_ones(T, start + T, dtype=torch.bool).tril(start) if (start and T > 1) or self.documents else None
+        mask = q.new_ones(T, start + T, dtype=torch.bool).tril(start) if start and T > 1 else None
         if seen is not None:
             t = torch.arange(T, device=q.device)
-            mask = mask & (t[:, None] - t <= seen[:, None, :, None])
+            mask = (t[:, None] - t <= seen[:, None, :, None]).tril()  # (B, 1, T, T)
         return kernels.attention(q, k, v, mask, dropout, causal=not start and mask is None).transpose(1, 2)  # SDPA
 
 
@@ -488,7 +488,7 @@ class Transformer(nn.Module):
             cache.turn = rotate(x.new_ones(rope.size(-1)).diag(), rope[:, 0]) if ids.size(1) == 1 else None
         x = self.drop(self.shift(x, cache))
         for block in self.blocks:
-            block.mixer.documents = packed
+            block.get_submodule("mixer").documents = packed
             x = block(x, rope, cache)
         if cache:
             cache.position += ids.size(1)

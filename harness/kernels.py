@@ -20,7 +20,7 @@ SLAB = 64  # rows of a weight that stay in the cache while each of a few inputs 
 CACHED = 2**20  # logits that stay in a CPU's cache through all the passes of the loss
 THREADS = torch.get_num_threads()  # each needs a row of them
 HAS_FLASH = torch.backends.cuda.is_flash_attention_available()
-GROUPED = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}  # not in torch 2.11
+GROUPED: Any = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}  # after 2.11
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 

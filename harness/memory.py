@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import accumulate, product
+from itertools import product
 from typing import Any
 
 import torch
@@ -125,13 +125,10 @@ def fit(cfg: Config, world: World, model: nn.Module, stored: dict[str, Any], roo
     }
     cfg = replace(cfg, keep_gathered=cfg.fsdp and world.size > 1 and cfg.keep_gathered)
     ladder |= {key: [getattr(cfg, key)] for key in ladder if getattr(cfg, key) is not None}
-    ways = list(product(*ladder.values()))
-    before: Any = stored and stored.get("memory_gb") == cfg.memory_gb and tuple(map(stored.get, ladder))
+    ways = [dict(zip(ladder, way, strict=True)) for way in product(*ladder.values())]
+    before = {key: stored.get(key) for key in ladder} if stored.get("memory_gb") == cfg.memory_gb else {}
     for way in [before] * (before in ways) + ways:
-        if (
-            estimate(chosen := replace(cfg, **dict[str, Any](zip(ladder, way, strict=True))), world, model)["total"]
-            <= room
-        ):
+        if estimate(chosen := replace(cfg, **way), world, model)["total"] <= room:
             break
     return chosen
 
@@ -147,7 +144,9 @@ def remedy(cfg: Config, world: World, model: nn.Module, room: float) -> str:
         [{"fsdp": True, "processes": n} for n in (2, 4, 8, 16, 32, 64) if n >= world.size and not cfg.quantize],
     ]
     for ladder in ladders:
-        for flags in accumulate(ladder, dict.__or__):
+        flags: dict[str, Any] = {}
+        for more in ladder:
+            flags |= more
             larger = replace(world, size=flags.get("processes", world.size))
             tried = replace(cfg, gradient_accumulation_steps=larger.size, batch_size=1, **flags)
             if estimate(fit(tried, larger, model, {}, room), larger, model)["total"] <= room:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from corpora import save
 from helpers import finish, flags, start, write_corpus
 from hf_models import write_model
 
@@ -16,6 +17,7 @@ from tools import bench
 from tools.bench import cases
 from tools.bench.workers import Job, JobFailed, Turns, our_run, take_turns
 
+LORA = ["--base=base", "--chats=chats.jsonl"]
 WORKER = """
 import sys
 from tools.bench.workers import serve
@@ -145,10 +147,11 @@ def run_bench(*args, status=0):
 def test_every_case_runs_beside_its_peer(workspace):
     write_model(workspace / "base", "qwen3")
     write_corpus(workspace / "corpus.txt", sentences=1000)
+    save(workspace / "chats.jsonl", [{"question": f"The cat {i}?", "answer": "The dog sat."} for i in range(200)])
     Path("peer/config").mkdir(parents=True)
     Path("peer/config/train_shakespeare_char.py").touch()
     Path("peer/train.py").write_text(STAND_IN)
-    output, rows = run_bench("--nanogpt=peer", "--source=corpus.txt", "--model=base", "--uncompiled")
+    output, rows = run_bench("--nanogpt=peer", "--source=corpus.txt", "--model=base", *LORA, "--uncompiled")
     assert "measured peak" in output
 
     theirs, *racers = rows["race"]
@@ -156,6 +159,7 @@ def test_every_case_runs_beside_its_peer(workspace):
     assert any("speed_ratio" in row for row in racers)
     assert all(0 < row["train_s"] < row["process_s"] for row in racers)
     assert all(f"{rows[name][1]['speed_ratio']:.2f}x" in output for name in ("smollm", "softcap", "generate"))
+    assert rows["lora"][1]["loss"] == pytest.approx(rows["lora"][0]["loss"], abs=0.03)
     assert f"{rows['overhead'][1]['overhead']:.1%}" in output
 
 

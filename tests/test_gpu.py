@@ -1,21 +1,25 @@
 """What only a real device can show. `python -m tools.bench --check` runs this on a GPU, and in CI on a CPU."""
 
 import os
+import re
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, events, finish, flags, losses, random_model, start
+from helpers import LOOPBACK, assert_same_run, events, finish, flags, losses, random_model, start
+from hf_models import write_model
+from test_fit import packed_rows
 from test_model import random_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness import devices
+from harness import devices, distributed, kernels
 from harness.checkpoints.folders import checkpoints
 from harness.settings import Config
 from harness.settings.defaults import with_rates
 from model import PRESETS, Cache
-from optim import build_optimizer, clip_gradients
+from optim import MuonAdamW, build_optimizer, clip_gradients
 from train import train
 
 pytestmark = pytest.mark.gpu
@@ -23,7 +27,9 @@ DEVICE = os.environ.get("NANOMILL_DEVICE", "cuda")
 
 
 @pytest.fixture
-def device():
+def device(monkeypatch):
+    for key, value in (LOOPBACK | {"NCCL_SOCKET_IFNAME": "lo"}).items():
+        monkeypatch.setenv(key, value)
     torch.compiler.reset()
     yield devices.pick_device(DEVICE)  # a missing GPU is an error, so the check cannot pass by skipping
     torch.set_float32_matmul_precision("highest")
@@ -43,10 +49,74 @@ def test_attention_takes_a_fused_kernel(device, arch, n_kv_head):
     model, ids = random_model(arch, n_embd=256, n_kv_head=n_kv_head).to(device), random_ids(48).to(device)
     dtype = devices.pick_dtype(None, device)
     with devices.autocast(device, dtype):
-        used = {name for name in operators(lambda: model(ids, ids)) if name.startswith("aten::_scaled_dot_product")}
-    flash = dtype == torch.bfloat16 and not model.config.window  # it takes no mask, and needs a GPU that has bf16
-    allowed = ["flash", "cudnn"] + ["efficient"] * (not flash)  # cuDNN's kernel is its own flash attention
+        used = {name for name in operators(lambda: model(ids, ids)) if re.match("aten::_(scaled_dot|flash_att)", name)}
+    allowed = ["flash", "cudnn"] + ["efficient"] * (dtype != torch.bfloat16)  # cuDNN's is its own flash attention
     assert used and all(any(kind in name for kind in allowed) for name in used), used
+
+
+@pytest.mark.parametrize(("window", "lengths"), [(6, None), (0, [[3, 38, 7], [47, 1]]), (6, [[3, 38, 7], [47, 1]])])
+def test_windows_and_packed_documents_get_the_values_of_the_plain_form(device, monkeypatch, window, lengths):
+    def outcome():
+        with devices.autocast(device, devices.pick_dtype(None, device)):
+            logits = model(ids, packed=packed)
+        return logits, torch.autograd.grad(logits.square().mean(), model.blocks[0].mixer.qkv.weight)[0]
+
+    model, ids = random_model(window=window, n_kv_head=2).to(device), torch.randint(50, (2, 48), device=device)
+    packed = [x.to(device) for x in packed_rows(lengths)] if lengths else []
+    fast = outcome()
+    monkeypatch.setattr(kernels, "takes_flash", lambda q: False)
+    for ours, plain in zip(fast, outcome(), strict=True):
+        assert (ours - plain).norm() < 0.05 * plain.norm()
+
+
+@pytest.mark.parametrize(
+    "way", [{"micro_batch_size": 1}, {"recomputed_blocks": 1}, {"offload_optimizer": True}], ids=str
+)
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=pytest.mark.skipif(DEVICE == "cpu", reason="slow"))]
+)
+def test_each_way_of_fitting_learns_as_the_plain_run_does(tiny, device, way, compiled):
+    train(tiny(device=DEVICE, max_iters=8, compile=False, out_dir="plain"))
+    train(tiny(device=DEVICE, max_iters=8, compile=compiled, **way))  # with four passes, weights are also cast once
+    assert len(losses("run")) == 8 and losses("run") == pytest.approx(losses("plain"), abs=0.05)
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_lora_learns_as_it_does_on_a_cpu(tiny, workspace, device, quantize):
+    pytest.importorskip("bitsandbytes" if quantize else "torch")
+    write_model(workspace / "base", "qwen3")
+    settings = dict.fromkeys(["tokenizer", "n_layer", "n_head", "n_embd"]) | {"init_from": "base", "lora_rank": 4}
+    settings |= {"quantize": quantize, "learning_rate": 3e-3, "compile": False}
+    here, plain = train(tiny(device=DEVICE, **settings)), train(tiny(out_dir="plain", **settings))
+    assert events("run", "eval")[0]["val_loss"] - 0.5 > here["val_loss"] == pytest.approx(plain["val_loss"], abs=0.15)
+
+
+def test_muon_orthogonalises_a_matrix_of_qwens_size(device):
+    weight = torch.zeros((12288, 2048) if device.type == "cuda" else (384, 64), device=device, requires_grad=True)
+    weight.grad = torch.randn_like(weight)
+    MuonAdamW([{"params": [weight], "lr": 6**-0.5, "momentum": 0.95, "steps": 5, "weight_decay": 0}]).step()
+    sizes = torch.linalg.svdvals(weight.detach().cpu())
+    assert sizes.min() > 0.6 and sizes.max() < 1.3
+
+
+@pytest.mark.parametrize("keep_gathered", [False, True])
+def test_a_sharded_model_gives_the_gradients_of_a_plain_one(device, keep_gathered):
+    """FSDP2 in a group of one, which a single GPU can run."""
+    if device.type == "mps":
+        pytest.skip("MPS has no process groups")
+    plain, sharded, ids = random_model().to(device), random_model().to(device), random_ids(48).to(device)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", address, rank=0, world_size=1)
+    try:
+        distributed.shard(sharded, distributed.World(device), torch.float32, keep_gathered)
+        for last in (False, True):
+            with distributed.exchanging(sharded, last, keep_gathered):
+                (plain(ids, ids) + sharded(ids, ids)).backward()
+        grads = [p.grad.full_tensor() for p in sharded.parameters()]
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(grads, [p.grad for p in plain.parameters()], atol=1e-2, rtol=1e-2)
 
 
 class RefusingToWait(TorchDispatchMode):
@@ -130,5 +200,5 @@ def test_two_devices_train_as_one_does(workspace, device, fsdp):
         pytest.skip("there is one GPU")
     settings = {"device": device.type, "compile": False, "max_iters": 8, "gradient_accumulation_steps": 2}
     finish(start(*flags(**settings, out_dir="one")))
-    finish(start(*flags(**settings, fsdp=fsdp), ranks=2, env={"NCCL_SOCKET_IFNAME": "lo"}))
+    finish(start(*flags(**settings, fsdp=fsdp), ranks=2))
     assert len(losses("run")) == 8 and losses("run") == pytest.approx(losses("one"), abs=0.05)

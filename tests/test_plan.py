@@ -1,13 +1,16 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import random_model
 
-from harness import devices, memory
+from harness import memory
 from harness.checkpoints.runs import parse_run_args
 from train import train
+
+CARDS = ["--memory_gb=80", "--memory_gb=24", "--memory_gb=8 --lora_rank=16"]
 
 
 def dry_run(*args):
@@ -29,7 +32,7 @@ def test_the_plan_is_that_of_the_real_run(tiny, capsys):
     assert [planned[key] for key in ("params", "steps", "tokens")] == [
         result[key] for key in ("params", "steps", "tokens")
     ]
-    assert "\n".join(said.splitlines()[:3]) in capsys.readouterr().err
+    assert "\n".join(said.splitlines()[:4]) in capsys.readouterr().err
     for key, folder in [("checkpoints", "checkpoints"), ("exports", "export")]:
         written = sum(path.stat().st_size for path in Path("run", folder).rglob("*.safetensors"))
         assert planned["disk_gb"][key] == pytest.approx(written / 1e9, abs=6e-4)
@@ -59,30 +62,42 @@ def test_7b_is_planned_with_no_corpus_for_any_number_of_processes(workspace):
 
 
 @pytest.mark.parametrize("size", ["tiny", "small", "base"])
-def test_phimind_is_planned_to_fit_a_24_gb_card(workspace, size):
-    assert dry_run(f"config/phimind_{size}.py", "--device=cuda")["memory_gb"] < 22
+def test_phimind_is_planned_to_fit_a_24_gb_gpu(workspace, size):
+    assert dry_run(f"config/phimind_{size}.py", "--device=cuda", "--memory_gb=24")["memory_gb"] < 23
 
 
-def test_the_french_config_needs_only_the_models_config_json(workspace):
+def test_the_french_config_needs_only_the_models_config_json(workspace, capsys):
     shape = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16}
     shape |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "tie_word_embeddings": True}
     Path("qwen").mkdir()
     Path("qwen/config.json").write_text(json.dumps({"model_type": "qwen3", "max_position_embeddings": 40_960, **shape}))
-    planned = dry_run("config/french_qwen.py", "--init_from=qwen", "--device=cuda")
-    assert (planned["params"], planned["tokens_per_step"]) == (1_720_574_976, 64 * 8192) and planned["memory_gb"] < 40
+    command = ["config/french_qwen.py", "--init_from=qwen", "--device=cuda"]
+    large, small, least = (dry_run(*command, *flags.split()) for flags in CARDS)
+    assert (large["params"], large["tokens_per_step"]) == (1_720_574_976, 64 * 8192)
+    assert large["fitted"]["recomputed_blocks"] == 0 and small["fitted"]["offload_optimizer"]
+    assert 40 < large["memory_gb"] < 48 and 20 < small["memory_gb"] < 24 and 6 < least["memory_gb"] < 8
+    capsys.readouterr()
+    dry_run(*command, "--memory_gb=8")
+    assert "It would with --lora_rank=16; or" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("room", [20e9, 6e9])
-def test_a_run_that_will_not_fit_is_told_what_would(workspace, monkeypatch, capsys, room):
-    monkeypatch.setattr(devices, "memory_bytes", lambda device: room)
-    args = ["config/jirack_1b.py", "--device=cuda", "--batch_size=8", "--activation_checkpointing=False"]
+@pytest.mark.parametrize("room", [10, 6])
+def test_a_run_that_will_not_fit_is_told_what_would(workspace, capsys, room):
+    args = ["config/jirack_1b.py", "--device=cuda", "--batch_size=8", f"--memory_gb={room}"]
     before = dry_run(*args)
-    [warning] = [line for line in capsys.readouterr().err.splitlines() if "will not fit" in line]
-    cure, _, count = warning.partition(" GB with ")[2].rstrip(".").partition(" on ")
-    after = dry_run(*args, *cure.split(), f"--processes={count.split()[0] if count else 1}")
-    assert (
-        after["memory_gb"] <= room / 1e9 < before["memory_gb"] and after["tokens_per_step"] == before["tokens_per_step"]
-    )
+    count = re.search(r"will not fit.* on (\d+) devices", capsys.readouterr().err)[1]
+    after = dry_run(*args, f"--processes={count}")
+    assert after["memory_gb"] <= room < before["memory_gb"] and after["tokens_per_step"] == before["tokens_per_step"]
+
+
+def test_more_processes_than_micro_batches_are_planned_for(workspace, capsys):
+    assert dry_run("config/jirack_7b.py", "--device=cuda", "--processes=16")["tokens_per_step"] == 16 * 4096
+    assert "--gradient_accumulation_steps=16" in capsys.readouterr().err
+
+
+def test_a_plan_uses_the_size_of_a_local_corpus(tiny):
+    settings = {"max_iters": 1000, "max_epochs": 1}
+    assert train(tiny(dry_run=True, **settings))["steps"] == pytest.approx(train(tiny(**settings))["steps"], rel=0.05)
 
 
 def test_many_passes_over_the_data_are_warned_of(tiny, capsys):

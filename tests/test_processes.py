@@ -76,8 +76,10 @@ def test_without_a_compiler_one_warning_and_an_uncompiled_run(workspace):
     assert output.count("running uncompiled") == 1 and "Traceback" not in output and len(losses("run")) == 3
 
 
-@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
-def test_two_ranks_follow_one_process(tiny, fsdp):
+@pytest.mark.parametrize(
+    "way", [{}, {"fsdp": True}, {"fsdp": True, "keep_gathered": False, "offload_optimizer": True}], ids=str
+)
+def test_two_ranks_follow_one_process(tiny, way):
     changes = SHARED | WATCHED | {"dropout": 0.1, "activation_checkpointing": fsdp, "export_interval": 15}
     finish(start(*flags(fsdp=fsdp, **changes), ranks=2))
     train(tiny(out_dir="one", **changes))

@@ -52,14 +52,14 @@ def statuses(processes):
     return {process.exitcode for process in processes}
 
 
-def kill_at_random(chance, ranks, fsdp, run, data, seconds):
-    """Start the command, kill it while it prepares or within `seconds` of training, and say what it was doing."""
+def kill_at_random(chance, ranks, changes, run, data, seconds):
+    """Start the command, kill it while it prepares, writes a checkpoint, or within `seconds`, and say what it was doing."""
 
     def prepared():
         return any(data.glob("[!.]*/meta.json"))
 
     starts, preparing = len(events(run, "start")), not prepared() and not any(data.glob(".*.draft"))
-    processes = start_ranks(ranks, fsdp=fsdp, out_dir=run, data_dir=data)
+    processes = start_ranks(ranks, out_dir=run, data_dir=data, **changes)
     try:
         if preparing:
             wait_until(lambda: prepared() or any(data.glob(".*.draft")))
@@ -67,6 +67,8 @@ def kill_at_random(chance, ranks, fsdp, run, data, seconds):
         else:
             wait_until(lambda: len(events(run, "start")) > starts or not processes[0].is_alive())
             time.sleep(chance.uniform(0, seconds))
+            if chance.random() < 0.3:
+                wait_until(lambda: any(run.glob("checkpoints/.*.draft/*")) or not processes[0].is_alive())
     finally:
         for process in chance.sample(processes, ranks):
             process.kill()
@@ -76,21 +78,31 @@ def kill_at_random(chance, ranks, fsdp, run, data, seconds):
     return "preparing" if not prepared() else "saving" if any(run.rglob(".*.draft")) else "training"
 
 
-@pytest.mark.parametrize(
-    ("ranks", "fsdp", "share"), [(1, False, 0.6), (2, False, 0.2), (2, True, 0.2)], ids=["one", "ddp", "fsdp"]
-)
-def test_a_run_that_is_killed_again_and_again_ends_on_the_same_bits(workspace, monkeypatch, ranks, fsdp, share):
+LORA = dict.fromkeys(["tokenizer", "n_layer", "n_head", "n_embd"]) | {"init_from": "base", "lora_rank": 2}
+KINDS = {"one": (1, {}, 0.4), "lora": (1, LORA, 0.2), "ddp": (2, {}, 0.2), "fsdp": (2, {"fsdp": True}, 0.2)}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_run_that_is_killed_again_and_again_ends_on_the_same_bits(workspace, monkeypatch, kind):
+    def ends_well(**settings):
+        assert statuses(start_ranks(ranks, **settings)) == {0}, Path("log.txt").read_text()
+
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    chance, wanted = random.Random(ranks + fsdp), round(share * int(os.environ.get("NANOMILL_KILLS", 15)))
-    assert statuses(start_ranks(ranks, fsdp=fsdp, out_dir="whole")) == {0}, Path("log.txt").read_text()
+    ranks, changes, share = KINDS[kind]
+    chance, wanted = random.Random(kind), round(share * int(os.environ.get("NANOMILL_KILLS", 15)))
+    if kind == "lora":
+        ends_well(out_dir="base", max_iters=4)
+    ends_well(out_dir="whole", **changes)
     seconds = json.loads(Path("whole/result.json").read_text())["elapsed_s"] / 2
     kills, runs = Counter(), 0
     while kills.total() < wanted:
         runs += 1
         run, data = Path(f"run{runs}"), Path(f"data{runs}")
         for _ in range(min(8, wanted - kills.total())):
-            if moment := not (run / "result.json").exists() and kill_at_random(chance, ranks, fsdp, run, data, seconds):
+            if not (run / "result.json").exists() and (
+                moment := kill_at_random(chance, ranks, changes, run, data, seconds)
+            ):
                 kills[moment] += 1
-        assert statuses(start_ranks(ranks, fsdp=fsdp, out_dir=run, data_dir=data)) == {0}, Path("log.txt").read_text()
+        ends_well(out_dir=run, data_dir=data, **changes)
         assert_same_run(run, "whole")
     print(f"{kills.total()} kills in {runs} runs: {dict(kills)}")

@@ -47,8 +47,8 @@ def save_model(
     if state and state["progress"]["scored_step"] == step:
         ruined |= state["progress"]["scores"].get("val_loss", 0) is None
     size = sum(tensor.nbytes for named in tensors.values() for tensor in named.values())  # of all processes' rows
-    ruined, cramped = world.max(ruined, 2 * size > psutil.virtual_memory().available)
-    if ruined:
+    anywhere, cramped = world.max(ruined, 2 * size > psutil.virtual_memory().available)
+    if anywhere:
         warn(f"not saving {folder}: the weights or the validation loss are not finite")
         return False
 

@@ -76,7 +76,7 @@ def export_adapter(saved: SavedModel, to: Path) -> None:
         raise UserError(f"{saved.folder} is no adapter for a Hugging Face model.\nLeave out --adapter.")
     if "embed" in dict(stored_tensors(saved.folder, "model")):
         raise UserError("an adapter alone cannot carry the tokens of extend_vocab.\nLeave out --adapter.")
-    weights, kind, tensors = dict(saved.weights()), saved.base.model_type, {}
+    weights, kind, tensors = dict(saved.weights()), saved.base.model_type, dict[str, Tensor]()
     for name, shapes in layout(kind, saved.settings).items():
         if (a := weights.get(name.replace(".weight", ".adapter.a.weight"))) and name.endswith(".weight"):
             b = weights[name.replace(".weight", ".adapter.b.weight")][:].split([rows for rows, _ in shapes.values()])

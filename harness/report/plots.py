@@ -16,13 +16,13 @@ USUAL = "event step tokens train_s loss lr grad_norm tokens_per_s step_time_s mf
 
 
 @contextmanager
-def picture(to: Path, width: float, height: float, **style: Any) -> Iterator[Any]:
+def picture(to: Path, width: float, height: float, style: Any = None) -> Iterator[Any]:
     """A figure to draw on, which is then saved. Users' names are text, never mathematics."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure  # not pyplot, which would look for a screen
 
-    style |= {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    with rc_context(style), warnings.catch_warnings(action="ignore"):  # of glyphs that no font here has
+    usual: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    with rc_context(usual | (style or {})), warnings.catch_warnings(action="ignore"):  # of glyphs that no font here has
         yield (figure := Figure(figsize=(width, height), layout="constrained"))
         figure.savefig(content := io.BytesIO(), format=to.suffix[1:] or "png", dpi=110)
     write_file(to, content.getvalue())

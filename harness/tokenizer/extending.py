@@ -18,7 +18,7 @@ LETTERS = 0x10000  # from here, each old id is spelled as one character for the 
 
 def keeping_marks(splitter: dict[str, Any]) -> dict[str, Any]:
     """A pre-tokenizer that leaves combining marks with their letters. GPT-2's cuts Thai and Hindi at each."""
-    steps = []
+    steps: list[Any] = []
     for step in splitter.get("pretokenizers", [splitter]):
         if step["type"] == "ByteLevel" and step.get("use_regex", True):
             split = {"type": "Split", "pattern": {"Regex": GPT2_PATTERN}, "behavior": "Isolated", "invert": False}

@@ -91,7 +91,7 @@ def read_record(
         if len(talks) != 1 or text_field or not (keys := find_parts(tuple(record), None, mapped)):
             raise NoField
     used = {} if used is None else used
-    if len(keys) == 1 and len(names := keys.get("text", ())) == 1 and type(text := record.get(names[0])) is str:
+    if len(keys) == 1 and len(names := keys.get("text", [])) == 1 and type(text := record.get(names[0])) is str:
         used[names[0]] = "text"  # most records are this plain, and there may be a billion
         return checked_text(text)
     parts = Parts(record, keys, fields, used)

@@ -83,7 +83,7 @@ def chart(results: dict[str, Any], to: Path) -> None:
     rows = {name: row for name, row in rows.items() if row.keys() & {"speed_ratio", "overhead"}}
     ratios = [row.get("speed_ratio") or 1 - row["overhead"] for row in rows.values()]
     memory = [f" in {row['memory_ratio']:.2f} of the memory" if "memory_ratio" in row else "" for row in rows.values()]
-    with picture(to, 9, 1.5 + 0.45 * len(rows), **{"font.size": 9}) as figure:
+    with picture(to, 9, 1.5 + 0.45 * len(rows), {"font.size": 9}) as figure:
         panel, facts = figure.subplots(), results["hardware"]
         bars = panel.barh(list(rows), [ratio - 1 for ratio in ratios], left=1)
         panel.bar_label(bars, [f"{ratio:.2f}x{text}" for ratio, text in zip(ratios, memory, strict=True)], padding=4)

@@ -82,7 +82,7 @@ def draw_heatmap(results: list[Result], to: Path) -> None:
     shade = colors.PowerNorm(0.5, 0, worst)  # a square root, so that one poor cell does not make the rest look alike
     fonts = sorted(name for name in font_manager.get_font_names() if re.search("CJK|Thai|Unicode|YaHei", name))
     size = max(7, 2.4 + 0.08 * max(map(len, corpora)) + 1.15 * len(schemes)), max(3, 1.5 + 0.7 * len(corpora))
-    with picture(to, *size, **{"font.family": ["DejaVu Sans", *fonts]}) as figure:
+    with picture(to, *size, {"font.family": ["DejaVu Sans", *fonts]}) as figure:
         panel, excess = figure.subplots(), np.full((len(corpora), len(schemes)), np.nan)
         for result in results:
             x, y, bits = schemes.index(result["scheme"]), corpora.index(result["corpus"]), result["bits_per_char"]
