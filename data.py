@@ -178,7 +178,7 @@ class Corpus:
     fingerprint: str  # of the tokens, wherever they are kept
     block_size: int
     seed: int
-    apart: bool = False  # whether it has packed chats, which must not see each other
+    apart: bool = False  # whether attention is to keep its packed chats apart
 
     def __post_init__(self) -> None:
         # Each part's share of the rows that the parts before it leave.

@@ -260,7 +260,7 @@ class Attention(nn.Module):
             q, k = rotate(q, rope), rotate(k, rope)
         T, start, dropout = q.size(1), cache.position if cache else 0, self.dropout if self.training else 0.0
         windowed = 0 < self.window < (cache.capacity if cache else T)  # a window that holds every position is none
-        seen, bounds = self.documents or (None, None)
+        seen, bounds = self.documents or (None, None)  # (B, T) positions within documents, and where those start
         if (windowed or self.documents) and not (cache or dropout) and kernels.takes_flash(q):
             return kernels.flash_attention(q, k, v, self.window, bounds)  # all that follows, in one kernel
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # (B, H, T, D)
@@ -430,7 +430,7 @@ def soft_cap(logits: Tensor, softcap: float) -> Tensor:
 
 
 def loss_terms(logits: Tensor, targets: Tensor, softcap: float) -> dict[str, Tensor]:
-    """What training minimises. It gets (N, V) logits a chunk at a time, so a term is a sum over rows, not a mean.
+    """What training minimises. Its (N, V) logits come in chunks, so a term is a sum over the rows not IGNOREd.
 
     Training logs the total as its loss, and any term that you add under its name. Evaluations score "loss" alone.
     """
@@ -467,7 +467,7 @@ class Transformer(nn.Module):
     def forward(
         self, ids: Tensor, targets: Tensor | None = None, cache: Cache | None = None, keep: Any = ..., packed: Any = ()
     ) -> Tensor:
-        """With targets, their summed loss. Without, the logits (B, T, V), or those of the index `keep` into (B, T).
+        """With targets, their summed loss (see `loss_terms`). Without, logits (B, T, V), or at the index `keep`.
 
         `packed` says where documents lie in the rows (data.py's `layout`), so that attention stays within each.
         """

@@ -81,12 +81,14 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
     given = runs.run_config(cfg, *configs, **settings)
     with distributed.start_processes(given) as world, resume.hold_run(given, world) as checkpoint:
         base = (checkpoint or merged(find_model(given.init_from))) if given.pretrained else None
-        config = ModelConfig(**defaults.model_settings(given, PRESETS, base))
-        cfg = defaults.with_defaults(given, asdict(config), base)
-        resume.check_model(checkpoint, cfg, asdict(config))
+        model_config = ModelConfig(**defaults.model_settings(given, PRESETS, base))
+        cfg = defaults.with_defaults(given, asdict(model_config), base)
+        resume.check_model(checkpoint, cfg, asdict(model_config))
         if cfg.dry_run:
             with torch.device("meta"):
-                model = blank_model(cfg, config, (config.vocab_size or guess_vocabulary(cfg)) + cfg.extend_vocab)
+                model = blank_model(
+                    cfg, model_config, (model_config.vocab_size or guess_vocabulary(cfg)) + cfg.extend_vocab
+                )
             return fit_and_plan(cfg, world, model, guess_rows(cfg), None)[1]
 
         if not checkpoint:
@@ -106,7 +108,7 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
             for text in [*cfg.prompts, *texts.values()]:
                 corpus.tokenizer.check(text)  # a character that it lacks is refused now, not hours from now
 
-            model = blank_model(cfg, config, corpus.tokenizer.vocab_size)
+            model = blank_model(cfg, model_config, corpus.tokenizer.vocab_size)
             cfg, plan = fit_and_plan(cfg, world, model, state.epoch_rows, checkpoint)
             shard_and_fill(model, cfg, world, checkpoint or base)
             if cfg.eval_only:
@@ -199,7 +201,7 @@ def run_steps(
     """The training loop. Every process runs it, and holds the same state."""
     scaler = devices.loss_scaler(world.device, world.dtype, state.scaler)  # does nothing unless the dtype is fp16
     batch_size, _ = defaults.micro_batches(cfg, world.size)
-    planned = defaults.planned_steps(cfg, cfg.rows_per_step, cfg.context, state.epoch_rows)  # the schedule's length
+    planned = defaults.planned_steps(cfg, cfg.rows_per_step, cfg.context, state.epoch_rows)  # context: a row's tokens
     ended = state.step >= state.max_steps  # max_iters was lowered to here, and the end is always evaluated
     if not state.evaluated or (ended and state.scored_step != state.step):  # or step 0, or a signal cut it short
         evaluate_and_sample(cfg, world, corpus, model, state, report, texts)
@@ -208,7 +210,7 @@ def run_steps(
         # If any process has had a signal, `check` raises on all of them, and `train` saves. It also waits for a stream.
         world.stop.check(ready=partial(corpus.ready, state.position, cfg.rows_per_step))
         began = time.perf_counter()
-        lr_scale = schedule(cfg, planned - (state.max_steps - state.step), planned)
+        lr_scale = schedule(cfg, planned - (state.max_steps - state.step), planned)  # counted back from the end
         set_learning_rates(optimizer, lr_scale)
 
         # Accumulate. The step's rows are cut into micro-batches, which the processes take in turn.
@@ -224,10 +226,8 @@ def run_steps(
                     devices.keep_casts(model, None if start == starts[-1] else world.dtype)
                 with distributed.exchanging(replica, start == starts[-1], bool(cfg.keep_gathered)):  # once a step
                     with world.autocast():
-                        loss_sum = replica(
-                            inputs, targets, packed=packed
-                        )  # over the targets; add a term of your own here
-                    scaler.scale(loss_sum * (world.size / cfg.tokens_per_step)).backward()
+                        loss_sum = replica(inputs, targets, packed=packed)  # model.py's loss_terms, summed
+                    scaler.scale(loss_sum * (world.size / cfg.tokens_per_step)).backward()  # DDP then averages
                 sums.update(model.terms | {"loss": loss_sum.detach()}, targets=(targets != IGNORE).sum())
 
         # Clip. Some rows have fewer targets than tokens, so rescale to the mean over the whole step's targets.
@@ -263,8 +263,8 @@ def run_steps(
         report.step(log=state.due(cfg.log_interval), lr=lr_scale * (cfg.learning_rate or 0), **metrics)
         improved = evaluate_and_sample(cfg, world, corpus, model, state, report, texts)
         saving.collect(report, wait=False)  # checkpoints are written in the background: has one failed?
-        usual = state.due(cfg.eval_interval) and (cfg.always_save_checkpoint or improved) and not cfg.save_minutes
-        if saving.time_to_save(cfg, report) or (usual if cfg.save_interval is None else state.due(cfg.save_interval)):
+        at_eval = state.due(cfg.eval_interval) and (cfg.always_save_checkpoint or improved) and not cfg.save_minutes
+        if saving.time_to_save(cfg, report) or (at_eval if cfg.save_interval is None else state.due(cfg.save_interval)):
             save_checkpoint(cfg, corpus, model, optimizer, state, report)
     save_checkpoint(cfg, corpus, model, optimizer, state, report)
 

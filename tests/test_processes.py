@@ -80,8 +80,8 @@ def test_without_a_compiler_one_warning_and_an_uncompiled_run(workspace):
     "way", [{}, {"fsdp": True}, {"fsdp": True, "keep_gathered": False, "offload_optimizer": True}], ids=str
 )
 def test_two_ranks_follow_one_process(tiny, way):
-    changes = SHARED | WATCHED | {"dropout": 0.1, "activation_checkpointing": fsdp, "export_interval": 15}
-    finish(start(*flags(fsdp=fsdp, **changes), ranks=2))
+    changes = SHARED | WATCHED | {"dropout": 0.1, "activation_checkpointing": bool(way), "export_interval": 15}
+    finish(start(*flags(**way, **changes), ranks=2))
     train(tiny(out_dir="one", **changes))
     assert len(losses("run")) == 20 and losses("run") == pytest.approx(losses("one"), abs=1e-3)
     for event, key in [("eval", "val_loss"), ("eval", "val_bpb"), ("text", "perplexity")]:
@@ -91,7 +91,7 @@ def test_two_ranks_follow_one_process(tiny, way):
     assert [row["text"] for row in events("run", "sample")] == [row["text"] for row in events("one", "sample")]
     last = "checkpoints/step_000020"
     torch.testing.assert_close(tensors(f"run/{last}"), tensors(f"one/{last}"), atol=2e-3, rtol=1e-2)
-    assert len(list(Path("run", last).glob("model-*"))) == 1 + fsdp and Path("run/export/step_000015").is_dir()
+    assert len(list(Path("run", last).glob("model-*"))) == 1 + bool(way) and Path("run/export/step_000015").is_dir()
 
 
 def test_two_sharded_ranks_then_one_then_two_see_the_same_batches(tiny):

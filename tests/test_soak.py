@@ -53,7 +53,7 @@ def statuses(processes):
 
 
 def kill_at_random(chance, ranks, changes, run, data, seconds):
-    """Start the command, kill it while it prepares, writes a checkpoint, or within `seconds`, and say what it was doing."""
+    """Start the command, kill it as it prepares, saves, or trains for up to `seconds`, and say what it was doing."""
 
     def prepared():
         return any(data.glob("[!.]*/meta.json"))

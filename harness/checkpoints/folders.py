@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
     from harness.checkpoints.tensors import Rows
 
-WAY: Any = lambda name, rows: rows.mean(dim=0)  # noqa: E731
 FORMAT = 1  # of model folders and checkpoints
 EXPORTING = ".exporting"  # the model folder that an export in mid-run is made from
 
@@ -59,7 +58,7 @@ class SavedModel:
         return {key: value for key, value in self.settings.items() if key in MODEL_KEYS}
 
     def grow(self, tokenizer: Tokenizer) -> None:
-        """Give the tokens that `tokenizer` has beyond its own a row each, made from the rows of their pieces."""
+        """Rows for the tokens that `tokenizer` adds: each is read as its last piece is, and predicted as its first."""
         import torch
 
         if self.settings.get("bigram_rows"):
@@ -68,8 +67,8 @@ class SavedModel:
         tokens = map(tokenizer.spelling, range(old.vocab_size, tokenizer.vocab_size))
         pieces = [[piece.id for piece in old.backend.model.tokenize(token)] for token in tokens]
         for name in weights.keys() & {"embed", "head"}:
-            rows = weights[name][:].float()
-            new = [WAY(name, rows[ids])[None] for ids in pieces]
+            rows, used = weights[name][:].float(), slice(1) if name == "head" else slice(-1, None)
+            new = [rows[ids[used] if "head" in weights else ids].mean(dim=0)[None] for ids in pieces]  # if tied, all
             self.grown[name] = torch.cat([rows[: old.vocab_size], *new, rows[tokenizer.vocab_size :]])
 
     def load_into(self, model: "nn.Module") -> list[str]:
