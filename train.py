@@ -86,9 +86,7 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
         resume.check_model(checkpoint, cfg, asdict(model_config))
         if cfg.dry_run:
             with torch.device("meta"):
-                model = blank_model(
-                    cfg, model_config, (model_config.vocab_size or guess_vocabulary(cfg)) + cfg.extend_vocab
-                )
+                model = blank_model(cfg, model_config, guess_vocabulary(cfg, model_config.vocab_size))
             return fit_and_plan(cfg, world, model, guess_rows(cfg), None)[1]
 
         if not checkpoint:
@@ -121,7 +119,6 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
                 resume.restore_optimizer(checkpoint, model, optimizer)
                 resume.warn_of_changes(checkpoint, cfg)
             state.origin = runs.origin(given, cfg, corpus.tokenizer.fingerprint, corpus.fingerprint)
-            cfg = replace(cfg, compile=devices.should_compile(cfg.compile, world.device, plan["flops"]))  # if it works
             replica = compile_and_replicate(model, cfg, world)
 
             world.on_main(partial(resume.take_over_folder, cfg, checkpoint))  # only now that all has loaded
@@ -141,7 +138,7 @@ def blank_model(cfg: Config, config: ModelConfig, tokens: int) -> Transformer:
     devices.seed_everything(cfg.seed)
     size = max(config.vocab_size, tokens) if cfg.extend_vocab else config.vocab_size or defaults.padded(tokens)
     model = Transformer(replace(config, vocab_size=size), init=False)
-    for table in model.parameters(recurse=False) if cfg.extend_vocab else []:
+    for table in model.parameters(recurse=False) if cfg.extend_vocab else []:  # the embeddings and the head
         table.requires_grad = True  # new tokens must learn, even where LoRA freezes the rest
     return model
 
@@ -151,8 +148,8 @@ def fit_and_plan(
 ) -> tuple[Config, dict[str, Any]]:
     """Choose whether to compile and how to fit the device, which changes nothing that is learned, and say so."""
     flops, steps = model.flops_per_token(cfg.context), defaults.last_step(cfg, epoch_rows, 0, 0)
-    if cfg.compile is None:
-        cfg = replace(cfg, compile=devices.pays_to_compile(world.device, flops * cfg.tokens_per_step * steps, flops))
+    work, will_run = flops * cfg.tokens_per_step * steps, not (cfg.dry_run or cfg.eval_only)
+    cfg = replace(cfg, compile=devices.should_compile(cfg.compile, world.device, work, flops, will_run))
     cfg = memory.fit(cfg, world, model, checkpoint.state["settings"] if checkpoint else {})
     return cfg, plan_run(cfg, world, model, flops, epoch_rows)
 
@@ -160,7 +157,7 @@ def fit_and_plan(
 def shard_and_fill(model: Transformer, cfg: Config, world: World, saved: SavedModel | None) -> None:
     """Shard first, then fill a tensor at a time, so that no process needs room for the whole model."""
     if cfg.lora_rank and saved:
-        frozen.shrink(model, saved, world.device, world.dtype)
+        frozen.shrink(model, saved, world, cfg.folder)
     blanks = model.blanks()
     if cfg.fsdp and world.size > 1:
         distributed.shard(model, world, world.dtype, bool(cfg.keep_gathered))  # FSDP2

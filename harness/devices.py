@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from harness.errors import UserError, note, warn
 
 WORTH_COMPILING = {"cpu": 5e13, "cuda": 1e15}  # FLOPs: some minutes' work for a small model, where compiling takes one
+CGROUP = Path("/sys/fs/cgroup/memory.max")  # a container's limit
 SMALL = 5e7  # FLOPs a token. On a CPU a larger model is mostly matrix products, and is slower compiled
 
 # Dense half-precision TFLOP/s. The first name that is part of the GPU's wins.
@@ -58,7 +59,15 @@ def memory_bytes(device: torch.device) -> float | None:
     """What each process has to itself: a GPU's memory, or its share of the machine's. None if it is not here."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory if torch.cuda.device_count() else None
-    return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    limit = CGROUP.read_text().strip() if CGROUP.exists() else ""
+    total = min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else math.inf)
+    return total / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def spare_host_bytes() -> float:
+    """What this process could still take of its share of the host's memory."""
+    share = (memory_bytes(torch.device("cpu")) or 0) - psutil.Process().memory_info().rss
+    return min(share, psutil.virtual_memory().available)
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -143,14 +152,13 @@ def peak_memory_gb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def pays_to_compile(device: torch.device, flops: float, flops_per_token: float) -> bool:
-    return flops > WORTH_COMPILING.get(device.type, math.inf) and (device.type == "cuda" or flops_per_token < SMALL)
-
-
-def should_compile(wanted: bool | None, device: torch.device, flops: float, flops_per_token: float = 0) -> bool:
-    """Unless told, compile where it pays. Where it cannot work, say so once and do without."""
-    if not (pays_to_compile(device, flops, flops_per_token) if wanted is None else wanted):
-        return False
+def should_compile(
+    wanted: bool | None, device: torch.device, flops: float, flops_per_token: float = 0, trial: bool = True
+) -> bool:
+    """Unless told, compile where it pays. Where a trial shows that it cannot work, say so once and do without."""
+    pays = flops > WORTH_COMPILING.get(device.type, math.inf) and (device.type == "cuda" or flops_per_token < SMALL)
+    if not (wanted := pays if wanted is None else wanted) or not trial:
+        return wanted
     note("compiling (--compile=False skips this)")
     try:  # a missing C++ compiler, a missing Triton or too old a GPU shows only at the first call
         torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
@@ -177,7 +185,7 @@ def keep_casts(model: nn.Module, dtype: torch.dtype | None) -> None:
         if dtype is None:
             layer.cast = ()
         elif not layer.cast and layer.weight.requires_grad:
-            layer.weight.grad = torch.zeros_like(layer.weight)
+            layer.weight.grad = torch.zeros_like(layer.weight) if layer.weight.grad is None else layer.weight.grad
             layer.cast = layer.weight.detach().to(dtype), layer.weight.grad
 
 

@@ -1,12 +1,14 @@
 """The weights that LoRA freezes, held in fewer bits."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from harness.checkpoints.folders import SavedModel
-from harness.checkpoints.models import base_record
+from harness.checkpoints.models import lasting_record
+from harness.distributed import World
 from harness.errors import UserError
 
 
@@ -29,15 +31,16 @@ class FourBit(nn.Module):
         return y + self.adapter(x) if self.adapter else y
 
 
-def shrink(model: Any, saved: SavedModel, device: torch.device, dtype: torch.dtype) -> None:
+def shrink(model: Any, saved: SavedModel, world: World, run: Path) -> None:
     """Before a model with adapters is filled: its frozen matrices need no more precision than their products have."""
-    model.base = base_record(saved.base if saved.settings.get("lora_rank") and saved.base else saved)
+    base = saved.base if saved.settings.get("lora_rank") and saved.base else saved
+    model.base = world.on_main(lambda: lasting_record(base, run))  # saved in place of them
     for p in map(model.get_parameter, model.blanks()):
         if not p.requires_grad:
-            p.data = torch.empty_like(p, dtype=dtype)
+            p.data = torch.empty_like(p, dtype=world.dtype)
             p.data[0, 0] = torch.nan  # still blank
     if model.config.quantize:
-        quantize(model, saved, device, dtype)
+        quantize(model, saved, world.device, world.dtype)
 
 
 def quantize(model: nn.Module, saved: SavedModel, device: torch.device | str, dtype: torch.dtype) -> None:

@@ -18,6 +18,7 @@ from harness.settings.defaults import micro_batches
 
 GB = 1e9
 RUNTIME = {"cpu": 0.45 * GB, "cuda": 0.03 * GB, "mps": 0.45 * GB}  # Python and torch; on a GPU only tensors count
+FITTED = ("micro_batch_size", "recomputed_blocks", "offload_optimizer", "keep_gathered")
 CONTEXT, FRAGMENTS = 0.5 * GB, 0.05  # what a GPU cannot give to tensors: CUDA's own, and a share lost between them
 
 
@@ -107,13 +108,15 @@ def casts_once(cfg: Config, world: World) -> bool:
 def room_for(cfg: Config, world: World) -> float:
     """The bytes that a run may plan to use on each device."""
     total = cfg.memory_gb * GB if cfg.memory_gb else memory_bytes(world.device) or float("inf")
+    total = -world.max(-int(total))[0] if world.hosts else total  # all processes must make the same choices
     return (total - CONTEXT) * (1 - FRAGMENTS) if world.device.type == "cuda" else total
 
 
 def fit(cfg: Config, world: World, model: nn.Module, stored: dict[str, Any], room: float = 0) -> Config:
     """Choose what was left open: as `stored` if that serves, else the fastest way that fits, else the smallest."""
-    if cfg.dry_run and (left := (cfg.gradient_accumulation_steps or 0) % world.size):
-        cfg = replace(cfg, gradient_accumulation_steps=(cfg.gradient_accumulation_steps or 0) - left + world.size)
+    count, split = cfg.gradient_accumulation_steps or 1, cfg.gradient_accumulation_steps or cfg.batch_size
+    if cfg.dry_run and split % world.size:
+        cfg = replace(cfg, gradient_accumulation_steps=count + -count % world.size)
         note(f"planning with --gradient_accumulation_steps={cfg.gradient_accumulation_steps}, for each to have a share")
     room = room or room_for(cfg, world)
     rows, layers = micro_batches(cfg, world.size)[0], len(list(model.get_submodule("blocks").children()))
@@ -135,8 +138,8 @@ def fit(cfg: Config, world: World, model: nn.Module, stored: dict[str, Any], roo
 
 def remedy(cfg: Config, world: World, model: nn.Module, room: float) -> str:
     """For a run that does not fit: each kind of flags with which it would."""
-    free: Any = dict.fromkeys(["activation_checkpointing", "recomputed_blocks", "offload_optimizer", "keep_gathered"])
-    cfg, cures = replace(cfg, micro_batch_size=None, **free), []
+    free: Any = dict.fromkeys(["activation_checkpointing", *FITTED])
+    cfg, cures = replace(cfg, **free), []
     ladders: list[Any] = [
         [{}],
         [{"lora_rank": cfg.lora_rank or 16}, {"quantize": "nf4", "fsdp": False}] * cfg.pretrained,
@@ -148,11 +151,12 @@ def remedy(cfg: Config, world: World, model: nn.Module, room: float) -> str:
         for more in ladder:
             flags |= more
             larger = replace(world, size=flags.get("processes", world.size))
-            tried = replace(cfg, gradient_accumulation_steps=larger.size, batch_size=1, **flags)
+            passes = cfg.rows_per_step + -cfg.rows_per_step % larger.size
+            tried = replace(cfg, gradient_accumulation_steps=passes, batch_size=1, **flags)
             if estimate(fit(tried, larger, model, {}, room), larger, model)["total"] <= room:
                 cures.append(" ".join(f"--{k}={v}" for k, v in flags.items() if v != getattr(cfg, k)))
                 break
     if "" in cures:
-        return f"Leave these unset, and it will: micro_batch_size, {', '.join(free)}."
+        return f"Leave these unset, and it will: {', '.join(free)}."
     cure = f"It would with {'; or '.join(cures)}" if cures else "Choose a smaller model"
     return re.sub(r"--processes=(\d+)", r"on \1 devices", f"{cure}. To try all the same, give a larger --memory_gb.")

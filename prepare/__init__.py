@@ -30,8 +30,8 @@ def check_source(cfg: Config) -> None:
     """Refuse what can be seen to be wrong without reading the corpus or using the network."""
     check_encoding(cfg.encoding)
     parse_fields(cfg.fields)
-    if cfg.extend_vocab and not cfg.pretrained:
-        raise UserError("extend_vocab adds to the vocabulary of --init_from.\nName a model, or use --tokenizer=bpeN.")
+    if cfg.extend_vocab and (cfg.dataset or not cfg.pretrained):
+        raise UserError("extend_vocab makes new bins for a model.\nPass --init_from and --source, and no --dataset.")
     if not cfg.pretrained:
         kind_of(cfg.tokenizer)
     if (local := local_names(cfg)) and not cfg.dataset:  # named bins may outlive their source

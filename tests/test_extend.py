@@ -71,6 +71,12 @@ def test_new_rows_learn_and_the_run_resumes_and_exports(grow, monkeypatch, capsy
         train(grow(**changes | {"extend_vocab": 0, "max_iters": 11}))
 
 
+@pytest.mark.parametrize("changes", [{"dataset": "named"}, {"init_from": "scratch"}], ids=str)
+def test_extending_needs_a_model_and_makes_its_own_bins(grow, changes):
+    with pytest.raises(UserError, match="extend_vocab makes new bins"):
+        train(grow(**changes))
+
+
 @pytest.mark.slow
 def test_two_sharded_processes_extend_as_one_does(grow):
     train(grow(out_dir="one"))

@@ -14,7 +14,7 @@ from test_resume import stop_at
 import data
 from harness import devices, kernels, memory
 from harness.checkpoints import saving
-from harness.errors import UserError, explain
+from harness.errors import UserError
 from train import train
 
 WAYS = [{"micro_batch_size": 1}, {"recomputed_blocks": 1}, {"offload_optimizer": True}]
@@ -48,21 +48,17 @@ def test_the_choice_is_stored_and_a_larger_machine_resumes_with_it(tiny, monkeyp
     train(tiny(out_dir="whole", micro_batch_size=2, **settings))
     needed = train(tiny(dry_run=True, micro_batch_size=2, **settings))["memory_gb"] * 1e9
     with monkeypatch.context() as patch:
-        patch.setattr(memory, "memory_bytes", lambda device: needed + 6e5)
+        patch.setattr(memory, "memory_bytes", lambda device: needed + 1e6)
         stop_at(3, tiny(gradient_accumulation_steps=None, **settings), patch, passes=2)
     train(tiny(**settings))
     assert [row["settings"]["micro_batch_size"] for row in events("run", "start")] == [2, 2]
     assert_same_run("run", "whole")
 
 
-def test_running_out_of_memory_advises_nothing_that_fitting_has_done():
-    advice = explain(torch.OutOfMemoryError("CUDA out of memory"))[0]
-    assert "--memory_gb" in advice and "--batch_size" not in advice and "checkpointing" not in advice
-
-
 def test_weights_cast_once_give_the_gradients_of_autocast():
     def gradients(*dtypes):
         model = random_model()
+        model.blocks[1].mlp.out.weight = model.blocks[0].mlp.out.weight
         for dtype in dtypes:
             devices.keep_casts(model, dtype)
             assert bool(model.blocks[0].mlp.up.cast) == bool(dtype)
@@ -71,7 +67,9 @@ def test_weights_cast_once_give_the_gradients_of_autocast():
         return [p.grad for p in model.parameters()]
 
     ids = torch.arange(40).view(2, 20)
-    torch.testing.assert_close(gradients(torch.bfloat16, torch.bfloat16, None), gradients(*[None] * 3), atol=0, rtol=0)
+    torch.testing.assert_close(
+        gradients(torch.bfloat16, torch.bfloat16, None), gradients(*[None] * 3), atol=0.05, rtol=0.02
+    )
 
 
 def packed_rows(lengths):

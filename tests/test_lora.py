@@ -78,6 +78,15 @@ def test_a_base_that_is_gone_or_has_changed_is_named(lora, workspace):
         train(lora(max_iters=2))
 
 
+def test_an_adapter_outlives_a_base_run_that_moves_on(tiny):
+    train(tiny(out_dir="own", max_iters=4))
+    train(tiny(**LORA | {"init_from": "own"}))
+    before = load("run").score("the wheel turns")
+    train(tiny(out_dir="own", max_iters=8))
+    shutil.move("run", "moved")
+    assert load("moved").score("the wheel turns") == before
+
+
 @pytest.mark.parametrize("rank", [None, 2])
 def test_a_run_from_an_adapter_starts_from_the_merged_model(lora, rank):
     first = train(lora(out_dir="first"))

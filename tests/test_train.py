@@ -188,7 +188,7 @@ def test_running_out_of_memory_says_what_to_lower():
         torch.empty(2**55)
     for error in (caught.value, torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")):
         message, status = errors.explain(error)
-        assert status == 1 and "--batch_size" in message and "--activation_checkpointing" in message
+        assert status == 1 and "--memory_gb" in message and "--batch_size" not in message
 
 
 def test_plot_overlays_runs_on_each_axis(tiny, monkeypatch):

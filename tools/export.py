@@ -43,10 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     folder = Path(cfg.to).expanduser().resolve()
     check_target(folder, cfg.overwrite)
     saved = chosen_model(cfg)
-    if cfg.adapter:
-        export_adapter(saved, folder)
-    else:
-        export_model(saved, folder, getattr(torch, cfg.dtype) if cfg.dtype else None)
+    (export_adapter if cfg.adapter else export_model)(saved, folder, getattr(torch, cfg.dtype) if cfg.dtype else None)
     note(f"exported {saved.folder} to {cfg.to}")
 
 

@@ -4,6 +4,7 @@ A folder that holds an adapter names its base model, and can be read as the two 
 """
 
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 from harness.checkpoints.folders import FORMAT, SavedModel, checkpoints, newest_checkpoint, step_of
 from harness.errors import UserError, note
-from harness.files import MANIFEST, is_whole, own_files, read_json, sha256
+from harness.files import MANIFEST, is_whole, new_folder, own_files, read_json, sha256
 from harness.hf.importing import ImportedModel, import_model
 from harness.settings import Config
 from harness.settings.cli import digest
@@ -60,16 +61,31 @@ def base_record(base: SavedModel) -> dict[str, str]:
     return {"name": name or str(base.folder.resolve()), "fingerprint": digest("".join(hashes), 32)}
 
 
+def lasting_record(base: SavedModel, run: Path) -> dict[str, str]:
+    """The same, for an adapter in `run`. A model that nanomill wrote may be replaced or rotated away, so is copied."""
+    record, names = base_record(base), own_files(base.folder) - {MANIFEST}
+    copy = run.resolve() / f"base_{record['fingerprint'][:8]}"
+    if names and not copy.exists():
+        with new_folder(copy) as draft:
+            for name in names:
+                shutil.copy(base.folder / name, draft)
+    return record | {"name": str(copy)} if names else record
+
+
 def read_model(folder: Path) -> SavedModel:
     """One of our folders. If it holds an adapter, its base model must be where it was, and as it was."""
     if not (record := (config := read_json(folder / "config.json", FORMAT)).get("base")):
         return SavedModel(folder, config["model"])
+    copies = [path for run in folder.parents[:2] for path in run.glob(f"base_{record['fingerprint'][:8]}")]
     try:
-        if base_record(base := merged(find_model(record["name"])))["fingerprint"] != record["fingerprint"]:
+        if (
+            base_record(base := merged(find_model(str(copies[0]) if copies else record["name"])))["fingerprint"]
+            != record["fingerprint"]
+        ):
             raise UserError("its weights have changed since.")
     except UserError as error:
         problem = f"{folder} is an adapter for {record['name']}: {str(error).splitlines()[0]}"
-        raise UserError(f"{problem}\nRestore that model, or put a link to it in its place.") from None
+        raise UserError(f"{problem}\nRestore that model there, as it was.") from None
     return SavedModel(folder, config["model"], base=base)
 
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from harness.checkpoints.folders import EXPORTING, FORMAT, Tokens, checkpoints, step_name, step_of
 from harness.checkpoints.models import read_model
-from harness.checkpoints.tensors import host_copies, local_rows, model_tensors, optimizer_tensors, save_tensors
+from harness.checkpoints.tensors import local_rows, model_tensors, optimizer_tensors, own_share, save_tensors
+from harness.devices import spare_host_bytes
 from harness.distributed import World
 from harness.errors import RunError, note, warn
 from harness.files import draft_of, remove, remove_own, seal, sha256, write_json
@@ -42,12 +42,13 @@ def save_model(
     have room for a copy of the tensors, `defer` is handed that work, to do later.
     """
     base, draft = getattr(model, "base", None), draft_of(folder)  # an adapter's folder only names its frozen weights
-    tensors = {"model": model_tensors(model, frozen=not base), "optimizer": optimizer or {}}
+    stems = {"model": model_tensors(model, frozen=not base), "optimizer": optimizer or {}}
+    tensors = {stem: own_share(named, world.rank) for stem, named in stems.items()}
     ruined = any(not local_rows(p)[0].isfinite().all() for p in model.parameters() if p.requires_grad)
     if state and state["progress"]["scored_step"] == step:
         ruined |= state["progress"]["scores"].get("val_loss", 0) is None
-    size = sum(tensor.nbytes for named in tensors.values() for tensor in named.values())  # of all processes' rows
-    anywhere, cramped = world.max(ruined, 2 * size > psutil.virtual_memory().available)
+    size = sum(local_rows(tensor)[0].nbytes for named in tensors.values() for tensor in named.values())
+    anywhere, cramped = world.max(ruined, 1.5 * size > spare_host_bytes())
     if anywhere:
         warn(f"not saving {folder}: the weights or the validation loss are not finite")
         return False
@@ -74,7 +75,7 @@ def save_model(
                 shutil.rmtree(draft, ignore_errors=True)
 
     if defer and not cramped:
-        tensors = {stem: host_copies(named, world.rank) for stem, named in tensors.items()}
+        tensors = {stem: {name: t.to("cpu", copy=True) for name, t in named.items()} for stem, named in tensors.items()}
         world = replace(world, hosts=world.savers)
         defer(write)
     else:
@@ -96,7 +97,8 @@ def save_checkpoint(
     state["bookmarks"] = corpus.bookmarks(fields["position"]) if world.rank == 0 else None  # where each stream stands
     name, tensors = f"checkpoints/{step_name(step)}", optimizer_tensors(model, optimizer)
     report.saved_at, later = time.monotonic(), list[Callable[[], None]]()
-    if not save_model(cfg.folder / name, world, model, corpus.tokenizer, step, tensors, state, later.append):
+    defer = later.append if step < fields["max_steps"] and not world.stop.halted else None  # only if training goes on
+    if not save_model(cfg.folder / name, world, model, corpus.tokenizer, step, tensors, state, defer):
         return False
     stalled = report.elapsed_s() - began
 

@@ -71,10 +71,6 @@ def own_share(tensors: Mapping[str, Tensor], rank: int) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if rank == 0 or hasattr(tensor, "to_local")}
 
 
-def host_copies(tensors: Mapping[str, Tensor], rank: int) -> dict[str, Tensor]:
-    return {name: tensor.to("cpu", copy=True) for name, tensor in own_share(tensors, rank).items()}
-
-
 def save_tensors(tensors: Mapping[str, Tensor], folder: Path, stem: str, rank: int = 0) -> list[Path]:
     mine = {name: local_rows(tensor) for name, tensor in own_share(tensors, rank).items()}
     groups = in_files({name: rows.nbytes for name, (rows, _) in mine.items() if len(rows)}, FILE_BYTES)

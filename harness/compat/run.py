@@ -105,9 +105,15 @@ class Run:
     def earlier_result(self) -> dict[str, Any] | None:
         return resume.earlier_result(self.cfg, self.progress.step, self.last_step)
 
+    def _fitted(self, model: Any) -> Config:
+        """The released loop can only recompute."""
+        fixed: Any = {"micro_batch_size": self.batch_size, "offload_optimizer": False, "keep_gathered": False}
+        return memory.fit(replace(self.cfg, **fixed), self.world, model, {})
+
     def plan(self, model: Any) -> dict[str, Any]:
-        cfg = memory.fit(self.cfg, self.world, model, {})
-        return plan_run(cfg, self.world, model, model.flops_per_token(self.block_size), self.epoch_rows or 0)
+        return plan_run(
+            self._fitted(model), self.world, model, model.flops_per_token(self.block_size), self.epoch_rows or 0
+        )
 
     @contextmanager
     def training(self, model: Any, optimizer: Any) -> Iterator[None]:
@@ -119,8 +125,7 @@ class Run:
         compiled = devices.should_compile(
             cfg.compile, world.device, flops * cfg.tokens_per_step * self.last_step, flops
         )
-        fitted = memory.fit(replace(cfg, micro_batch_size=self.batch_size, offload_optimizer=False), world, model, {})
-        speed_up(model, bool(fitted.recomputed_blocks), compiled)
+        speed_up(model, bool(self._fitted(model).recomputed_blocks), compiled)
         self.replica = distributed.replicate(model) if world.size > 1 and not self.sharded else model
         if compiled or self.replica is not model:
             distributed.warm_up(self.replica, (self.batch_size, self.block_size), world.device, self.autocast())
@@ -138,6 +143,8 @@ class Run:
         return step == 0 or step >= self.last_step or (interval > 0 and step % interval == 0)
 
     def checkpoint_due(self) -> bool:
+        if saving.time_to_save(self.cfg, self.report):
+            return True
         if self.cfg.save_interval is not None:
             return self.due(self.cfg.save_interval)
         return self.due(self.cfg.eval_interval) and (self.cfg.always_save_checkpoint or self.improved)

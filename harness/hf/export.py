@@ -70,7 +70,7 @@ def export_model(saved: SavedModel, to: Path, dtype: torch.dtype | None = None) 
         write_json(draft / "generation_config.json", generation_config(tokenizer, saved.settings["vocab_size"]))
 
 
-def export_adapter(saved: SavedModel, to: Path) -> None:
+def export_adapter(saved: SavedModel, to: Path, dtype: torch.dtype | None = None) -> None:
     """As peft saves one: a pair of matrices for each of its unfused layers, where those that we fuse share an A."""
     if not isinstance(saved.base, ImportedModel):
         raise UserError(f"{saved.folder} is no adapter for a Hugging Face model.\nLeave out --adapter.")
@@ -82,7 +82,7 @@ def export_adapter(saved: SavedModel, to: Path) -> None:
             b = weights[name.replace(".weight", ".adapter.b.weight")][:].split([rows for rows, _ in shapes.values()])
             for theirs, rows in zip(shapes, b, strict=True):
                 layer = f"base_model.model.{theirs.removesuffix('.weight')}"
-                tensors |= {f"{layer}.lora_A.weight": a[:], f"{layer}.lora_B.weight": rows.clone()}
+                tensors |= {f"{layer}.lora_A.weight": a[:].to(dtype), f"{layer}.lora_B.weight": rows.to(dtype).clone()}
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "fan_in_fan_out": kind == "gpt2"}
     config |= {"r": saved.settings["lora_rank"], "lora_alpha": saved.settings["lora_alpha"]}
     config |= {"base_model_name_or_path": saved.base.name}

@@ -148,12 +148,13 @@ class Report:
             if not progress.step:
                 progress.first_perplexities[f"{name} {key}"] = metrics.strict(value)
             first = progress.first_perplexities.get(f"{name} {key}") if progress.step else None
-            figures.append(f"{LABELS.get(key, key)} {value:.3f}" + (f" ({value / first - 1:+.1%})" if first else ""))
+            change = f" ({value / first - 1:+.1%} since step 0)" if first and key != "bpb" else ""
+            figures.append(f"{LABELS.get(key, key)} {value:.3f}{change}")
         note(f"step {progress.step}: {name}: {', '.join(figures)}")
         limit = 1.1 * (progress.first_perplexities.get(f"{name} perplexity") or math.inf)
         if perplexities["perplexity"] > limit and not progress.health.get("forgot"):
             progress.health["forgot"] = True
-            cure = "Mix in text like it, as with --source=\"{'new/': 0.75, 'old/': 0.25}\", or try --lora_rank=16."
+            cure = "Mix in more text like it, as with --source=\"{'new/': 7, 'old/': 1}\", or lower --learning_rate."
             note(f"the model is forgetting {name}: its perplexity has risen by more than a tenth. {cure}")
         progress.text_scores[name] = metrics.strict(perplexities)
 
@@ -163,7 +164,7 @@ class Report:
         for name, scores in self.progress.text_scores.items():
             before, after = {k: firsts.get(f"{name} {k}") for k in SCORES}, {k: scores.get(k) for k in SCORES}
             texts[name] = {"before": before, "after": after}
-            moves = [f"{LABELS.get(k, k)} {before[k] or math.nan:.3f} → {after[k] or math.nan:.3f}" for k in SCORES]
+            moves = [f"{LABELS.get(k, k)} {before[k]:.3f} → {after[k]:.3f}" for k in SCORES if before[k] and after[k]]
             note(f"{name}: {', '.join(moves)}")
         return texts
 

@@ -11,17 +11,18 @@ from harness import memory
 from harness.distributed import World
 from harness.errors import UserError, note, warn
 from harness.hf.export import obstacles
-from harness.memory import GB
+from harness.memory import FITTED, GB
 from harness.settings import Config
 from harness.settings.defaults import DEFAULT_PASSES, planned_steps
 
-FITTED = ("micro_batch_size", "recomputed_blocks", "offload_optimizer", "keep_gathered")
 CURES = {"checkpoints": "Lower --keep_last", "exports": "Raise --export_interval"}
 KNOWN_SIZES = {"byte": 260, "char": 128, "gpt2": 50_257, "cl100k_base": 100_277, "o200k_base": 200_019}
 
 
-def guess_vocabulary(cfg: Config) -> int:
+def guess_vocabulary(cfg: Config, imported: int = 0) -> int:
     """A tokenizer's size without building it: from its name where that tells, else from the `vocab_size` hint."""
+    if imported:
+        return imported + cfg.extend_vocab
     name = cfg.tokenizer or "bpe2048"
     trained = re.fullmatch(r"(?:bpe|unigram|wordpiece)(\d+)", name)
     size = int(trained[1]) if trained else KNOWN_SIZES.get(name)
@@ -84,7 +85,8 @@ def print_plan(plan: dict[str, Any], cfg: Config, world: World, model: nn.Module
         note("  exportable to Hugging Face" + ", but without its softcap" * bool(cfg.softcap))
     if plan["steps"] < planned_steps(cfg, cfg.rows_per_step, cfg.context, None):
         cure = " A smaller --batch_size would give it more steps." * (plan["steps"] < 20 and cfg.rows_per_step > 1)
-        note(f"  max_epochs={cfg.max_epochs or DEFAULT_PASSES:g} has shortened the run, and its schedule.{cure}")
+        limit = f"max_epochs={cfg.max_epochs:g}" if cfg.max_epochs else f"the default of {DEFAULT_PASSES} passes"
+        note(f"  {limit} has shortened the run, and its schedule.{cure}")
     if passes and passes > 4:
         warn(f"{passes:,} passes over the data, which it may learn by heart. --max_epochs=4 would end it sooner.")
     free = shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free / GB
