@@ -135,7 +135,7 @@ class Linear(nn.Linear):
 
     def reset_parameters(self) -> None:
         self.adapter: Adapter | None = None
-        self.cast: Sequence[Tensor] = ()  # while several passes share them: the weight in half precision, and its grad
+        self.cast: Sequence[Tensor] = ()  # while several passes share them: a half-precision weight, and its gradient
         self.weight = blank(self.out_features, self.in_features)
         if self.bias is not None:
             nn.init.zeros_(self.bias)

@@ -178,15 +178,15 @@ def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
 def keep_casts(model: nn.Module, dtype: torch.dtype | None) -> None:
     """Have the linear layers reuse one copy of their weights in `dtype`, where autocast would make one in each pass.
 
-    A copy's gradient is added straight to its weight's, unseen by DDP. So a step's last pass must do without: None.
+    Their gradients are summed out of DDP's sight. So call this with None before a step's last pass, to hand them over.
     """
     layers: Any = [module for module in model.modules() if hasattr(module, "cast")]
     for layer in layers:
-        if dtype is None:
-            layer.cast = ()
-        elif not layer.cast and layer.weight.requires_grad:
-            layer.weight.grad = torch.zeros_like(layer.weight) if layer.weight.grad is None else layer.weight.grad
-            layer.cast = layer.weight.detach().to(dtype), layer.weight.grad
+        if dtype and not layer.cast and layer.weight.requires_grad:
+            layer.cast = layer.weight.detach().to(dtype), torch.zeros_like(layer.weight)
+        elif layer.cast and not dtype:
+            (_, total), layer.cast = layer.cast, ()
+            layer.weight.grad = total if layer.weight.grad is None else layer.weight.grad.add_(total)
 
 
 @contextmanager

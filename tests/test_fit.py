@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from corpora import chats, save
-from helpers import assert_same_run, events, losses, random_model, saved_steps, tensors
+from helpers import assert_same_run, events, finish, flags, losses, random_model, saved_steps, start, tensors
 from test_resume import stop_at
 
 import data
@@ -70,6 +70,15 @@ def test_weights_cast_once_give_the_gradients_of_autocast():
     torch.testing.assert_close(
         gradients(torch.bfloat16, torch.bfloat16, None), gradients(*[None] * 3), atol=0.05, rtol=0.02
     )
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_processes_that_cast_once_learn_as_one_pass_does(tiny, compiled):
+    settings = {"dtype": "bfloat16", "batch_size": 8, "max_iters": 6, "optimizer": "adamw", "n_layer": 2}
+    train(tiny(out_dir="plain", **settings))
+    finish(start(*flags(**settings, micro_batch_size=1, compile=compiled), ranks=2))
+    norms = [[row["grad_norm"] for row in events(run, "step")] for run in ("run", "plain")]
+    assert len(norms[0]) == 6 and norms[0] == pytest.approx(norms[1], rel=0.02)
 
 
 def packed_rows(lengths):

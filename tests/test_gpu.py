@@ -35,10 +35,12 @@ def device(monkeypatch):
     torch.set_float32_matmul_precision("highest")
 
 
-def operators(work):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        work()
-    return {event.name for event in profile.events()}
+class Recording(TorchDispatchMode):
+    names = ()
+
+    def __torch_dispatch__(self, operator, types, args=(), keywords=None):
+        self.names += (operator.name(),)
+        return operator(*args, **keywords or {})
 
 
 @pytest.mark.parametrize("arch", PRESETS)
@@ -48,9 +50,10 @@ def test_attention_takes_a_fused_kernel(device, arch, n_kv_head):
         pytest.skip("MPS has no fused kernel for training")
     model, ids = random_model(arch, n_embd=256, n_kv_head=n_kv_head).to(device), random_ids(48).to(device)
     dtype = devices.pick_dtype(None, device)
-    with devices.autocast(device, dtype):
-        used = {name for name in operators(lambda: model(ids, ids)) if re.match("aten::_(scaled_dot|flash_att)", name)}
-    allowed = ["flash", "cudnn"] + ["efficient"] * (dtype != torch.bfloat16)  # cuDNN's is its own flash attention
+    with devices.autocast(device, dtype), Recording() as recording:
+        model(ids, ids)
+    used = {name for name in recording.names if re.search("scaled_dot|varlen|safe_softmax", name)}
+    allowed = ["flash", "varlen", "cudnn"] + ["efficient"] * (dtype != torch.bfloat16)  # cuDNN's is its own flash attention
     assert used and all(any(kind in name for kind in allowed) for name in used), used
 
 

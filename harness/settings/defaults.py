@@ -72,7 +72,8 @@ def unit_scale(cfg: Config) -> bool:
 def with_rates(cfg: Config, width: int) -> Config:
     """Fill in the rates and the schedule. `learning_rate` is the one dial, and wider models want it lower."""
     if cfg.pretrained:
-        rate, warmup, embedding, head, vector = 3e-4 if cfg.lora_rank else 3e-5, 0.1, 1, 1, 1
+        rate = 3e-4 if cfg.lora_rank else 1e-4 if cfg.optimizer == "muon" and not cfg.as_released else 3e-5
+        warmup, embedding, head, vector = 0.1, 1, 1, 1
     elif unit_scale(cfg):  # embeddings start fifty times larger than GPT-2's, and must move that much faster
         rate, warmup, embedding, head, vector = 3e-3 * math.sqrt(128 / max(128, width)), 0.0, 50, 5, 15
     else:
