@@ -171,10 +171,13 @@ def shard_and_fill(model: Transformer, cfg: Config, world: World, saved: SavedMo
 def compile_and_replicate(model: Transformer, cfg: Config, world: World) -> nn.Module:
     """What the training passes call: the model, or DDP around it. No weight is renamed, so any checkpoint loads."""
     for i, block in enumerate(model.blocks):
-        if i < (cfg.recomputed_blocks or 0):  # activation checkpointing
+        recompute = i < (cfg.recomputed_blocks or 0)  # activation checkpointing
+        if recompute and not cfg.quantize:
             block.forward = devices.recomputed(block.forward)
         if cfg.compile:  # block by block: equal blocks share one graph, so depth adds no compile time
             block.forward = torch.compile(block.forward, dynamic=False)
+        if recompute and cfg.quantize:  # the compiler would keep what four-bit products give, whatever it is told
+            block.forward = devices.recomputed(block.forward)
     if cfg.compile:
         model.fused_loss.compile()
     replica = distributed.replicate(model) if world.size > 1 and not cfg.fsdp else model

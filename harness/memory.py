@@ -82,7 +82,7 @@ def estimate(cfg: Config, world: World, model: nn.Module) -> dict[str, float]:
     optimizer, recomputed = 0 if cfg.offload_optimizer else state, min(len(blocks), cfg.recomputed_blocks or 0)
 
     kept = tokens * kept_bytes(blocks[-1], config, cfg.context, device, world.dtype)
-    casts = size * largest * (size < 4 and shards == 1 and (not cfg.lora_rank or bool(cfg.quantize)))
+    casts = size * largest * (size < 4 and shards == 1 and not cfg.lora_rank)
     stream = stream_bytes(device, world.dtype) * tokens * config["n_embd"]
     activations = (len(blocks) - recomputed) * (kept + casts) + (recomputed + 3) * stream
     logits = min(tokens, logit_rows(device, config["vocab_size"])) * config["vocab_size"]
