@@ -88,12 +88,15 @@ def estimate(cfg: Config, world: World, model: nn.Module) -> dict[str, float]:
     logits = min(tokens, logit_rows(device, config["vocab_size"])) * config["vocab_size"]
     wide = 12 * min(logits, CACHED) if device == "cpu" else 0 if cfg.compile else 15 * logits  # the loss, in fp32
     head = (4 + size * (size < 4)) * table * table_learns  # its gradient, and its cast
-    backward = (kept + casts) * (1.5 if recomputed == len(blocks) else 0.5) + 4 * largest + head * 2 / 3
+    fresh = 4 * largest * (not cfg.lora_rank)  # a block's gradients, before they are added up
+    backward = (kept + casts) * (1.5 if recomputed == len(blocks) else 0.5) + fresh + head * 2 / 3
     gathered = params * (size + 4 * (batches > shards)) if cfg.keep_gathered else 2 * largest * size + table * size
     exchange = gathered + 8 * largest if shards > 1 else gradients * (world.size > 1)  # FSDP2's; DDP's
     passes = gradients * (batches > world.size) + activations + max(head + size * logits + wide, backward)
-    ending = gradients + max(8 * table * table_learns, 4 * largest * min(8, world.size + 1))  # and the step
-    ending = max(ending, size * (table + logits) + (0 if device == "cpu" else 8 * logits) + kept)  # or evaluating
+    ending = gradients + max(8 * table * table_learns, fresh * min(8, world.size + 1))  # and the step
+    ending = max(
+        ending, size * (table * table_learns + logits) + (0 if device == "cpu" else 8 * logits) + kept
+    )  # or evaluating
     other = RUNTIME[device] + exchange
     split = {"weights": weights, "gradients": gradients, "optimizer": optimizer, "activations": activations}
     return split | {"other": other + max(head, backward), "total": weights + optimizer + max(passes, ending) + other}

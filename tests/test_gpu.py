@@ -53,7 +53,7 @@ def test_attention_takes_a_fused_kernel(device, arch, n_kv_head):
     with devices.autocast(device, dtype), Recording() as recording:
         model(ids, ids)
     used = {name for name in recording.names if re.search("scaled_dot|varlen|safe_softmax", name)}
-    allowed = ["flash", "varlen", "cudnn"] + ["efficient"] * (dtype != torch.bfloat16)  # cuDNN's is its own flash attention
+    allowed = ["flash", "varlen", "cudnn"] + ["efficient"] * (dtype != torch.bfloat16)  # cuDNN's is flash too
     assert used and all(any(kind in name for kind in allowed) for name in used), used
 
 

@@ -16,6 +16,7 @@ from harness.errors import UserError
 from harness.hf import hub
 from harness.hf.architectures import ARCHITECTURES
 from harness.hf.importing import import_model, read_settings
+from harness.settings.defaults import TUNING
 from model import ModelConfig
 from sample import load_model
 
@@ -51,7 +52,7 @@ def test_absent_keys_have_the_defaults_of_transformers(model_type):
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_an_import_states_its_whole_architecture(model_type):
     stated = read_settings("m", {"model_type": model_type})
-    assert {field.name for field in fields(ModelConfig)} - stated.keys() == {"dropout", "softcap"}
+    assert {field.name for field in fields(ModelConfig)} - stated.keys() == set(TUNING)
 
 
 @pytest.mark.parametrize(

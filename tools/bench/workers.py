@@ -129,7 +129,7 @@ class Listener(io.StringIO):
         self.last = turns.clock()
 
     def write(self, text: str) -> int:
-        if text.strip():
+        if text.strip() and not text.startswith("saved"):  # that comes from a thread, at any moment
             self.lines.append((text, self.turns.clock() - self.last))
             self.last = self.turns.clock()
         if (step := re.match(self.step, text)) and self.every_step:
