@@ -94,12 +94,10 @@ def estimate(cfg: Config, world: World, model: nn.Module) -> dict[str, float]:
     exchange = gathered + 8 * largest if shards > 1 else gradients * (world.size > 1)  # FSDP2's; DDP's
     passes = gradients * (batches > world.size) + activations + max(head + size * logits + wide, backward)
     ending = gradients + max(8 * table * table_learns, fresh * min(8, world.size + 1))  # and the step
-    ending = max(
-        ending, size * (table * table_learns + logits) + (0 if device == "cpu" else 8 * logits) + kept
-    )  # or evaluating
-    other = RUNTIME[device] + exchange
+    evaluating = size * (table * table_learns + logits) + (0 if device == "cpu" else 8 * logits) + kept
+    other, peak = RUNTIME[device] + exchange, max(passes, ending, evaluating)
     split = {"weights": weights, "gradients": gradients, "optimizer": optimizer, "activations": activations}
-    return split | {"other": other + max(head, backward), "total": weights + optimizer + max(passes, ending) + other}
+    return split | {"other": other + max(head, backward), "total": weights + optimizer + peak + other}
 
 
 def casts_once(cfg: Config, world: World) -> bool:
