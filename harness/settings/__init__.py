@@ -180,7 +180,8 @@ class Config:
     chat: bool = sampling(False, "talk: turns come from standard input, or start is one user turn")
     system: str | None = sampling(None, "the system prompt; it implies chat")
 
-    to: str | None = tools(None, "for export: the folder to write")
+    to: str | None = tools(None, "for export: the folder to write, or NAME.gguf for llama.cpp and Ollama")
+    bits: int | None = tools(None, "for export to GGUF: 8 stores the matrices as Q8_0")
     adapter: bool = tools(False, "for export: write a LoRA run's adapter alone, as peft saves one, and do not merge it")
     corpora: list[str] = tools([], "for the sweep: sources, each named after its file or folder")
     schemes: list[str] = tools([], "for the sweep: tokenizers")
