@@ -28,11 +28,28 @@ def test_the_settings_page_is_what_help_prints():
     assert cli.describe_settings().strip() in (ROOT / "docs/settings.md").read_text(encoding="utf-8")
 
 
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """The headings, as GitHub spells them in a link."""
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"\]\(.*?\)", "", prose(page)))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_readme_indexes_every_page():
+    index = prose(ROOT / "README.md").partition("## Manual")[2]
+    assert set(re.findall(r"docs/(\w+\.md)", index)) == {page.name for page in PAGES[1:]}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_configs_and_flags_in_the_manual_exist(page):
     text = page.read_text(encoding="utf-8")
-    for link in re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"(?s)```.*?```", "", text)):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), f"{link}#{anchor}"
     for path in re.findall(r"(?<![\w/])(?:config|harness|prepare|tools|tests)/\w+\.py", text):
         assert (ROOT / path).exists(), path
     commands = re.findall(
