@@ -114,13 +114,13 @@ WITH_TOOLS = [user("the mill?", tools=TOOLS), answer("", tool_calls=[call(at="เน
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
     """Makes a folder for a template, and reads it as we do and as transformers does."""
-    spec = make_tokenizer("bpe330", [prose(20_000)]).spec
+    spec = make_tokenizer("bpe330", [prose(20_000)], as_released=True).spec
 
     @cache
     def make(template):
         folder, backend = tmp_path_factory.mktemp("published"), tokenizers.Tokenizer.from_str(spec)
         if template is None:
-            make_tokenizer("bpe330", [prose(20_000)]).save_for_transformers(folder)
+            make_tokenizer("bpe330", [prose(20_000)], as_released=True).save_for_transformers(folder)
         else:
             backend.add_special_tokens(sorted(set(re.findall(r"<\|\w+\|>|\[/?[A-Z_]+\]", template))))
             tags = sorted(set(re.findall(r"</?(?:think|tool_\w+)>", template)))

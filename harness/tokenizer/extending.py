@@ -56,6 +56,8 @@ def extend(tokenizer: Tokenizer, texts: Sequence[str], count: int) -> Tokenizer:
         left, right = ("".join(tokenizer.spelling(ord(letter) - LETTERS) for letter in half) for half in pair)
         if not unused:
             break
+        if left + right in tokenizer.controls:  # text must never turn into one
+            continue
         merges.append([left, right])
         vocab[left + right] = vocab[left + right] if left + right in vocab else unused.pop()
     spec["model"] |= {"vocab": dict(sorted(vocab.items(), key=lambda item: item[1])), "merges": merges}

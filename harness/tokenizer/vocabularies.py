@@ -29,6 +29,8 @@ MOST_WORDS = 2**15
 TIKTOKEN = ("gpt2", "r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base")
 TIKTOKEN_TIMEOUT = 30  # seconds
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# BLOOM's split, which llama.cpp knows. It cuts at white space and sentence punctuation, never at a combining mark.
+BLOOM_PATTERN = r" ?[^(\s|.,!?…。，、।۔،)]+"
 WORDS = r"[\p{L}\p{M}\p{N}]+|\s+|[^\s\p{L}\p{M}\p{N}]"
 
 
@@ -55,7 +57,7 @@ def kind_of(name: str | None) -> str:
     raise UserError(f"unknown tokenizer {name}.\n" + f"{suggest(name.lower(), names)} Give {TOKENIZERS}.".lstrip())
 
 
-def make_tokenizer(name: str | None, texts: Iterable[str] = ()) -> Tokenizer:
+def make_tokenizer(name: str | None, texts: Iterable[str] = (), as_released: bool = False) -> Tokenizer:
     """The tokenizer of this name. Only the TRAINED kinds read `texts`."""
     name, kind = name or DEFAULT, kind_of(name)
     if kind in ("file", "hub"):
@@ -72,6 +74,8 @@ def make_tokenizer(name: str | None, texts: Iterable[str] = ()) -> Tokenizer:
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex(WORDS), "isolated"), decoders.Fuse()
         trainer = trainers.WordLevelTrainer(vocab_size=MOST_WORDS, special_tokens=SPECIAL, show_progress=False)
         backend.train_from_iterator(texts, trainer)
+    elif kind == "bpe" and not as_released:
+        backend = train_bpe(int(name.removeprefix(kind)), texts)
     else:
         backend = train_subwords(kind, int(name.removeprefix(kind)), texts)
     backend.add_special_tokens(SPECIAL)
@@ -94,6 +98,17 @@ def byte_level(backend: tokenizers.Tokenizer, pattern: str | None = None) -> tok
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes])
     backend.decoder = decoders.ByteLevel()
     return backend
+
+
+def train_bpe(size: int, texts: Iterable[str]) -> tokenizers.Tokenizer:
+    # Training cuts words further. A tag's > stands alone, so that no token spells a special one or spans a prompt's
+    # end, and length is bounded, since the time is quadratic in it.
+    backend = byte_level(tokenizers.Tokenizer(models.BPE()))
+    cuts = [pre_tokenizers.Split(Regex(cut), "isolated") for cut in (BLOOM_PATTERN, r"(?<=\w)>", r"[\s\S]{64}")]
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, backend.pre_tokenizer])
+    options: dict[str, Any] = {"vocab_size": size, "special_tokens": SPECIAL, "initial_alphabet": list(BYTE_OF)}
+    backend.train_from_iterator(texts, trainers.BpeTrainer(**options, show_progress=False))
+    return byte_level(backend, BLOOM_PATTERN)
 
 
 def train_subwords(kind: str, size: int, texts: Iterable[str]) -> tokenizers.Tokenizer:
