@@ -20,6 +20,14 @@ IGNORE = -1  # a target that carries no loss
 
 PRESETS: dict[str, dict[str, Any]] = {
     "gpt": {"qk_norm": True, "norm_gain": False},
+    "fast": {  # learns soonest, and has no Hugging Face form
+        "n_layer": 2,
+        "qk_norm": True,
+        "norm_gain": False,
+        "value_embeddings": True,
+        "token_shift": 2,
+        "bigram_rows": 16381,
+    },
     "gpt2": {
         "positions": "learned",
         "norm": "layer",
@@ -50,7 +58,7 @@ class ModelConfig:
     vocab_size: int
     block_size: int  # the longest context
     n_layer: int = 4  # blocks
-    n_head: int = 4  # attention heads
+    n_head: int = 4  # attention heads (0, which a new run passes unless told: heads of 64, if n_embd allows)
     n_embd: int = 128  # width
     n_kv_head: int = 0  # key and value heads (0: n_head)
     head_dim: int = 0  # the size of a head (0: n_embd / n_head)
@@ -71,6 +79,7 @@ class ModelConfig:
     softcap: float = 0.0
     token_shift: int = 0  # mix in this many earlier positions; not exportable
     bigram_rows: int = 0  # rows that embed pairs of tokens; not exportable
+    value_embeddings: bool = False  # each layer adds an embedding of the token to its values; not exportable
     soliton_n_modes: int = 0  # modes of Φ-Mind's soliton filter
     rg_period: int = 0  # layers to each of Φ-Mind's coarse-grainings (0: none)
     lora_rank: int = 0  # train adapters of this rank on a frozen init_from (0: train all weights)
@@ -79,7 +88,9 @@ class ModelConfig:
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
-        for key in ("n_layer", "n_head", "n_embd", "rope_theta", "norm_eps"):
+        by_width = not (self.n_embd % 64 or self.n_kv_head or self.head_dim)
+        self.n_head = self.n_head or (self.n_embd // 64 if by_width else 4)
+        for key in ("n_layer", "n_embd", "n_head", "rope_theta", "norm_eps"):
             if getattr(self, key) <= 0:
                 raise UserError(f"{key}={getattr(self, key)} is out of range.\nIt must be above 0.")
         choose("mixer", self.mixer, MIXERS)
@@ -182,7 +193,7 @@ class Norm(nn.Module):
 
 
 class TokenShift(nn.Module):
-    """Adds to each channel a learned share of its last few values (after RWKV). Does nothing when off."""
+    """Adds to each channel a learned share of its last few values (after Bo Peng's RWKV). Does nothing when off."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -240,7 +251,10 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = [config.n_head, config.n_kv_head, config.n_kv_head]
         self.head_dim, self.window, self.dropout = config.head_dim, config.window, config.dropout
-        self.documents: Sequence[Tensor] = ()  # of the rows being read: see Transformer.forward
+        self.documents: Sequence[Tensor] = ()  # of the rows being read, as `ids` are: see Transformer.forward
+        self.ids: Tensor
+        # Value embeddings are Braden Koszarsky's, for modded-nanogpt, after the value residuals of Zhou et al. (2024).
+        self.values = blank(config.vocab_size, config.n_kv_head * self.head_dim) if config.value_embeddings else None
         self.qkv = Linear(config.n_embd, sum(self.heads) * self.head_dim, config.bias or config.qkv_bias)
         self.q_norm, self.k_norm = (Norm(config, self.head_dim) if config.qk_norm else nn.Identity() for _ in "qk")
         self.out = Linear(config.n_head * self.head_dim, config.n_embd, config.bias)
@@ -250,6 +264,8 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=2)  # (B, T, H, D)
+        if self.values is not None:
+            v = v + F.embedding(self.ids, self.values).view_as(v).type_as(v)
         return self.q_norm(q), self.k_norm(k), v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor | None, cache: Cache | None) -> Tensor:
@@ -488,7 +504,7 @@ class Transformer(nn.Module):
             cache.turn = rotate(x.new_ones(rope.size(-1)).diag(), rope[:, 0]) if ids.size(1) == 1 else None
         x = self.drop(self.shift(x, cache))
         for block in self.blocks:
-            block.get_submodule("mixer").documents = packed
+            vars(block.mixer).update(documents=packed, ids=ids)
             x = block(x, rope, cache)
         if cache:
             cache.position += ids.size(1)
@@ -534,7 +550,8 @@ class Transformer(nn.Module):
     def flops_per_token(self, T: int) -> int:
         """For a forward and a backward pass, counted as in PaLM's appendix B."""
         c = self.config
-        matrices = sum((6 if p.requires_grad else 4) * p.numel() for p in (*self.blocks.parameters(), self.embed))
+        multiplied = [self.embed, *(p for name, p in self.blocks.named_parameters() if not name.endswith(".values"))]
+        matrices = sum((6 if p.requires_grad else 4) * p.numel() for p in multiplied)
         return matrices + 12 * c.n_layer * c.n_head * c.head_dim * min(T, c.window or T)
 
 

@@ -104,6 +104,8 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
         owner = model.get_submodule(name.rpartition(".")[0])
         if name in ("embed", "place", "bigrams") or isinstance(owner, nn.Embedding | nn.EmbeddingBag):
             kind = "head" if model.head is None else "embedding"  # a tied embedding needs the head's care
+        elif name.endswith(".values"):
+            kind = "embedding"
         elif name == "head" or name.endswith(".gates.weight"):  # a gate's few outputs are read off, as logits are
             kind = "head"
         else:

@@ -8,12 +8,13 @@ torchrun --nproc_per_node=8 train.py config/fineweb.py       on many GPUs
 from harness import compat  # harness sets thread defaults, so it comes before torch
 
 # isort: split
+import io
 import json
 import math
 import sys
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, redirect_stderr
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from torch.optim import Optimizer
 
 from data import IGNORE, Bin, Corpus, FixedRows, layout, mix
 from harness import devices, distributed, frozen, memory
+from harness.budget import Budget, Parts
 from harness.checkpoints import resume, runs, saving
 from harness.checkpoints.folders import Checkpoint, SavedModel
 from harness.checkpoints.models import find_model, merged
@@ -78,11 +80,12 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
 
     Takes a Config or config files, then settings, as the command line does: train("config/gpt2.py", max_iters=9).
     """
+    began = time.monotonic() - (time.process_time() if __name__ == "__main__" else 0)  # a command's imports count
     given = runs.run_config(cfg, *configs, **settings)
     with distributed.start_processes(given) as world, resume.hold_run(given, world) as checkpoint:
         base = (checkpoint or merged(find_model(given.init_from))) if given.pretrained else None
-        model_config = ModelConfig(**defaults.model_settings(given, PRESETS, base))
-        cfg = defaults.with_defaults(given, asdict(model_config), base)
+        chosen = runs.still_chosen(checkpoint.state, given) if checkpoint else {}  # by max_minutes
+        cfg, model_config = filled_in(replace(given, **chosen), base)
         resume.check_model(checkpoint, cfg, asdict(model_config))
         if cfg.dry_run:
             with torch.device("meta"):
@@ -100,6 +103,10 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
                 world.on_main(partial(vocabulary.advise, corpus))
             state = TrainState(**checkpoint.progress()) if checkpoint else TrainState()
             state.epoch_rows = state.epoch_rows or world.on_main(corpus.epoch_rows)
+            if cfg.max_minutes and "max_iters" not in chosen and not cfg.eval_only:
+                build = partial(stand_in, given, world, corpus, base)
+                chosen = Budget(world, began + 60 * cfg.max_minutes, corpus, texts, build).choose(given, chosen, state)
+                cfg, model_config = filled_in(replace(given, **chosen), base)
             state.max_steps = defaults.last_step(cfg, state.epoch_rows, state.step, state.tokens)
             if result := world.on_main(partial(resume.earlier_result, cfg, state.step, state.max_steps)):
                 return result
@@ -119,6 +126,7 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
                 resume.restore_optimizer(checkpoint, model, optimizer)
                 resume.warn_of_changes(checkpoint, cfg)
             state.origin = runs.origin(given, cfg, corpus.tokenizer.fingerprint, corpus.fingerprint)
+            state.origin["chosen"] = chosen
             replica = compile_and_replicate(model, cfg, world)
 
             world.on_main(partial(resume.take_over_folder, cfg, checkpoint))  # only now that all has loaded
@@ -131,6 +139,21 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
                     result = saving.finish_run(cfg, corpus.tokenizer, model, asdict(state), report)
                 world.stop.check()  # a signal that came too late to stop this run still stops its caller
             return result
+
+
+def filled_in(given: Config, base: SavedModel | None) -> tuple[Config, ModelConfig]:
+    config = ModelConfig(**defaults.model_settings(given, PRESETS, base))
+    return defaults.with_defaults(given, asdict(config), base), config
+
+
+def stand_in(given: Config, world: World, corpus: Corpus, base: SavedModel | None, **settings: Any) -> Parts:
+    """What `train` would build with these settings, for a budget of time to measure."""
+    with redirect_stderr(io.StringIO()):  # the real one will say it all
+        cfg, model_config = filled_in(replace(given, **settings), base)
+        model = blank_model(cfg, model_config, corpus.tokenizer.vocab_size)
+        cfg, _ = fit_and_plan(cfg, world, model, 0, None)
+    shard_and_fill(model, cfg, world, base)
+    return cfg, model, compile_and_replicate(model, cfg, world), build_optimizer(model, cfg)
 
 
 def blank_model(cfg: Config, config: ModelConfig, tokens: int) -> Transformer:

@@ -21,6 +21,9 @@ muon_lr = 0.02
 learning_rate = 3e-4  # the rate of everything with --optimizer=adamw
 weight_decay = 0.1
 muon_weight_decay = 0.01  # decay is multiplied by the rate, and Muon's is far higher
+beta1 = 0.9
+beta2 = 0.95
+muon_momentum = 0.95
 schedule = "cosine"
 warmup_fraction = 0.02
 min_lr_fraction = 0.1

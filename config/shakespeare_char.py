@@ -18,9 +18,11 @@ max_iters = 100
 
 # So short a run wants short memories, and a rough orthogonalisation is enough.
 beta1 = 0.6
+beta2 = 0.95
 muon_momentum = 0.85
 muon_steps = 3
 learning_rate = 4.2e-3
+warmup_fraction = 0.0
 decay_fraction = 0.8
 
 eval_iters = 0  # the whole validation split

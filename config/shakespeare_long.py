@@ -26,6 +26,7 @@ beta2 = 0.99
 muon_momentum = 0.9
 muon_weight_decay = 0.05
 grad_clip = 0.0
+warmup_fraction = 0.0
 decay_fraction = 0.8
 
 eval_interval = 322

@@ -26,8 +26,10 @@ embedding_lr = 0.22
 head_lr = 0.02
 vector_lr = 0.06
 beta1 = 0.45
+beta2 = 0.95
 muon_momentum = 0.8
 muon_steps = 3
+warmup_fraction = 0.0
 decay_fraction = 0.75
 
 eval_interval = 0

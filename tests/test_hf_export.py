@@ -64,12 +64,12 @@ def test_a_large_model_is_written_in_shards(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("arch", PRESETS)
-def test_every_preset_exports_with_the_same_logits_or_names_its_mixer(tmp_path, arch):
+def test_every_preset_exports_with_the_same_logits_or_names_what_cannot(tmp_path, arch):
     ours = from_scratch(tmp_path / "ours", arch)
-    if PRESETS[arch].get("mixer", "attention") == "attention":
+    if not (obstacle := {"phimind": "mixer=", "fast": "value_embeddings="}.get(arch)):
         assert_same_logits(ours, export(ours, tmp_path / "out"))
     else:
-        with pytest.raises(UserError, match="mixer="):
+        with pytest.raises(UserError, match=obstacle):
             export(ours, tmp_path / "out")
 
 

@@ -49,7 +49,7 @@ def edited_code(state: Mapping[str, Any]) -> dict[str, str]:
 
 def edits(state: Mapping[str, Any], cfg: Config) -> dict[str, str]:
     """What would make this command learn otherwise than the run of this state.json did."""
-    new = {key: getattr(cfg, key) for key in NAMING}
+    new = {key: getattr(with_old_defaults(state, cfg), key) for key in NAMING}
     new["init_from"] = state["given"]["init_from"] if cfg.init_from == "resume" else cfg.init_from
     unset = {key: getattr(Config(), key) for key in new}  # for the settings that are newer than the run
     spelled_out = new.keys() - changes(unset | state["settings"], new).keys()  # a default, now given
@@ -59,15 +59,32 @@ def edits(state: Mapping[str, Any], cfg: Config) -> dict[str, str]:
     return found | edited_code(state)
 
 
+def with_old_defaults(state: Mapping[str, Any], cfg: Config) -> Config:
+    """A run of release 0.1.0 goes on with that release's defaults, which it recorded as if they had been given."""
+    if not state["given"].get("as_released", True):
+        return cfg
+    unset: Any = {key: value for key, value in defaults.MOMENTA.items() if getattr(cfg, key) is None}
+    return replace(cfg, as_released=True, **unset)
+
+
 def as_begun(state: Mapping[str, Any], cfg: Config) -> Config:
     """The settings for going on. `init_from` then says only where the run came from."""
-    as_released = cfg.as_released or state["given"].get("as_released", True)
-    return replace(cfg, init_from=state["given"]["init_from"], as_released=as_released)
+    return replace(with_old_defaults(state, cfg), init_from=state["given"]["init_from"])
+
+
+def still_chosen(state: Mapping[str, Any], cfg: Config) -> dict[str, Any]:
+    """What `max_minutes` chose for this run, less what this command now says otherwise."""
+    changed = changes(state.get("given", {}), asdict(cfg)).keys()
+    outdated = changed | ({"max_iters"} if changed & {*cli.keys_of("Length")} else set())
+    return {key: value for key, value in state.get("chosen", {}).items() if key not in outdated}
 
 
 def has_ended(folder: Path, state: Mapping[str, Any], cfg: Config) -> bool:
     """Whether the run finished, and this command does not make it longer."""
-    step, cfg = state["progress"]["step"], replace(as_begun(state, cfg), block_size=state["settings"]["block_size"])
+    step, chosen = state["progress"]["step"], still_chosen(state, cfg)
+    if cfg.max_minutes and "max_iters" not in chosen:  # a new budget
+        return False
+    cfg = replace(as_begun(state, cfg), block_size=state["settings"]["block_size"], **chosen)
     end = defaults.last_step(cfg, state["epoch_rows"], step, state["progress"]["tokens"])
     return saved_result(folder).get("steps") == step and end <= step
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 ONLY = {"quantization_config": (None,), "partial_rotary_factor": (1.0, None), "is_causal": (True,)}  # in any model
 # Our settings where an architecture has no say.
-OFF = dict.fromkeys(["window", "token_shift", "bigram_rows", "soliton_n_modes", "rg_period"], 0)
+OFF = dict.fromkeys(["window", "token_shift", "bigram_rows", "value_embeddings", "soliton_n_modes", "rg_period"], 0)
 UNSAID: dict[str, Any] = OFF | {"bias": False, "norm_gain": True, "rope_theta": 10_000.0, "rope_scaling": None}
 BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")  # constants that old releases saved
 

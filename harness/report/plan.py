@@ -76,6 +76,8 @@ def print_plan(plan: dict[str, Any], cfg: Config, world: World, model: nn.Module
     machine = f"{plan['dtype']} on {plan['processes']} x {plan['device']}"
     note(f"{folder}: {plan['params']:,} parameters, {cfg.optimizer}, {machine}")
     note(f"  {plan['steps']:,} steps of {plan['tokens_per_step']:,} tokens, {plan['flops']:.2g} FLOPs")
+    if cfg.max_minutes and cfg.dry_run:
+        note("  that leaves out max_minutes, which only a real run can turn into steps and a shape")
     note(f"  memory {plan['memory_gb']:,.2f} GB a device at its peak ({sizes(plan['memory_split_gb'])})")
     note("  fitted with " + " ".join(f"--{key}={getattr(cfg, key)}" for key in FITTED[: 4 if cfg.fsdp else 3]))
     note(f"  disk {disk:,.2f} GB ({sizes(plan['disk_gb'])})")

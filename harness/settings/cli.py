@@ -25,8 +25,9 @@ BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "n
 BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 # Changing a key forgets these, if an earlier file set them: they were another way to say it, or derived from it.
 DISPLACES = {
-    "max_iters": ["total_tokens"],
-    "total_tokens": ["max_iters"],
+    "max_iters": ["total_tokens", "max_minutes"],
+    "total_tokens": ["max_iters", "max_minutes"],
+    "max_minutes": ["max_iters", "total_tokens", "lr_decay_iters"],
     "warmup_fraction": ["warmup_iters"],
     "min_lr_fraction": ["min_lr"],
     "lr_decay_iters": ["schedule"],

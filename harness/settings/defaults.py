@@ -11,6 +11,7 @@ from harness.settings import MODEL_KEYS, Config
 from harness.settings.cli import keys_of
 
 DEFAULT_STEPS, DEFAULT_PASSES = 500, 3  # with no length given; a pretrained model stops at whichever comes first
+MOMENTA = {"beta1": 0.9, "beta2": 0.95, "muon_momentum": 0.95}  # the usual ones, which release 0.1.0 gave every run
 TUNING = ("dropout", "softcap", "lora_rank", "lora_alpha", "quantize")  # what may differ from a pretrained model's own
 
 
@@ -41,7 +42,8 @@ def model_settings(cfg: Config, presets: dict[str, dict[str, Any]], base: SavedM
     if cfg.quantize and cfg.fsdp:
         raise UserError("four-bit weights cannot be sharded.\nPass --fsdp=False: each process then holds them all.")
     if base is None:
-        return {"vocab_size": 0, "block_size": cfg.context} | choose("arch", cfg.arch, presets) | given
+        heads = {} if cfg.as_released else {"n_head": 0}
+        return {"vocab_size": 0, "block_size": cfg.context} | heads | choose("arch", cfg.arch, presets) | given
     saved = base.model_settings()
     context = max(window_for(given.pop("block_size", None), saved), saved["block_size"])
     settings = given | saved | {key: given[key] for key in TUNING if key in given}
@@ -78,6 +80,7 @@ def with_rates(cfg: Config, width: int) -> Config:
         rate, warmup, embedding, head, vector = 3e-3 * math.sqrt(128 / max(128, width)), 0.0, 50, 5, 15
     else:
         rate, warmup, embedding, head, vector = 3e-3 * 128 / max(128, width), 0.05, 1, 1, 1
+    tuned = {"beta1": 0.8, "beta2": 0.99, "muon_momentum": 0.9, "warmup_fraction": 0.08}  # see docs/training.md
     rate = rate if cfg.learning_rate is None else cfg.learning_rate
     schedule = cfg.schedule or ("cosine" if cfg.lr_decay_iters else "trapezoid")
     derived = {
@@ -91,6 +94,7 @@ def with_rates(cfg: Config, width: int) -> Config:
         "warmup_fraction": warmup,
         "min_lr_fraction": 0.1 if schedule == "cosine" else 0.0,
     }
+    derived |= tuned if unit_scale(cfg) and not cfg.as_released else MOMENTA
     cfg = replace(cfg, **{key: value for key, value in derived.items() if getattr(cfg, key) is None})  # type: ignore[arg-type]
     if cfg.min_lr is not None and rate:
         cfg.min_lr_fraction = min(1.0, cfg.min_lr / rate)
