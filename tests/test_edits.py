@@ -210,6 +210,21 @@ def test_settings_that_an_imported_model_overrules_are_warned_of(tiny, capsys):
     assert "ignoring tokenizer=byte" in said and "block_size=32 is beyond the 16 positions" in said
 
 
+def test_tensorboard_shows_each_step_once_after_steps_are_done_again(tiny, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    cfg = tiny(tensorboard=True, prompts=["the"], max_new_tokens=3, sample_interval=6)
+    stop_at(13, cfg, monkeypatch)
+    shutil.rmtree("run/checkpoints/step_000013")
+    train(cfg)
+    board = EventAccumulator("run/tensorboard", purge_orphaned_data=False).Reload()
+    for event, key in [("step", "loss"), ("eval", "val_loss")]:
+        logged = {row["step"]: row[key] for row in events("run", event)}
+        assert [point.step for point in board.Scalars(key)] == list(logged)
+        assert [point.value for point in board.Scalars(key)] == pytest.approx(list(logged.values()))
+    assert [point.step for point in board.Tensors("samples/the/text_summary")] == [0, 6, 12, 18, 20]
+
+
 def test_wandb_hears_of_a_failure_and_of_steps_that_are_done_again(tiny, monkeypatch):
     from unittest.mock import Mock
 

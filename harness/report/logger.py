@@ -1,9 +1,10 @@
-"""Telling the user how a run goes: the progress bar, metrics.jsonl, loss.png and wandb. None of them can end it."""
+"""Telling the user how a run goes: the progress bar, metrics.jsonl, loss.png and dashboards. None can end it."""
 
 import math
 import platform
 import subprocess
 import sys
+import textwrap
 import time
 import uuid
 from collections.abc import Iterator
@@ -40,6 +41,13 @@ def provenance() -> dict[str, Any]:
     return {"git_commit": commit or None, "versions": {"python": platform.python_version(), **versions}}
 
 
+def scalars(row: dict[str, Any]) -> dict[str, float]:
+    """What a dashboard draws of a row of metrics.jsonl."""
+    prefix = f"{row['name']}/" if row["event"] == "text" else ""
+    keys = row.keys() - {"step", "tokens", "train_s"} if row["event"] in ("step", "eval", "text") else ()
+    return {prefix + key: row[key] for key in keys if isinstance(row[key], int | float)}
+
+
 class Report:
     """Every process makes one, and rank 0's speaks. `progress` is train.py's TrainState, which it cannot import."""
 
@@ -48,6 +56,7 @@ class Report:
         self.path = folder / "metrics.jsonl"
         self.failed: set[str] = set()
         self.wandb: Any = None
+        self.board: Any = None
         self.bar: Any = None
         self.others = ""  # the user's own metrics, as last logged
         self.exit_code, self.earlier_s = 0, progress.elapsed_s
@@ -90,6 +99,15 @@ class Report:
                 names = {"project": cfg.wandb_project, "name": cfg.wandb_run_name or self.folder.name}
                 self.wandb = wandb.init(**names, id=progress.wandb_id, resume="allow", config=asdict(cfg))
                 self.wandb.define_metric("*", step_metric="step")  # its own counter drops steps that are done again
+        if cfg.tensorboard:
+            with self.never_fatal("tensorboard"):
+                from torch.utils.tensorboard import SummaryWriter
+
+                for old in self.folder.glob("tensorboard/events.out.tfevents.*.nanomill"):  # may hold steps to redo
+                    old.unlink()
+                self.board = SummaryWriter(self.folder / "tensorboard", filename_suffix=".nanomill", flush_secs=10)
+                for row in metrics.read_rows(self.path):
+                    self.to_board(row)
         if sys.stderr.isatty():
             layout = "{n_fmt}/{total_fmt} {bar} {desc} [{elapsed}<{remaining}]"
             self.bar = tqdm(total=steps, initial=progress.step, bar_format=layout, dynamic_ncols=True, smoothing=0.05)
@@ -101,13 +119,20 @@ class Report:
         row = {"event": event, "step": progress.step, **values, "tokens": progress.tokens, "train_s": progress.train_s}
         with self.never_fatal(f"writing {self.path}"):
             metrics.append_row(self.path, row)
-        if self.wandb and event in ("step", "eval", "text"):
-            prefix = f"{values['name']}/" if event == "text" else ""
-            numbers = {prefix + key: value for key, value in values.items() if isinstance(value, int | float)}
+        if self.wandb and scalars(row):
             with self.never_fatal("wandb"):
-                self.wandb.log(numbers | {"step": progress.step})
+                self.wandb.log(scalars(row) | {"step": progress.step})
+        if self.board:
+            with self.never_fatal("tensorboard"):
+                self.to_board(row)
         if event == "eval" and time.monotonic() > self.plotted + PLOT_EVERY_S:
             self.plot()
+
+    def to_board(self, row: dict[str, Any]) -> None:
+        for key, value in scalars(row).items():
+            self.board.add_scalar(key, value, row["step"])
+        if row["event"] == "sample":
+            self.board.add_text(f"samples/{row['prompt']}", textwrap.indent(row["text"], "    "), row["step"])
 
     def step(self, loss: float, lr: float, grad_norm: float, log: bool, **others: Any) -> None:
         """Show a step and, with `log`, record it. Speeds are means since the last record, over training time alone."""
@@ -191,6 +216,9 @@ class Report:
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
+        if self.board:
+            with self.never_fatal("tensorboard"):
+                self.board.close()
         if self.wandb:
             with self.never_fatal("wandb"):
                 self.wandb.finish(exit_code=self.exit_code)
