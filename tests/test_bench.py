@@ -13,8 +13,9 @@ from hf_models import write_model
 
 import train
 from harness.errors import RunError, UserError
+from harness.settings.cli import parse_args
 from tools import bench
-from tools.bench import cases
+from tools.bench import cases, subwords
 from tools.bench.workers import Job, JobFailed, Turns, our_run, take_turns
 
 LORA = ["--base=base", "--chats=chats.jsonl"]
@@ -94,6 +95,25 @@ def test_a_racer_gets_a_ratio_only_if_it_reaches_nanogpts_loss(workspace, monkey
         return {"val_loss": loss, "train_s": seconds, "process_s": 99, "tokens": 1000}
 
     assert [row.get("speed_ratio") for row in measure(monkeypatch, "race", answer)] == [None, 30, None, 3, None]
+
+
+def test_nanochat_races_at_its_best_rates_against_our_shortest_run_that_matches_it(workspace, monkeypatch):
+    def answer(job):
+        if job.function == "nanochat":
+            return {"val_loss": {1: 3.0, 2: 2.0, 3: 2.5}[job.arguments["scale"]], "train_s": 60}
+        cfg = parse_args(job.arguments["args"])
+        return {"val_loss": 5 - cfg.max_iters / (100 if cfg.arch == "fast" else 200), "train_s": cfg.max_iters / 10}
+
+    monkeypatch.setattr(cases, "take_turns", lambda jobs: {name: answer(job) for name, job in jobs.items()})
+    setup = cases.Bench(torch.device("cpu"), torch.float32, 1e9, 1e9, workspace, None, None, "", False, toy=False)
+    setup.nanochat, setup.corpora = Path("peer"), ["corpus.txt"]
+    write_corpus(workspace / "corpus.txt", sentences=3000)
+    assert {row["name"]: row.get("speed_ratio") for row in subwords.race(setup)} == {
+        "corpus: nanochat, 2 times its rates, 500 steps": None,
+        "corpus: --arch=gpt, 500 steps": None,
+        "corpus: --arch=fast, 300 steps": 2,
+        "corpus: --arch=fast, 325 steps": 60 / 32.5,
+    }
 
 
 def test_ratios_are_of_median_steps_and_only_between_equal_models(workspace, monkeypatch):

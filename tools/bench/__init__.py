@@ -1,8 +1,8 @@
 """Measure nanomill beside its peers, in turns, in processes of their own. Run nothing else meanwhile.
 
-python -m tools.bench --nanogpt=../nanoGPT     every case for this device
-python -m tools.bench smollm generate          some of them
-python -m tools.bench --check                  test a GPU, then measure it; needs no network
+python -m tools.bench --nanogpt=../nanoGPT --nanochat=../nanochat     every case for this device
+python -m tools.bench smollm generate                                 some of them
+python -m tools.bench --check                                         test a GPU, then measure it; needs no network
 """
 
 import harness  # noqa: F401 (sets thread defaults, so it comes before torch)
@@ -22,11 +22,13 @@ import torch
 from harness.devices import pick_device, pick_dtype
 from harness.errors import RunError, UserError, choose, note, warn
 from harness.files import write_json
-from tools.bench import report
+from tools.bench import report, subwords
 from tools.bench.cases import CASES, GPU_CASES, Bench
 from tools.bench.workers import ROOT, JobFailed
 
 FORMAT = 1  # of results.json
+CASES["subwords"] = "Time to nanochat's loss", subwords.race
+CHECKOUTS = {"nanogpt": ("nanoGPT", "config/train_shakespeare_char.py"), "nanochat": ("nanochat", "nanochat/gpt.py")}
 
 
 def parse() -> argparse.Namespace:
@@ -34,7 +36,9 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__, formatter_class=layout)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)} (the device's own)")
     parser.add_argument("--nanogpt", type=Path, metavar="PATH", help="a checkout of nanoGPT, to race on the CPU")
-    parser.add_argument("--source", help="the text to race on (Tiny Shakespeare, downloaded)")
+    parser.add_argument("--nanochat", type=Path, metavar="PATH", help="a checkout of nanochat, likewise")
+    parser.add_argument("--corpus", action="append", dest="corpora", help="a text to race nanochat on (python-stdlib)")
+    parser.add_argument("--source", help="the text to race nanoGPT on (Tiny Shakespeare, downloaded)")
     parser.add_argument("--model", default="openai-community/gpt2", help="the model that generates (%(default)s)")
     parser.add_argument("--base", default=Bench.base, help="the model that LoRA adapts (%(default)s)")
     parser.add_argument("--chats", default=Bench.chats, help="what it is adapted to (GSM8K, downloaded)")
@@ -49,12 +53,13 @@ def parse() -> argparse.Namespace:
     if args.check:
         args.device, args.cases, args.uncompiled = args.device or "cuda", args.cases or GPU_CASES, True
         args.toy |= not args.device.startswith("cuda")
-    if args.nanogpt:
-        if args.device not in (None, "cpu"):
-            raise UserError("nanoGPT's recipe is for a CPU.\nLeave out --device, or --nanogpt.")
-        args.device, args.nanogpt = "cpu", args.nanogpt.expanduser().resolve()
-        if not all((args.nanogpt / name).is_file() for name in ("train.py", "config/train_shakespeare_char.py")):
-            raise UserError(f"{args.nanogpt} is not a checkout of nanoGPT.\nClone karpathy/nanoGPT, and name it.")
+    for flag, (name, file) in CHECKOUTS.items():
+        if path := getattr(args, flag):
+            if args.device not in (None, "cpu"):
+                raise UserError(f"{name}'s recipe is for a CPU.\nLeave out --device, or --{flag}.")
+            vars(args).update({"device": "cpu", flag: (path := path.expanduser().resolve())})
+            if not (path / file).is_file():
+                raise UserError(f"{path} is not a checkout of {name}.\nClone karpathy/{name}, and name it.")
     return args
 
 
@@ -74,7 +79,7 @@ def main() -> None:
     device = pick_device(args.device)
     names = args.cases or [name for name in CASES if (name in GPU_CASES) == (device.type == "cuda")]
     tests = run_gpu_tests(args.device) if args.check else {}
-    if set(names) - {"race", "overhead"} and not importlib.util.find_spec("transformers"):
+    if set(names) - {"race", "subwords", "overhead"} and not importlib.util.find_spec("transformers"):
         raise UserError("the benchmark's peer, transformers, is not installed.\nRun: pip install transformers")
     folder, dtype = args.out_dir.expanduser().resolve(), pick_dtype(None, device)
     folder.mkdir(parents=True, exist_ok=True)
@@ -86,7 +91,7 @@ def main() -> None:
     failed: dict[str, Exception] = {"the tests": RunError()} if tests.get("status") else {}
     with tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(scratch, "compiled"))  # nobody starts with a warm cache
-        choices = {key: getattr(args, key) for key in ("nanogpt", "source", "model", "toy", "base", "chats")}
+        choices = {key: vars(args)[key] for key in (*CHECKOUTS, "corpora", "source", "model", "toy", "base", "chats")}
         peaks = {key: hardware[key] for key in ("peak_flops", "peak_bytes_per_s")}
         bench = Bench(device, dtype, scratch=Path(scratch), compiled=not args.uncompiled, **choices, **peaks)
         for name in dict.fromkeys(names):

@@ -24,12 +24,12 @@ from harness.memory import GB
 from harness.report.plan import guess_vocabulary
 from harness.settings import Config, defaults
 from harness.settings.cli import BUNDLED, parse_args
-from model import PRESETS, ModelConfig, Transformer
+from model import Transformer
 from optim import schedule
 from prepare import open_corpus
 from tools.bench import workers
 from tools.bench.workers import Job, Result, take_turns
-from train import blank_model
+from train import blank_model, filled_in
 
 Row = dict[str, Any]
 PROMPT = "The miller looked at the river, and"
@@ -67,6 +67,8 @@ class Bench:
     toy: bool
     chats: str = GSM8K
     base: str = SMALL_MODEL
+    nanochat: Path | None = None
+    corpora: list[str] | None = None
 
     def run(self, jobs: dict[str, Job]) -> dict[str, Result]:
         """A GPU has no room for two, and no neighbours to slow it, so there they go one after the other."""
@@ -146,11 +148,9 @@ def write_for_nanogpt(cfg: Config, folder: Path) -> int:
 
 def outline(args: list[str], vocab_size: int | None) -> tuple[Config, Transformer]:
     """A command line's settings, filled in, and its model without storage."""
-    given = parse_args(args)
-    config = ModelConfig(**defaults.model_settings(given, PRESETS))
+    cfg, config = filled_in(parse_args(args), None)
     with torch.device("meta"):
-        model = blank_model(given, config, vocab_size or guess_vocabulary(given))
-    return defaults.with_defaults(given, asdict(config)), model
+        return cfg, blank_model(cfg, config, vocab_size or guess_vocabulary(cfg))
 
 
 def step_work(bench: Bench, args: list[str], steps: int) -> tuple[Config, Transformer, dict[str, Any]]:

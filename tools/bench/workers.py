@@ -4,6 +4,7 @@ A worker writes an empty line to end each turn, and waits for one before the nex
 This file is run as a script, and each worker imports its own library, so nothing of nanomill's helps a peer.
 """
 
+import importlib
 import io
 import json
 import os
@@ -306,10 +307,40 @@ def nanogpt(turns: Turns, checkout: str, dataset: str, length: int) -> Result:
     return {"train_s": train_s, "val_loss": loss_sum / (len(ids) - 1), "tokens": length * 12 * 64}
 
 
+def nanochat(
+    turns: Turns, checkout: str, rows: str, vocab_size: int, batch_size: int, scale: int, seed: int, compiled: bool
+) -> Result:
+    """The checkout's model and optimizer, on its base_train.py's schedule. The first step compiles, and is left out."""
+    sys.path.insert(0, checkout)
+    sys.dont_write_bytecode = True
+    gpt = importlib.import_module("nanochat.gpt")
+    torch.compiler.set_stance("default" if compiled else "force_eager")
+    torch.manual_seed(seed)
+    train, val = (torch.from_numpy(np.load(rows)[split]).long().split(batch_size, dim=1) for split in ("train", "val"))
+    shape = {"n_layer": 4, "n_head": 2, "n_kv_head": 2, "n_embd": 128, "window_pattern": "L"}
+    model = gpt.GPT(gpt.GPTConfig(sequence_len=train[0].size(2), vocab_size=vocab_size, **shape))
+    model.init_weights()
+    optimizer = model.setup_optimizer(unembedding_lr=0.008 * scale, embedding_lr=0.3 * scale, matrix_lr=0.02 * scale)
+    forward, steps, times = torch.compile(model, dynamic=False), len(train), []
+    for step, batch in enumerate(train):
+        share = float(np.interp(step / steps, [-1 / steps, 0.078, 0.35, 1], [0, 1, 1, 0.05]))
+        momentum = float(np.interp(step, [0, 400], [0.85, 0.97]) if step < 400 else 0.9 + 0.07 * (share - 0.05) / 0.95)
+        for group in optimizer.param_groups:
+            group.update(lr=group["initial_lr"] * share, momentum=momentum)
+        forward(*batch.contiguous()).backward()
+        optimizer.step()
+        model.zero_grad()
+        times.append(turns.clock())
+        turns.keep_pace(step / steps)
+    with torch.no_grad():
+        loss_sum = sum(model(*batch.contiguous(), loss_reduction="sum").item() for batch in val)
+    return {"train_s": times[-1] - times[0], "val_loss": loss_sum / sum(int((batch[1] >= 0).sum()) for batch in val)}
+
+
 def serve(functions: Iterable[Callable[..., Result]]) -> None:
     turns, function = Turns(), {function.__name__: function for function in functions}[sys.argv[1]]
     print(json.dumps(function(turns, **json.loads(sys.argv[2]))), file=turns.channel, flush=True)
 
 
 if __name__ == "__main__":
-    serve([our_steps, their_steps, their_lora, our_generation, their_generation, our_run, nanogpt])
+    serve([our_steps, their_steps, their_lora, our_generation, their_generation, our_run, nanogpt, nanochat])
