@@ -11,9 +11,6 @@ MODEL is a run, checkpoint, model folder or hub id; without it, the newest run u
 Here an unset --block_size is the model's whole context.
 """
 
-import harness  # noqa: F401
-
-# isort: split
 import json
 import math
 from collections.abc import Callable, Sequence

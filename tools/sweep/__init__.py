@@ -5,9 +5,6 @@ python -m tools.sweep --quick --only_corpus=python               a trial of one 
 python -m tools.sweep --corpora=a.txt,b/ --schemes=char,bpe512   your own; train.py's settings apply too
 """
 
-import harness  # noqa: F401 (sets thread defaults, so it comes before torch)
-
-# isort: split
 import glob
 import json
 import os
@@ -23,7 +20,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from harness.checkpoints.runs import parse_run_args
-from harness.errors import RunError, UserError, explain, note, suggest
+from harness.errors import RunError, UserError, choose, explain, note
 from harness.files import lock_folder, read_json, write_file
 from harness.settings import Config
 from harness.settings.cli import BUNDLED, build_config, digest, parse_args, read_config, split_args
@@ -83,14 +80,12 @@ def named(entries: list[str]) -> dict[str, str]:
     return names
 
 
-def choose(names: dict[str, str], only: list[str], kind: str) -> list[str]:
+def picked(names: dict[str, str], only: list[str], kind: str) -> list[str]:
     """The names that --only_corpus or --only_scheme picks, by name or by entry."""
     if not names:
         raise UserError(f"the grid has no {kind}.\nGive at least one each of --corpora and --schemes.")
-    for word in only:
-        if word not in names and word not in names.values():
-            cure = f"{suggest(word, names)} It has {', '.join(names)}.".lstrip()
-            raise UserError(f"--only_{kind}: the grid has no {kind} {word}.\n{cure}")
+    for word in sorted(set(only) - set(names.values())):
+        choose(f"--only_{kind}", word, names)  # refuses a name that the grid lacks
     return [name for name, entry in names.items() if not only or name in only or entry in only]
 
 
@@ -104,7 +99,7 @@ def plan(cfg: Config, folder: Path) -> tuple[list[Cell], list[Cell]]:
     if not (cfg.val_fraction or cfg.val_source):
         raise UserError("the sweep compares on held-out text.\nRaise --val_fraction, or give --val_source.")
     corpora, schemes = named(cfg.corpora), named(cfg.schemes)
-    rows, columns = choose(corpora, cfg.only_corpus, "corpus"), choose(schemes, cfg.only_scheme, "scheme")
+    rows, columns = picked(corpora, cfg.only_corpus, "corpus"), picked(schemes, cfg.only_scheme, "scheme")
     run = replace(cfg, overwrite=False, block_size=cfg.block_size or 128)
     cells = [
         Cell(corpus, scheme, replace(run, source=source, tokenizer=tokenizer, out_dir=str(folder / corpus / scheme)))

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from data import IGNORE
 from harness.checkpoints import resume
 from harness.checkpoints.folders import checkpoints
 from harness.checkpoints.models import find_model
 from harness.checkpoints.runs import NAMING, changes, code_fingerprints, edited_code
-from harness.devices import autocast, pick_device, pick_dtype, to_device
+from harness.devices import autocast, pick_device, pick_dtype
+from harness.distributed import World
 from harness.errors import UserError, note, warn
 from harness.files import read_json, write_file, write_json
 from harness.settings import Config
@@ -28,7 +28,7 @@ from prepare.dataset import find_dataset
 from prepare.recipe import identity
 from prepare.sources.choose import split_files
 from sample import generate, load_model, read_start
-from train import train
+from train import estimate_loss, train
 
 FORMAT = 1  # of RECORD
 RECORD = "cell.json"
@@ -142,22 +142,18 @@ class Cell:
         device, tokenizer = pick_device(cfg.device), saved.tokenizer()
         model, generator = load_model(saved, device), torch.Generator(device).manual_seed(cfg.seed)
         prompt = tokenizer.encode_prompt(read_start(cfg.start, cfg.encoding))
-        loss_sum, tokens = 0.0, 0
         with closing(open_corpus(cfg, tokenizer)) as corpus, autocast(device, pick_dtype(cfg.dtype, device)):
-            rows = corpus.fixed_rows("val")
-            for start in range(0, rows.count, cfg.batch_size):
-                inputs, targets = rows.batch(range(rows.count)[start : start + cfg.batch_size])
-                loss_sum += model(to_device(inputs, device), to_device(targets, device)).item()
-                tokens += int((targets != IGNORE).sum())
+            loss = estimate_loss(replace(cfg, eval_iters=0), World(device), corpus, model)["val_loss"]
+            targets = corpus.parts[0].val[0].tokens - 1
             sample = [token for [token] in generate(model, prompt, cfg, generator, tokenizer.vocab_size)]
 
         text, encoded = "".join(texts), tokenizer.encode_batch(texts)
-        decoded, bits = "".join(map(tokenizer.decode, encoded)), loss_sum / math.log(2)
+        decoded, bits = "".join(map(tokenizer.decode, encoded)), loss * targets / math.log(2)
         size = len(text.encode(errors="surrogatepass"))
         return {
             "vocab_size": tokenizer.vocab_size,
             "tokens_per_char": sum(map(len, encoded)) / len(text),
-            "val_loss": loss_sum / tokens,
+            "val_loss": loss,
             "bits_per_char": bits / len(text),
             "bpb": bits / size,
             "sample": tokenizer.decode(prompt + sample),
