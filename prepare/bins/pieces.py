@@ -1,11 +1,11 @@
 """Documents as pieces of bounded size, so that nothing after this holds a whole book."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from harness.settings.cli import digest
 from harness.tokenizer import PIECE, cut_text
 from prepare.readers.documents import Reader
 
@@ -42,10 +42,6 @@ class Piece:
         return replace(self, text=self.text[start:end], first=first, last=last)
 
 
-def key_of(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
-
-
 def read_pieces(reader: Reader, max_chars: int | None = None, start: Place = Place()) -> Iterator[Piece]:  # noqa: B008
     """The corpus in order. Cuts depend on the text alone, not on how it was stored or where reading began."""
     _, skip, key, offset, chars = start
@@ -57,7 +53,7 @@ def read_pieces(reader: Reader, max_chars: int | None = None, start: Place = Pla
             if max_chars and chars + len(words) > max_chars:
                 return
             place, chars = Place(item.cursor, chars=chars), chars + len(words)
-            chat_key = key_of(json.dumps(item.messages, sort_keys=True, default=str))
+            chat_key = digest(json.dumps(item.messages, sort_keys=True, default=str), 16)
             yield Piece(words, item.messages, chat_key, True, True, place, item.where, item.progress)
             continue
         items.append((item.cursor, len(pending) - skip))
@@ -69,7 +65,7 @@ def read_pieces(reader: Reader, max_chars: int | None = None, start: Place = Pla
             while len(items) > 1 and items[1][1] <= 0:
                 del items[0]
             place = Place(items[0][0], -items[0][1], key, offset, chars)
-            key, last = key or key_of(text), i == len(texts) and not item.more
+            key, last = key or digest(text, 16), i == len(texts) and not item.more
             piece = Piece(text, None, key, offset == 0, last, place, item.where, item.progress)
             if max_chars and chars + len(text) >= max_chars:
                 yield replace(piece, text=text[: max_chars - chars], last=True)

@@ -227,9 +227,7 @@ def read_records(
     """Each record as it is, with its keys in lower case, and where it is from. A text file is one with no fields."""
 
     def rows(contents: Contents, *place: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-        for number, value in (
-            [(1, dict[str, Any]())] if contents.format == "text" else contents.rows(lambda columns: [])
-        ):
+        for number, value in [(1, None)] if contents.format == "text" else contents.rows(lambda columns: []):
             for record in value if isinstance(value, list) else [value]:
                 if isinstance(record, Broken):
                     raise UserError(f"{contents.where(number)}: {record.cause}.\nFix the record.")

@@ -1,6 +1,5 @@
 """Remote files that read like local ones: they seek by Range, and outlast dropped connections and rate limits."""
 
-import hashlib
 import io
 import os
 import re
@@ -13,6 +12,7 @@ from filelock import FileLock
 
 from harness.errors import RunError, UserError, note, warn
 from harness.files import write_file
+from harness.settings.cli import digest
 from prepare.sources import File
 
 SMALL = 8 * 2**20  # a file up to this size is fetched whole, and kept
@@ -57,7 +57,7 @@ class Downloader:
     def open(self, file: File) -> tuple[BinaryIO, int | None]:
         """A stream, and its size if the server tells it."""
         readable = re.sub(r"[^\w.-]", "_", file.basename, flags=re.ASCII)[-60:]
-        name = f"{hashlib.sha256(str(file.url).encode()).hexdigest()[:16]}-{readable}"
+        name = f"{digest(str(file.url), 16)}-{readable}"
         copy = self.cache_dir and self.cache_dir / name
         if copy and copy.is_file() and file.size in (None, copy.stat().st_size):
             return copy.open("rb"), copy.stat().st_size
