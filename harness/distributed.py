@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -117,25 +117,21 @@ def start_processes(cfg: Config) -> Iterator[World]:
     dist.destroy_process_group()  # not after an error: it would wait for ranks that are still in a collective
 
 
-class Stop:
+class Stop(ExitStack):
     """While entered, a signal only sets a flag. `check` acts on it, where stopping loses nothing."""
 
     def __init__(self, world: World) -> None:
+        super().__init__()
         self.world, self.signum = world, 0
         self.halted = False  # whether `check` has raised, which it does on every process or on none
-        self.previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Stop":
         if threading.current_thread() is threading.main_thread():
             for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP"):  # Windows has only the first two
                 signum = getattr(signal, name, None)
                 if signum and not (name == "SIGHUP" and signal.getsignal(signum) == signal.SIG_IGN):  # nohup
-                    self.previous[signum] = signal.signal(signum, self.request)
+                    self.callback(signal.signal, signum, signal.signal(signum, self.request))  # restored on exit
         return self
-
-    def __exit__(self, *error: object) -> None:
-        for signum, handler in self.previous.items():
-            signal.signal(signum, handler)
 
     def request(self, signum: int, frame: object) -> None:
         self.signum = self.signum or signum

@@ -40,11 +40,8 @@ def learning(cfg: Config, model: nn.Module) -> int:
 
 def optimizer_bytes(cfg: Config, model: nn.Module) -> int:
     """AdamW keeps two fp32 values for each weight that learns, and Muon one."""
-    hidden = (
-        learning(replace(cfg, extend_vocab=0), model)
-        if cfg.lora_rank
-        else count(p for p in matrices(model) if p.requires_grad)
-    )
+    unfrozen = count(p for p in matrices(model) if p.requires_grad)
+    hidden = learning(replace(cfg, extend_vocab=0), model) if cfg.lora_rank else unfrozen
     return 8 * learning(cfg, model) - 4 * hidden * (cfg.optimizer == "muon")
 
 

@@ -78,10 +78,8 @@ def read_model(folder: Path) -> SavedModel:
         return SavedModel(folder, config["model"])
     copies = [path for run in folder.parents[:2] for path in run.glob(f"base_{record['fingerprint'][:8]}")]
     try:
-        if (
-            base_record(base := merged(find_model(str(copies[0]) if copies else record["name"])))["fingerprint"]
-            != record["fingerprint"]
-        ):
+        base = merged(find_model(str(copies[0]) if copies else record["name"]))
+        if base_record(base)["fingerprint"] != record["fingerprint"]:
             raise UserError("its weights have changed since.")
     except UserError as error:
         problem = f"{folder} is an adapter for {record['name']}: {str(error).splitlines()[0]}"

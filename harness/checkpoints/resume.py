@@ -101,11 +101,9 @@ def refusal(checkpoint: Checkpoint, what: str) -> UserError:
 def check_model(checkpoint: Checkpoint | None, cfg: Config, model: dict[str, Any]) -> None:
     """Refuse a model that cannot be exported as asked, or that the saved tensors and data position cannot serve."""
     if checkpoint:
-        differences = changes(
-            {"lora_rank": 0, "extend_vocab": 0} | checkpoint.state["settings"] | checkpoint.settings,
-            asdict(cfg) | model,
-        )
-        differences |= changes(checkpoint.state["settings"], {"block_size": cfg.block_size})
+        stored = {"lora_rank": 0, "extend_vocab": 0} | checkpoint.state["settings"]
+        differences = changes(stored | checkpoint.settings, asdict(cfg) | model)
+        differences |= changes(stored, {"block_size": cfg.block_size})
         fixed = ["optimizer", "extend_vocab", *(["arch"] if not cfg.pretrained else []), *model]
         if named := [differences[key] for key in fixed if key in differences.keys() - MAY_CHANGE - {"vocab_size"}]:
             raise refusal(checkpoint, ", ".join(named))
