@@ -50,18 +50,23 @@ def obstacles(settings: dict[str, Any]) -> list[str]:
     return misfits(nearest_type(settings), settings)
 
 
-def export_model(saved: SavedModel, to: Path, dtype: torch.dtype | None = None) -> None:
-    """Write the folder `to`, in place of whatever is there. Without `dtype`, the weights keep their precision."""
+def their_tensors(saved: SavedModel, dtype: torch.dtype | None) -> tuple[str, dict[str, "Part"], torch.dtype]:
+    """The model_type to export as, its tensors with adapters merged, and `dtype` or else the weights' own."""
     if found := obstacles(saved.settings):
         cure = "Train without that to export; nanomill's own commands take the model as it is."
-        raise UserError(f"the Hugging Face format cannot express {', '.join(found)}.\n{cure}")
+        raise UserError(f"an export cannot express {', '.join(found)}.\n{cure}")
     if cap := saved.settings.get("softcap"):
         warn(f"the format has no softcap: the export's logits are not capped at {cap:g}, so it will score differently")
-    model_type, tokenizer, weights = nearest_type(saved.settings), saved.tokenizer(), dict(merged(saved).weights())
+    model_type, weights = nearest_type(saved.settings), dict(merged(saved).weights())
+    dtype = dtype or functools.reduce(torch.promote_types, (rows[:1].dtype for rows in weights.values()))
+    return model_type, split_weights(weights, model_type, saved.settings), dtype
+
+
+def export_model(saved: SavedModel, to: Path, dtype: torch.dtype | None = None) -> None:
+    """Write the folder `to`, in place of whatever is there. Without `dtype`, the weights keep their precision."""
+    (model_type, parts, dtype), tokenizer = their_tensors(saved, dtype), saved.tokenizer()
     if not tokenizer.sentencepiece and "▁" in "".join(map(tokenizer.spelling, tokenizer.encode("a a"))):
         note(f"{tokenizer.name} came without a tokenizer.model, which llama.cpp's converter wants for SentencePiece")
-    parts = split_weights(weights, model_type, saved.settings)
-    dtype = dtype or functools.reduce(torch.promote_types, (rows[:1].dtype for rows in weights.values()))
     config = model_config(model_type, saved.settings, dtype) | special_ids(tokenizer)
     with new_folder(to) as draft:
         write_weights(parts, draft, dtype)

@@ -1,6 +1,7 @@
 """New tokens for a byte-level BPE, learned by training it onward. Its merges come first, so no text gets longer."""
 
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -40,8 +41,10 @@ def extend(tokenizer: Tokenizer, texts: Sequence[str], count: int) -> Tokenizer:
     """With up to `count` more tokens: fewer, if the texts do not repeat that many."""
     if not can_extend(tokenizer):
         raise UserError(f"the {tokenizer.name} tokenizer is not a byte-level BPE.\nLeave out --extend_vocab.")
-    spec = json.loads(tokenizer.spec)
-    spec["pre_tokenizer"], vocab = keeping_marks(spec["pre_tokenizer"]), dict(tokenizer.vocabulary)
+    spec, vocab = json.loads(tokenizer.spec), dict(tokenizer.vocabulary)
+    letters = Counter("".join(texts))
+    if sum(n for letter, n in letters.items() if unicodedata.category(letter)[0] == "M") > letters.total() / 1000:
+        spec["pre_tokenizer"] = keeping_marks(spec["pre_tokenizer"])  # only if needed: llama.cpp may lack the result
     old = tokenizers.Tokenizer.from_str(json.dumps(spec))
     normal = map(old.normalizer.normalize_str, texts) if old.normalizer else texts
     words = Counter(word for text in normal for word, _ in old.pre_tokenizer.pre_tokenize_str(text))
