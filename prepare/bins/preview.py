@@ -166,4 +166,4 @@ def train_tokenizer(cfg: Config, plans: list[Plan]) -> Tokenizer:
         return make_tokenizer(name, (text_of(piece) for plan in plans for piece in plan.pieces()))
     texts = training_sample(cfg, plans, int(name.removeprefix(kind) or 2**13))
     note(f"training the {name} tokenizer on {sum(map(len, texts)):,} characters")
-    return make_tokenizer(name, texts)
+    return make_tokenizer(name, texts, cfg.as_released)
