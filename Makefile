@@ -23,6 +23,7 @@ test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2
 
 test-slow: .venv/installed-dev
+	$(BIN)/pip install -c constraints.txt -e ".[slow]"
 	$(BIN)/python -m pytest -n 2 -m slow
 
 # Installs nothing, so that it needs no network: it uses .venv if there is one, which needs `pip install -e ".[dev]"`.

@@ -1,17 +1,26 @@
 import json
 import math
+import os
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from helpers import ROOT
 from hf_models import TEXT, theirs, write_model
 from safetensors.torch import load_file, save_file
+from test_hf_export import export
 
 from harness.errors import RunError, UserError
 from harness.hf.importing import import_model
 from harness.scoring import encode_answer, score_text
 from sample import load, load_model
 from tools.evaluate import main
+from train import train
 
 
 @pytest.fixture(scope="module")
@@ -160,3 +169,24 @@ def test_a_huge_loss_does_not_overflow_and_check_precedes_each_batch(folder):
     assert scores["loss"] > 1000
     assert math.isfinite(scores["perplexity"])
     assert len(checks) == math.ceil(scores["tokens"] / 16)
+
+
+@pytest.mark.slow
+def test_lm_evaluation_harness_scores_an_export_as_we_do(tiny, evaluate):
+    """By the manual's own task file and command."""
+    train(tiny(tokenizer="bpe300", block_size=64, max_iters=30))
+    export("run", Path("my-model"))
+    words, chance, rows = Path("corpus.txt").read_text().split(), random.Random(0), []
+    for i in range(100):
+        choices = [" ".join(words[i + 4 : i + 6]), *(" ".join(chance.sample(words, size)) for size in (1, 2, 3))]
+        rows.append({"query": " ".join(words[i : i + 4]), "choices": list(dict.fromkeys(choices)), "gold": 0})
+    ours = evaluate(rows, "--init_from=run")
+    assert 0 < ours["accuracy"] != ours["accuracy_norm"] > 0
+
+    page = (ROOT / "docs/evaluate.md").read_text(encoding="utf-8")
+    Path("mine.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", page)[1])
+    command = [sys.executable, "-m", *re.search(r"(?m)^lm_eval .*", page)[0].split(), "--output_path=scores"]
+    subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": "hub"}, check=True)
+    [file] = Path("scores").rglob("*.json")
+    scores = json.loads(file.read_text())["results"]["mine"]
+    assert (scores["acc,none"], scores["acc_norm,none"]) == pytest.approx((ours["accuracy"], ours["accuracy_norm"]))

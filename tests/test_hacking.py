@@ -138,7 +138,7 @@ def test_a_new_parameter_in_a_pretrained_model_starts_from_its_own_value(tiny):
 )
 def test_the_recipes_together_shard_and_compile(workspace, ranks, changes, left_out):
     recipes = [text.replace("ones(1)", "tensor(1.0)") for title, text in RECIPES.items() if title != left_out]
-    fork, shared = edited_copy(*recipes), {"gradient_accumulation_steps": 2, "schedule": "constant"}
+    fork, shared = edited_copy(*recipes), {"gradient_accumulation_steps": 2, "decay_lr": False}
     run_in(fork, "train.py", out_dir="one", **shared)
     run_in(fork, "train.py", ranks, max_iters=10, **shared, **changes)
     run_in(fork, "train.py", ranks, **shared, **changes)

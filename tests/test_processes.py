@@ -95,7 +95,7 @@ def test_two_ranks_follow_one_process(tiny, way):
 
 
 def test_two_sharded_ranks_then_one_then_two_see_the_same_batches(tiny):
-    changes = SHARED | {"schedule": "constant", "tie_embeddings": True, "stream": True, "shard_tokens": 300}
+    changes = SHARED | {"decay_lr": False, "tie_embeddings": True, "stream": True, "shard_tokens": 300}
     finish(start(*flags(fsdp=True, max_iters=6, **changes), ranks=2))
     train(tiny(max_iters=12, **changes))
     finish(start(*flags(fsdp=True, max_iters=20, **changes), ranks=2))

@@ -96,7 +96,7 @@ def test_budgets_of_tokens_and_epochs_set_the_length(tiny):
     result = train(tiny(out_dir="b", max_iters=1000, max_epochs=0.25))
     [meta] = Path("data").glob("*/meta.json")
     assert 0 <= json.loads(meta.read_text())["train_tokens"] / 4 - result["tokens"] < 64 + 16
-    assert events("b", "step")[-1]["lr"] < 0.1 * events("b", "step")[0]["lr"]
+    assert events("b", "step")[-1]["lr"] < 0.1 * max(row["lr"] for row in events("b", "step"))
 
 
 def test_one_of_our_runs_can_be_trained_further_as_another(tiny):
