@@ -157,7 +157,7 @@ def test_the_released_split_is_kept_on_request_and_warned_of(capsys):
     old = make_tokenizer("bpe330", [prose(20_000)], as_released=True)
     assert old.fingerprint == "3c772c61658cdf15"  # release 0.1.0's
     to_gguf(with_tokenizer(old))
-    assert "warning: llama.cpp lacks the split pattern of bpe330" in capsys.readouterr().err
+    assert "warning: llama.cpp lacks the split pattern" in capsys.readouterr().err
 
 
 def test_a_window_a_normalizer_and_too_many_stop_tokens_are_warned_of(capsys):

@@ -40,7 +40,8 @@ def nearest_split(tokenizer: Tokenizer) -> str:
         backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
         distances[name] = [len(mine ^ theirs) for mine, theirs in zip(ours, cuts(), strict=True)]
     if any(distances[nearest := min(distances, key=distances.__getitem__)]):
-        warn(f"llama.cpp lacks the split pattern of {tokenizer.name}; with {nearest}'s, some text gets other tokens")
+        problem = f"llama.cpp lacks the split pattern of this model's tokenizer, and will use {nearest}'s"
+        warn(f"{problem}: some text gets other tokens. docs/huggingface.md lists the patterns that it has")
     return nearest
 
 
