@@ -112,7 +112,7 @@ def test_nanochat_races_at_its_best_rates_against_our_shortest_run_that_matches_
         "corpus: nanochat, 2 times its rates, 500 steps": None,
         "corpus: --arch=gpt, 500 steps": None,
         "corpus: --arch=fast, 300 steps": 2,
-        "corpus: --arch=fast, 325 steps": 60 / 32.5,
+        "corpus: --arch=fast, 350 steps": 60 / 35,
     }
 
 

@@ -53,7 +53,7 @@ def race_on(bench: Bench, source: str) -> Iterator[Row]:
         low, high = (low, steps) if loss <= target else (steps, high)
 
     racers = {f"nanochat, {scale} times its rates, {length} steps": [theirs(scale, seed) for seed in seeds]}
-    for arch, steps in [("gpt", length), ("fast", high), ("fast", high + stride)]:  # the other seeds may need more
+    for arch, steps in [("gpt", length), ("fast", high), ("fast", high + 2 * stride)]:  # other seeds may need more
         racers[f"--arch={arch}, {steps} steps"] = [ours(workers.our_run, args=flags(arch, steps, s)) for s in seeds]
     results = bench.run({f"{name} {i}": job for name, jobs in racers.items() for i, job in enumerate(jobs)})
     rows: list[Row] = []
