@@ -264,7 +264,7 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=2)  # (B, T, H, D)
-        if self.values is not None:  # value embeddings (after Braden Koszarsky, in modded-nanogpt)
+        if self.values is not None:
             v = v + F.embedding(self.ids, self.values).view_as(v).type_as(v)
         return self.q_norm(q), self.k_norm(k), v
 

@@ -49,7 +49,8 @@ def edited_code(state: Mapping[str, Any]) -> dict[str, str]:
 
 def edits(state: Mapping[str, Any], cfg: Config) -> dict[str, str]:
     """What would make this command learn otherwise than the run of this state.json did."""
-    new = {key: getattr(with_old_defaults(state, cfg), key) for key in NAMING}
+    filled = with_old_defaults(state, cfg)
+    new = {key: getattr(filled, key) for key in NAMING}
     new["init_from"] = state["given"]["init_from"] if cfg.init_from == "resume" else cfg.init_from
     unset = {key: getattr(Config(), key) for key in new}  # for the settings that are newer than the run
     spelled_out = new.keys() - changes(unset | state["settings"], new).keys()  # a default, now given

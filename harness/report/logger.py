@@ -119,9 +119,9 @@ class Report:
         row = {"event": event, "step": progress.step, **values, "tokens": progress.tokens, "train_s": progress.train_s}
         with self.never_fatal(f"writing {self.path}"):
             metrics.append_row(self.path, row)
-        if self.wandb and scalars(row):
+        if self.wandb and (numbers := scalars(row)):
             with self.never_fatal("wandb"):
-                self.wandb.log(scalars(row) | {"step": progress.step})
+                self.wandb.log(numbers | {"step": progress.step})
         if self.board:
             with self.never_fatal("tensorboard"):
                 self.to_board(row)
