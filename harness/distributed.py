@@ -112,8 +112,13 @@ def start_processes(cfg: Config) -> Iterator[World]:
     if not dist.is_backend_available(backend) or (backend == "nccl" and not cuda):
         raise UserError(f"the backend {backend} is not available on {device.type}.\nPass --backend=gloo.")
     dist.init_process_group(backend, device_id=device if cuda else None)
-    hosts, savers = (dist.new_group(backend="gloo", timeout=timedelta(days=7)) for _ in range(2))
-    yield World(device, dist.get_rank(), dist.get_world_size(), hosts, dtype, savers)
+    world = World(device, dist.get_rank(), dist.get_world_size(), dtype=dtype)
+    world.hosts, world.savers = (dist.new_group(backend="gloo", timeout=timedelta(days=7)) for _ in range(2))
+    try:
+        yield world
+    finally:  # a gloo thread that is still freeing its last tensor when Python exits aborts the process
+        dist.destroy_process_group(world.hosts)
+        world.hosts = None  # only dropping the last reference waits for those threads
     dist.destroy_process_group()  # not after an error: it would wait for ranks that are still in a collective
 
 

@@ -144,6 +144,24 @@ train.distributed.replicate = counting
     assert output.count("exchange") == 1 + 5  # the discarded pass, then the steps
 
 
+def test_the_threads_of_the_last_exchange_end_before_python_does():
+    """One that outlives it can abort a run that has finished."""
+    script = with_fault("""
+import atexit, gc, psutil
+gc.disable()
+threads = lambda: {thread.id for thread in psutil.Process().threads()}
+new_group, started = torch.distributed.new_group, []
+def watched(**options):
+    before, group = threads(), new_group(**options)
+    started.append(threads() - before)
+    return group
+torch.distributed.new_group = watched
+atexit.register(lambda: print(f"started: {bool(started[0])}, left: {len(started[0] & threads())}"))
+""")
+    output = finish(start(*flags(max_iters=2, fsdp=True), ranks=2, script=script))
+    assert output.count("started: True, left: 0") == 2, output
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "changes"), [(3, {}), (1, {"compile": True}), (2, {"compile": True, "fsdp": True})], ids=str
