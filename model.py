@@ -23,7 +23,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {  # learns soonest, and has no Hugging Face form
         "n_layer": 2,
         "qk_norm": True,
-        "norm_gain": False,
         "value_embeddings": True,
         "token_shift": 2,
         "bigram_rows": 16381,
