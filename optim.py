@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
@@ -19,11 +20,15 @@ BATCH_VALUES = 2**24  # weights of one shape are stepped together, up to this ma
 ADAM_STATE = ["exp_avg", "exp_avg_sq", "step"]
 
 
-def orthogonalize(x: Tensor, steps: int) -> Tensor:
+def orthogonalize(x: Tensor, steps: int, band: int = 0) -> Tensor:
     """Push the singular values of each matrix in (N, rows, columns) towards 1, by Newton-Schulz iteration.
 
     The quintic is Keller Jordan's. It lands between about 0.7 and 1.2 rather than on 1, and gets there fast.
+    With `band`, every so many rows count as a matrix of their own.
     """
+    if 0 < band < x.size(1):
+        bands = F.pad(x, (0, 0, 0, -x.size(1) % band)).reshape(-1, band, x.size(2))  # rows of zeros change nothing
+        return orthogonalize(bands, steps).reshape(len(x), -1, x.size(2))[:, : x.size(1)]
     if x.size(1) > x.size(2):  # keep the Gram matrix small
         return orthogonalize(x.mT, steps).mT
     x = x.bfloat16() if has_fast_bf16(x.device) else x  # emulated, bf16 is thirty times slower
@@ -65,17 +70,16 @@ class MuonAdamW(torch.optim.Optimizer):
                         home[key].copy_(state.pop(key))  # nothing to do unless it is offloaded
 
     def muon_step(self, group: dict[str, Any], params: list[Any]) -> None:
-        # A fused projection counts as one matrix: it learns as well as its parts would, for less arithmetic.
-        lr, beta = group["lr"], group["momentum"]
+        lr, beta, band = group["lr"], group["momentum"], group.get("band", 0)
         for batch, states in self.batches(params, process_count()):
             (rows, columns), grads = batch[0].shape, [local_rows(p.grad)[0] for p in batch]
             pairs = zip(grads, states, strict=True)
             nesterov = torch.stack([grad.lerp(state["momentum"].lerp_(grad, 1 - beta), beta) for grad, state in pairs])
-            updates = by_owners(lambda x: orthogonalize(x, group["steps"]), nesterov, batch[0])
+            updates = by_owners(lambda x: orthogonalize(x, group["steps"], band), nesterov, batch[0])
             for p, update in zip(batch, updates, strict=True):
                 if group["weight_decay"]:
                     local_rows(p)[0].mul_(1 - lr * group["weight_decay"])
-                local_rows(p)[0].add_(update, alpha=-lr * math.sqrt(max(1, rows / columns)))
+                local_rows(p)[0].add_(update, alpha=-lr * math.sqrt(max(1, min(rows, band or rows) / columns)))
 
     def adamw_step(self, group: dict[str, Any], params: list[Any]) -> None:
         rates = {"lr": group["lr"], "beta1": group["betas"][0], "beta2": group["betas"][1], "eps": 1e-8}
@@ -92,9 +96,10 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
     `cfg` has its rates filled in (harness/settings/defaults.py).
     """
     adam = {"betas": (cfg.beta1, cfg.beta2), "weight_decay": cfg.weight_decay}
-    muon = {"momentum": cfg.muon_momentum, "steps": cfg.muon_steps, "weight_decay": cfg.muon_weight_decay}
+    muon = {"momentum": cfg.muon_momentum, "steps": cfg.muon_steps, "band": cfg.muon_rows}
+    muon |= {"lr": cfg.muon_lr, "weight_decay": cfg.muon_weight_decay}
     groups: dict[str, dict[str, Any]] = {
-        "hidden": muon | {"lr": cfg.muon_lr} if cfg.optimizer == "muon" else adam | {"lr": cfg.learning_rate},
+        "hidden": muon if cfg.optimizer == "muon" else adam | {"lr": cfg.learning_rate},
         "embedding": adam | {"lr": cfg.embedding_lr},
         "head": adam | {"lr": cfg.head_lr},
         "vector": adam | {"lr": cfg.vector_lr, "weight_decay": 0.0},

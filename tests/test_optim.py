@@ -30,12 +30,14 @@ def naive_newton_schulz(g, steps):
     return (u * s @ vt).float()
 
 
+@pytest.mark.parametrize("rows", [0, 16, 40])  # whole matrices; even bands; tall bands with a short last one
 @pytest.mark.parametrize("batch_values", [1, optim.BATCH_VALUES])
-def test_muon_equals_a_naive_version(batch_values, monkeypatch):
+def test_muon_equals_a_naive_version(batch_values, rows, monkeypatch):
     monkeypatch.setattr(optim, "BATCH_VALUES", batch_values)
     model = random_model("qwen3", n_kv_head=2)
     naive = copy.deepcopy(model)
-    optimizer = optim.build_optimizer(model, settings(muon_lr=0.05, muon_momentum=0.9, weight_decay=0.1))
+    cfg = settings(muon_lr=0.05, muon_momentum=0.9, muon_rows=rows, weight_decay=0.1)
+    optimizer = optim.build_optimizer(model, cfg)
     matrices = {name: p for name, p in naive.blocks.named_parameters() if p.ndim == 2}
     velocity = dict.fromkeys(matrices, 0)
     for step in range(3):
@@ -43,11 +45,19 @@ def test_muon_equals_a_naive_version(batch_values, monkeypatch):
         optimizer.step()
         for name, p in matrices.items():
             velocity[name] = 0.9 * velocity[name] + p.grad
-            update = naive_newton_schulz(p.grad + 0.9 * velocity[name], 5) * math.sqrt(max(1, p.size(0) / p.size(1)))
+            bands = (p.grad + 0.9 * velocity[name]).split(rows or len(p))
+            update = torch.cat([naive_newton_schulz(band, 5) for band in bands])
+            update *= math.sqrt(max(1, len(bands[0]) / p.size(1)))
             p.data = p.data * (1 - 0.05 * 0.1) - 0.05 * update
     assert len(matrices) == 8
     for name, p in matrices.items():
         torch.testing.assert_close(model.blocks.get_parameter(name), p, atol=1e-5, rtol=1e-4)
+
+
+def test_only_new_narrow_runs_from_scratch_get_bands():
+    assert settings().muon_rows == 64
+    others = settings(as_released=True), settings(init_from="gpt2"), with_rates(Config(), width=768)
+    assert [cfg.muon_rows for cfg in others] == [0, 0, 0]
 
 
 def test_plain_adamw_equals_torchs():

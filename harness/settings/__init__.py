@@ -128,6 +128,7 @@ class Config:
     vector_lr: float | None = rates(None, "the rate of gains, biases and shifts; unset, follows learning_rate", least=0)
     muon_momentum: float | None = rates(None, "Muon's Nesterov momentum; unset, by model", least=0, below=1)
     muon_steps: int = rates(5, "Newton-Schulz iterations", least=1)
+    muon_rows: int | None = rates(None, "rows that Muon treats as one matrix (0: all); unset, by model", least=0)
     muon_weight_decay: float | None = rates(None, "decay of Muon's matrices; unset, weight_decay", least=0)
     weight_decay: float = rates(0.0, "decoupled decay of matrices", least=0)
     beta1: float | None = rates(None, "AdamW's first-moment decay; unset, by model", least=0, below=1)

@@ -81,6 +81,7 @@ def with_rates(cfg: Config, width: int) -> Config:
     else:
         rate, warmup, embedding, head, vector = 3e-3 * 128 / max(128, width), 0.05, 1, 1, 1
     tuned = {"beta1": 0.8, "beta2": 0.99, "muon_momentum": 0.9, "warmup_fraction": 0.08}  # see docs/training.md
+    tuned |= {"muon_rows": 64} if width <= 512 else {}  # wider models were not tried
     rate = rate if cfg.learning_rate is None else cfg.learning_rate
     schedule = cfg.schedule or ("cosine" if cfg.lr_decay_iters else "trapezoid")
     derived = {
@@ -90,6 +91,7 @@ def with_rates(cfg: Config, width: int) -> Config:
         "head_lr": head * rate,
         "vector_lr": vector * rate,
         "muon_weight_decay": cfg.weight_decay,
+        "muon_rows": 0,
         "schedule": schedule,
         "warmup_fraction": warmup,
         "min_lr_fraction": 0.1 if schedule == "cosine" else 0.0,
