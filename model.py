@@ -538,6 +538,17 @@ class Transformer(nn.Module):
                 std = 1.0 if name in ("embed", "place") else shape[1] ** -0.5
             yield name, torch.randn(shape, generator=generator, device="cpu").mul_(std)
 
+    def tune_start(self, name: str, values: Tensor) -> tuple[str, Tensor]:
+        """Adjust values that were drawn at unit scale, in two ways that were found to learn sooner."""
+        c = self.config
+        plain = c.qk_norm and not (c.norm_gain or c.token_shift)  # as the `gpt` preset. Token shifts lose by its start
+        if name == "embed" and self.head is not None:
+            values += 1  # a part that all tokens share gives each layer a bias, in a model that exports without any
+        elif plain and name.endswith(("qkv.weight", "up.weight")):
+            rows = (c.n_head + c.n_kv_head) * c.head_dim if name.endswith("qkv.weight") else len(values)
+            values[:rows] *= 0.3  # smaller, so that the same steps turn them further; the rows of v do best as they are
+        return name, values
+
     def reach(self) -> int:
         """How many positions one cache can read. Windows with rotary positions slide on for ever."""
         c = self.config

@@ -188,6 +188,8 @@ def shard_and_fill(model: Transformer, cfg: Config, world: World, saved: SavedMo
     tensors = model_tensors(model)
     new = saved.load_into(model) if saved else list(tensors)
     fresh = model.init_weights([name for name in blanks if name in new], cfg.seed, defaults.unit_scale(cfg))
+    if defaults.unit_scale(cfg) and not cfg.as_released:
+        fresh = (model.tune_start(*drawn) for drawn in fresh)
     load_tensors(tensors, fresh, partial=True)
 
 

@@ -30,6 +30,30 @@ def test_every_preset_learns(tiny, arch, optimizer):
     assert result["val_loss"] < 0.7 * events("run", "eval")[0]["val_loss"]
 
 
+@pytest.mark.parametrize(
+    ("changes", "moved"),
+    [
+        ({}, {"embed", "qkv.weight", "up.weight"}),
+        ({"tie_embeddings": True}, {"qkv.weight", "up.weight"}),
+        ({"arch": "fast"}, {"embed"}),
+        ({"token_shift": 2}, {"embed"}),
+        ({"optimizer": "adamw"}, set()),
+    ],
+)
+def test_new_muon_runs_start_from_tuned_values_and_released_ones_do_not(tiny, changes, moved):
+    for name in ("new", "old"):
+        train(tiny(out_dir=name, as_released=name == "old", max_iters=1, learning_rate=0.0, n_kv_head=1, **changes))
+    new, old = tensors("new/final"), tensors("old/final")
+    shape = find_model("new/final").settings
+    for name, values in old.items():
+        kind = next((kind for kind in moved if name.endswith(kind)), None)
+        if kind == "embed":
+            values += 1
+        elif kind:
+            values[: -shape["head_dim"] if kind == "qkv.weight" else None] *= 0.3
+    torch.testing.assert_close(new, old)
+
+
 def test_a_run_leaves_what_the_manual_says(tiny, capsys):
     result = train(tiny(max_iters=19, log_interval=5, prompts=["the "], max_new_tokens=5))
     assert result == json.loads(Path("run/result.json").read_text())
