@@ -543,7 +543,7 @@ class Transformer(nn.Module):
         c = self.config
         plain = c.qk_norm and not (c.norm_gain or c.token_shift)  # as the `gpt` preset. Token shifts lose by its start
         if name == "embed" and self.head is not None:
-            values += 1  # a part that all tokens share gives each layer a bias, in a model that exports without any
+            values += 2 if plain else 1  # what all tokens share gives each layer a bias, and needs no parameter
         elif plain and name.endswith(("qkv.weight", "up.weight")):
             rows = (c.n_head + c.n_kv_head) * c.head_dim if name.endswith("qkv.weight") else len(values)
             values[:rows] *= 0.3  # smaller, so that the same steps turn them further; the rows of v do best as they are

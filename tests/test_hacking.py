@@ -84,7 +84,7 @@ def check_z_loss(output, start, end, plain):
 
 def check_other_loss(output, start, end, plain):
     [first, *_] = events("run", "step")
-    assert first["size_loss"] == pytest.approx(2e-3, rel=0.3)  # embeddings start at unit scale, around 1
+    assert first["size_loss"] == pytest.approx(5e-3, rel=0.3)  # embeddings start at unit scale, around 2
     assert first["loss"] == pytest.approx(plain()[0] + first["size_loss"])
 
 

@@ -48,7 +48,7 @@ def test_new_muon_runs_start_from_tuned_values_and_released_ones_do_not(tiny, ch
     for name, values in old.items():
         kind = next((kind for kind in moved if name.endswith(kind)), None)
         if kind == "embed":
-            values += 1
+            values += 2 if "up.weight" in moved else 1
         elif kind:
             values[: -shape["head_dim"] if kind == "qkv.weight" else None] *= 0.3
     torch.testing.assert_close(new, old)

@@ -80,7 +80,7 @@ def with_rates(cfg: Config, width: int) -> Config:
         rate, warmup, embedding, head, vector = 3e-3 * math.sqrt(128 / max(128, width)), 0.0, 50, 5, 15
     else:
         rate, warmup, embedding, head, vector = 3e-3 * 128 / max(128, width), 0.05, 1, 1, 1
-    tuned = {"beta1": 0.8, "beta2": 0.99, "muon_momentum": 0.9, "warmup_fraction": 0.08}  # see docs/training.md
+    tuned = {"beta1": 0.8, "beta2": 0.99, "muon_momentum": 0.9, "warmup_fraction": 0.04}  # see docs/training.md
     tuned |= {"muon_rows": 64} if width <= 512 else {}  # wider models were not tried
     rate = rate if cfg.learning_rate is None else cfg.learning_rate
     schedule = cfg.schedule or ("cosine" if cfg.lr_decay_iters else "trapezoid")
