@@ -541,12 +541,12 @@ class Transformer(nn.Module):
     def tune_start(self, name: str, values: Tensor) -> tuple[str, Tensor]:
         """Adjust values that were drawn at unit scale, in two ways that were found to learn sooner."""
         c = self.config
-        plain = c.qk_norm and not (c.norm_gain or c.token_shift)  # as the `gpt` preset. Token shifts lose by its start
+        like_gpt = c.qk_norm and not (c.norm_gain or c.token_shift)  # with token shifts, smaller starts did worse
         if name == "embed" and self.head is not None:
-            values += 2 if plain else 1  # what all tokens share gives each layer a bias, and needs no parameter
-        elif plain and name.endswith(("qkv.weight", "up.weight")):
-            rows = (c.n_head + c.n_kv_head) * c.head_dim if name.endswith("qkv.weight") else len(values)
-            values[:rows] *= 0.3  # smaller, so that the same steps turn them further; the rows of v do best as they are
+            values += 2 if like_gpt else 1  # past an RMS norm, what all tokens share serves each layer as a bias
+        elif like_gpt and name.endswith((".mixer.qkv.weight", ".mlp.up.weight")):
+            rows = (c.n_head + c.n_kv_head) * c.head_dim if "qkv" in name else len(values)
+            values[:rows] *= 0.3  # so that the same steps turn them further; the rows of v do best as they are
         return name, values
 
     def reach(self) -> int:
