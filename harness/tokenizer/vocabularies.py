@@ -74,10 +74,8 @@ def make_tokenizer(name: str | None, texts: Iterable[str] = (), as_released: boo
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex(WORDS), "isolated"), decoders.Fuse()
         trainer = trainers.WordLevelTrainer(vocab_size=MOST_WORDS, special_tokens=SPECIAL, show_progress=False)
         backend.train_from_iterator(texts, trainer)
-    elif kind == "bpe" and not as_released:
-        backend = train_bpe(int(name.removeprefix(kind)), texts)
     else:
-        backend = train_subwords(kind, int(name.removeprefix(kind)), texts)
+        backend = train_subwords(kind, int(name.removeprefix(kind)), texts, as_released)
     backend.add_special_tokens(SPECIAL)
     return Tokenizer(name, backend.to_str(), pad_id=0, unk_id=1, bos_id=2, eos_id=3, stop_ids=[3])
 
@@ -89,37 +87,26 @@ def listed(tokens: list[str], **options: Any) -> tokenizers.Tokenizer:
     return backend
 
 
-def byte_level(backend: tokenizers.Tokenizer, pattern: str | None = None) -> tokenizers.Tokenizer:
-    """Make a model work on the UTF-8 bytes of what `pattern` matches. With no normaliser, that loses nothing."""
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pattern == GPT2_PATTERN)
-    if pattern in (None, GPT2_PATTERN):
-        backend.pre_tokenizer = to_bytes
-    else:
-        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes])
+def byte_level(backend: tokenizers.Tokenizer, *patterns: str) -> tokenizers.Tokenizer:
+    """Make a model work on the UTF-8 bytes of what these patterns cut out. With no normaliser, that loses nothing."""
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=GPT2_PATTERN in patterns)  # it has that one
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns if pattern != GPT2_PATTERN]
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes]) if splits else to_bytes
     backend.decoder = decoders.ByteLevel()
     return backend
 
 
-def train_bpe(size: int, texts: Iterable[str]) -> tokenizers.Tokenizer:
-    # Training cuts words further. A tag's > stands alone, so that no token spells a special one or spans a prompt's
-    # end, and length is bounded, since the time is quadratic in it.
-    backend = byte_level(tokenizers.Tokenizer(models.BPE()))
-    cuts = [pre_tokenizers.Split(Regex(cut), "isolated") for cut in (BLOOM_PATTERN, r"(?<=\w)>", r"[\s\S]{64}")]
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, backend.pre_tokenizer])
-    options: dict[str, Any] = {"vocab_size": size, "special_tokens": SPECIAL, "initial_alphabet": list(BYTE_OF)}
-    backend.train_from_iterator(texts, trainers.BpeTrainer(**options, show_progress=False))
-    return byte_level(backend, BLOOM_PATTERN)
-
-
-def train_subwords(kind: str, size: int, texts: Iterable[str]) -> tokenizers.Tokenizer:
+def train_subwords(kind: str, size: int, texts: Iterable[str], as_released: bool = False) -> tokenizers.Tokenizer:
     # GPT-2's split, but marks stay with their letters (Thai, Devanagari), and a word's length is bounded:
     # training is quadratic in it, and WordPiece's encoding nearly cubic.
     n = 12 if kind == "wordpiece" else 32
     words = rf" ?(?:\p{{L}}\p{{M}}{{0,4}}){{1,{n}}}| ?\p{{N}}{{1,3}}"
     pattern = rf"{words}|{SEAM}| ?[^\s\p{{L}}\p{{N}}]{{1,{n}}}|\s{{1,{n}}}(?!\S)|\s"
+    # BPE takes BLOOM's, cut further in training: by length, and at a tag's >, which no token may span.
+    patterns = [BLOOM_PATTERN, r"(?<=\w)>", r"[\s\S]{64}"] if kind == "bpe" and not as_released else [pattern]
     options: dict[str, Any] = {"vocab_size": size, "special_tokens": SPECIAL, "initial_alphabet": list(BYTE_OF)}
     unigram = kind == "unigram"
-    backend = byte_level(tokenizers.Tokenizer(models.Unigram() if unigram else models.BPE()), pattern)
+    backend = byte_level(tokenizers.Tokenizer(models.Unigram() if unigram else models.BPE()), *patterns)
     trainer = partial(trainers.UnigramTrainer, unk_token="<unk>") if unigram else trainers.BpeTrainer
     backend.train_from_iterator(texts, trainer(**options, show_progress=False))
     if unigram:  # the trainer's order, and the scores of bytes that it never saw, change from run to run
@@ -130,7 +117,7 @@ def train_subwords(kind: str, size: int, texts: Iterable[str]) -> tokenizers.Tok
     if kind == "wordpiece":  # the library learns these by BPE's merges too; what differs is the longest-first match
         options = {"unk_token": "<unk>", "continuing_subword_prefix": "", "max_input_chars_per_word": 1 + 20 * n}
         backend.model = models.WordPiece(backend.get_vocab(), **options)
-    return backend
+    return byte_level(backend, patterns[0])
 
 
 def from_characters(characters: list[str]) -> Tokenizer:
