@@ -106,10 +106,10 @@ def load_model(saved: SavedModel, device: Device = "cpu", dtype: torch.dtype = t
 class LanguageModel:
     """What `load` returns. Each method takes settings, such as temperature=0, for that call."""
 
-    def __init__(self, cfg: Config) -> None:
-        self.cfg, self.device, saved = cfg, pick_device(cfg.device), chosen_model(cfg)
+    def __init__(self, cfg: Config, saved: SavedModel | None = None) -> None:
+        self.cfg, self.device, saved = cfg, pick_device(cfg.device), saved or chosen_model(cfg)
         self.dtype, self.tokenizer = pick_dtype(cfg.dtype, self.device), saved.tokenizer()
-        saved.settings |= {"quantize": cfg.quantize} if cfg.quantize else {}
+        saved.settings |= {key: getattr(cfg, key) for key in ("quantize", "softcap") if getattr(cfg, key) is not None}
         self.model = load_model(saved, self.device, self.dtype)
         self.generator = torch.Generator(self.device).manual_seed(cfg.seed)
 

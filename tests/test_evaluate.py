@@ -81,11 +81,16 @@ def test_flags_choose_the_excerpt(evaluate):
     assert evaluate(TEXT, "--max_chars=13") == evaluate("Longtemps, je")
 
 
-def test_softcap_scores_the_capped_logits(evaluate, oracle):
+def test_softcap_scores_the_capped_logits(evaluate, oracle, folder):
     model, tokenizer = oracle
     ids = torch.tensor(tokenizer(TEXT).input_ids)
     loss = torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0].tanh(), ids[1:])
     assert evaluate(TEXT, "--softcap=1")["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert load(folder, device="cpu", softcap=1).score(TEXT)["loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_quantize_scores_the_model_that_sampling_would_use(evaluate, folder):
+    assert evaluate(TEXT) != evaluate(TEXT, "--quantize=nf4") == load(folder, device="cpu", quantize="nf4").score(TEXT)
 
 
 def test_a_continuation_counts_only_if_all_of_it_is_greedy(evaluate, oracle, monkeypatch):
@@ -94,7 +99,7 @@ def test_a_continuation_counts_only_if_all_of_it_is_greedy(evaluate, oracle, mon
     logits = torch.zeros(300, 300)
     logits[:, cycle[0]] = 1
     logits[cycle, cycle[1:] + cycle[:1]] = 2
-    monkeypatch.setattr("tools.evaluate.load_model", lambda *_: lambda ids, keep: logits[ids[keep]])
+    monkeypatch.setattr("sample.load_model", lambda *_: lambda ids, keep: logits[ids[keep]])
     right, wrong = ["sat", "sat on the", " sat on"], ["on", "sat on the mat"]
     rows = [{"context": "ไทย " * i + "🤗", "continuation": words} for i, words in enumerate(right + wrong)]
     assert evaluate(rows, "--batch_size=3")["accuracy"] == 3 / 5

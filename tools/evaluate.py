@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any
 
 from harness.checkpoints.models import chosen_model
-from harness.devices import autocast, pick_device, pick_dtype
+from harness.devices import autocast
 from harness.errors import RunError, UserError, run_command
 from harness.scoring import Answer, encode_answer, score_choices, score_continuations, score_text
 from harness.settings import Config
@@ -27,7 +27,7 @@ from harness.settings.defaults import window_for
 from harness.tokenizer import Tokenizer
 from prepare.excerpts import read_excerpt
 from prepare.readers.documents import read_records, read_text
-from sample import load_model
+from sample import LanguageModel
 
 PAIR = ("context", "continuation")
 
@@ -69,14 +69,11 @@ def evaluate(cfg: Config) -> dict[str, Any]:
     sources = [cfg.source] if isinstance(cfg.source, str) else list(cfg.source or [])
     if len(sources) != 1:
         raise UserError("evaluate scores one source at a time.\nPass --source=FILE; a folder or a glob counts as one.")
-    device = pick_device(cfg.device)
-    dtype, saved = pick_dtype(cfg.dtype, device), chosen_model(cfg)
+    saved = chosen_model(cfg)
     score = read_test(cfg, sources[0], saved.tokenizer(), window_for(cfg.block_size, saved.settings))
-    if cfg.softcap is not None:
-        saved.settings["softcap"] = cfg.softcap
-    model = load_model(saved, device, dtype)
-    with autocast(device, dtype):
-        scores = score(model, device=device, batch_size=cfg.batch_size, progress=True)
+    loaded = LanguageModel(cfg, saved)  # only now, so that a bad file is refused quickly
+    with autocast(loaded.device, loaded.dtype):
+        scores = score(loaded.model, device=loaded.device, batch_size=cfg.batch_size, progress=True)
     if not all(map(math.isfinite, scores.values())):
         raise RunError("the model's logits are not finite.\nTry --dtype=float32, or an earlier checkpoint.")
     return scores
@@ -84,7 +81,7 @@ def evaluate(cfg: Config) -> dict[str, Any]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     common = "source block_size batch_size max_chars text_field encoding eval_text_start eval_text_chars softcap"
-    sections = [*common.split(), "device", "dtype", "init_from", "out_dir"]
+    sections = [*common.split(), "quantize", "device", "dtype", "init_from", "out_dir"]
     print(json.dumps(evaluate(parse_args(argv, __doc__, sections, takes_model=True))))
 
 
