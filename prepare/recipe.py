@@ -1,6 +1,5 @@
 """A recipe: all that decides a dataset's tokens. It names the dataset, and tells whether bins on disk can be reused."""
 
-import hashlib
 import json
 import re
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any
 
 from harness.errors import UserError
 from harness.files import sha256
-from harness.settings import STDLIB, Config
+from harness.settings import STDLIB, Config, cli
 from prepare.sources import is_remote
 from prepare.sources.choose import files_of
 
@@ -34,7 +33,7 @@ def local_names(cfg: Config) -> list[str]:
 
 
 def digest(value: Any, length: int = 16) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
+    return cli.digest(json.dumps(value, sort_keys=True), length)
 
 
 def identity(name: str, cfg: Config) -> str:

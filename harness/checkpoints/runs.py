@@ -49,8 +49,7 @@ def edited_code(state: Mapping[str, Any]) -> dict[str, str]:
 
 def edits(state: Mapping[str, Any], cfg: Config) -> dict[str, str]:
     """What would make this command learn otherwise than the run of this state.json did."""
-    filled = with_old_defaults(state, cfg)
-    new = {key: getattr(filled, key) for key in NAMING}
+    new = {key: value for key, value in vars(as_begun(state, cfg)).items() if key in NAMING}
     new["init_from"] = state["given"]["init_from"] if cfg.init_from == "resume" else cfg.init_from
     unset = {key: getattr(Config(), key) for key in new}  # for the settings that are newer than the run
     spelled_out = new.keys() - changes(unset | state["settings"], new).keys()  # a default, now given
@@ -60,17 +59,12 @@ def edits(state: Mapping[str, Any], cfg: Config) -> dict[str, str]:
     return found | edited_code(state)
 
 
-def with_old_defaults(state: Mapping[str, Any], cfg: Config) -> Config:
-    """A run of release 0.1.0 goes on with that release's defaults, which it recorded as if they had been given."""
-    if not state["given"].get("as_released", True):
-        return cfg
-    unset: Any = {key: value for key, value in defaults.MOMENTA.items() if getattr(cfg, key) is None}
-    return replace(cfg, as_released=True, **unset)
-
-
 def as_begun(state: Mapping[str, Any], cfg: Config) -> Config:
     """The settings for going on. `init_from` then says only where the run came from."""
-    return replace(with_old_defaults(state, cfg), init_from=state["given"]["init_from"])
+    if state["given"].get("as_released", True):  # 0.1.0 recorded its defaults as if they had been given
+        unset: Any = {key: value for key, value in defaults.MOMENTA.items() if getattr(cfg, key) is None}
+        cfg = replace(cfg, as_released=True, **unset)
+    return replace(cfg, init_from=state["given"]["init_from"])
 
 
 def still_chosen(state: Mapping[str, Any], cfg: Config) -> dict[str, Any]:
