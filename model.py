@@ -521,33 +521,29 @@ class Transformer(nn.Module):
         matrices = {name: p for name, p in self.named_parameters() if p.ndim == 2 and not p.is_meta}
         return [name for name, p in matrices.items() if p[:1, :1].isnan().any()]
 
-    def init_weights(self, names: list[str], seed: int, unit_scale: bool = False) -> Iterator[tuple[str, Tensor]]:
+    def init_weights(
+        self, names: list[str], seed: int, unit_scale: bool = False, tuned: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
         """Values for these matrices, one whole tensor at a time on the CPU, so that device and sharding change nothing.
 
         GPT-2 starts everything at 0.02. `unit_scale` keeps activations near 1 instead and starts whatever writes
         to the residual stream (a layer named `out`) or the logits at zero, which with Muon learns several times sooner.
         """
-        generator = torch.Generator().manual_seed(seed)
+        generator, c = torch.Generator().manual_seed(seed), self.config
+        like_gpt = tuned and c.qk_norm and not (c.norm_gain or c.token_shift)  # with shifts, smaller starts did worse
         for name in names:
-            shape = self.get_parameter(name).shape
+            values = torch.randn(self.get_parameter(name).shape, generator=generator, device="cpu")
             if not unit_scale or (name in ("embed", "place") and self.head is None):
-                std = 0.02 / math.sqrt(2 * len(self.blocks)) if name.endswith("out.weight") else 0.02
+                values *= 0.02 / math.sqrt(2 * len(self.blocks)) if name.endswith("out.weight") else 0.02
             elif name == "head" or name.endswith("out.weight"):
-                std = 0.0
-            else:
-                std = 1.0 if name in ("embed", "place") else shape[1] ** -0.5
-            yield name, torch.randn(shape, generator=generator, device="cpu").mul_(std)
-
-    def tune_start(self, name: str, values: Tensor) -> tuple[str, Tensor]:
-        """Adjust values that were drawn at unit scale, in two ways that were found to learn sooner."""
-        c = self.config
-        like_gpt = c.qk_norm and not (c.norm_gain or c.token_shift)  # with token shifts, smaller starts did worse
-        if name == "embed" and self.head is not None:
-            values += 2 if like_gpt else 1  # past an RMS norm, what all tokens share serves each layer as a bias
-        elif like_gpt and name.endswith((".mixer.qkv.weight", ".mlp.up.weight")):
-            rows = (c.n_head + c.n_kv_head) * c.head_dim if "qkv" in name else len(values)
-            values[:rows] *= 0.3  # so that the same steps turn them further; the rows of v do best as they are
-        return name, values
+                values *= 0
+            elif name == "embed" and tuned:
+                values += 2 if like_gpt else 1  # past an RMS norm, what all tokens share serves each layer as a bias
+            elif name not in ("embed", "place"):
+                values *= values.size(1) ** -0.5
+                if like_gpt and name.endswith((".mixer.qkv.weight", ".mlp.up.weight")):  # steps then turn them further
+                    values[: (c.n_head + c.n_kv_head) * c.head_dim if "qkv" in name else None] *= 0.3  # but not v's
+            yield name, values
 
     def reach(self) -> int:
         """How many positions one cache can read. Windows with rotary positions slide on for ever."""

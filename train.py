@@ -187,9 +187,8 @@ def shard_and_fill(model: Transformer, cfg: Config, world: World, saved: SavedMo
     model.to(world.device)
     tensors = model_tensors(model)
     new = saved.load_into(model) if saved else list(tensors)
-    fresh = model.init_weights([name for name in blanks if name in new], cfg.seed, defaults.unit_scale(cfg))
-    if defaults.unit_scale(cfg) and not cfg.as_released:
-        fresh = (model.tune_start(*drawn) for drawn in fresh)
+    unfilled = [name for name in blanks if name in new]
+    fresh = model.init_weights(unfilled, cfg.seed, defaults.unit_scale(cfg), tuned=not cfg.as_released)
     load_tensors(tensors, fresh, partial=True)
 
 
