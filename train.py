@@ -80,7 +80,7 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
 
     Takes a Config or config files, then settings, as the command line does: train("config/gpt2.py", max_iters=9).
     """
-    began = time.monotonic() - (time.process_time() if __name__ == "__main__" else 0)  # a command's imports count
+    began = time.perf_counter() - (time.process_time() if __name__ == "__main__" else 0)  # its imports count
     given = runs.run_config(cfg, *configs, **settings)
     with distributed.start_processes(given) as world, resume.hold_run(given, world) as checkpoint:
         base = (checkpoint or merged(find_model(given.init_from))) if given.pretrained else None
@@ -104,7 +104,7 @@ def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settin
             state = TrainState(**checkpoint.progress()) if checkpoint else TrainState()
             state.epoch_rows = state.epoch_rows or world.on_main(corpus.epoch_rows)
             if cfg.max_minutes and "max_iters" not in chosen and not cfg.eval_only:
-                build = partial(stand_in, given, world, corpus, base)
+                build = partial(stand_in, given, world, corpus.tokenizer.vocab_size, base)
                 chosen = Budget(world, began + 60 * cfg.max_minutes, corpus, texts, build).choose(given, chosen, state)
                 cfg, model_config = filled_in(replace(given, **chosen), base)
             state.max_steps = defaults.last_step(cfg, state.epoch_rows, state.step, state.tokens)
@@ -146,11 +146,11 @@ def filled_in(given: Config, base: SavedModel | None) -> tuple[Config, ModelConf
     return defaults.with_defaults(given, asdict(config), base), config
 
 
-def stand_in(given: Config, world: World, corpus: Corpus, base: SavedModel | None, **settings: Any) -> Parts:
-    """What `train` would build with these settings, for a budget of time to measure."""
+def stand_in(given: Config, world: World, tokens: int, base: SavedModel | None, **settings: Any) -> Parts:
+    """What `train` would build with these settings, for a budget of time or the benchmark to measure."""
     with redirect_stderr(io.StringIO()):  # the real one will say it all
         cfg, model_config = filled_in(replace(given, **settings), base)
-        model = blank_model(cfg, model_config, corpus.tokenizer.vocab_size)
+        model = blank_model(cfg, model_config, tokens)
         cfg, _ = fit_and_plan(cfg, world, model, 0, None)
     shard_and_fill(model, cfg, world, base)
     return cfg, model, compile_and_replicate(model, cfg, world), build_optimizer(model, cfg)

@@ -27,25 +27,22 @@ class Budget:
     """Every process makes one, and they all choose alike."""
 
     world: World
-    deadline: float  # by time.monotonic
+    deadline: float  # by time.perf_counter
     corpus: Any  # data.py's
     texts: dict[str, str]  # those that each evaluation scores
     build: Callable[..., Parts]  # from settings
 
-    def shared(self, seconds: float) -> float:
-        return self.world.sum(torch.tensor(seconds)).item() / self.world.size
-
     def left(self) -> float:
-        return self.shared(self.deadline - time.monotonic())
+        """Seconds, by rank 0's clock."""
+        return self.world.on_main(lambda: self.deadline - time.perf_counter())
 
     def seconds(self, work: Callable[[], torch.Tensor], spend: float = 0) -> float:
         """The mean time of `work` over about `spend` seconds, after a call that warms up."""
-        times: list[float] = []
-        while len(times) < 2 or sum(times[1:]) < spend:
-            began = time.perf_counter()
+        lefts: list[float] = []
+        while len(lefts) < 2 or lefts[0] - lefts[-1] < spend:
             work().sum().item()  # waits for a GPU
-            times.append(self.shared(time.perf_counter() - began))
-        return sum(times[1:]) / len(times[1:])
+            lefts.append(self.left())
+        return (lefts[0] - lefts[-1]) / (len(lefts) - 1)
 
     def rehearse(self, share: float, **settings: Any) -> tuple[int, int]:
         """The steps that fit in the time left, and the FLOPs a token. Steps are timed for this share of that time."""

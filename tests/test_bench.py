@@ -15,7 +15,7 @@ import train
 from harness.errors import RunError, UserError
 from harness.settings.cli import parse_args
 from tools import bench
-from tools.bench import cases, subwords
+from tools.bench import cases, races
 from tools.bench.workers import Job, JobFailed, Turns, our_run, take_turns
 
 LORA = ["--base=base", "--chats=chats.jsonl"]
@@ -86,21 +86,22 @@ def measure(monkeypatch, case, answer):
     monkeypatch.setattr(cases, "take_turns", lambda jobs: {name: answer(name) for name in jobs})
     folders = {"scratch": Path.cwd(), "nanogpt": Path("peer"), "source": "corpus.txt", "model": "base"}
     setup = cases.Bench(torch.device("cpu"), torch.float32, 1e9, 1e9, **folders, compiled=False, toy=True)
-    return list(cases.CASES[case][1](setup))
+    return list(bench.CASES[case][1](setup))
 
 
 def test_a_racer_gets_a_ratio_only_if_it_reaches_nanogpts_loss(workspace, monkeypatch):
     def answer(name):
-        loss, seconds = {"nanoGPT": (1.9, 60), "speedrun-1": (1.8, 2), "speedrun_adamw-1": (1.9, 20)}.get(name, (2, 1))
+        known = {"nanoGPT 0": (1.9, 60), "nanomill, any shape 0": (1.8, 2), "tuned GPT-2 with AdamW 0": (1.9, 20)}
+        loss, seconds = known.get(name, (2, 1))
         return {"val_loss": loss, "train_s": seconds, "process_s": 99, "tokens": 1000}
 
     assert [row.get("speed_ratio") for row in measure(monkeypatch, "race", answer)] == [None, 30, None, 3, None]
 
 
-def test_nanochat_races_at_its_best_rates_against_our_shortest_run_that_matches_it(workspace, monkeypatch):
+def test_nanochat_races_at_its_best_rates_and_only_runs_that_match_it_get_a_ratio(workspace, monkeypatch):
     def answer(job):
         if job.function == "nanochat":
-            return {"val_loss": {1: 3.0, 2: 2.0, 3: 2.5}[job.arguments["scale"]], "train_s": 60}
+            return {"val_loss": {1: 3.0, 2: 1.8, 3: 2.5}[job.arguments["scale"]], "train_s": 60}
         cfg = parse_args(job.arguments["args"])
         return {"val_loss": 5 - cfg.max_iters / (100 if cfg.arch == "fast" else 200), "train_s": cfg.max_iters / 10}
 
@@ -108,11 +109,13 @@ def test_nanochat_races_at_its_best_rates_against_our_shortest_run_that_matches_
     setup = cases.Bench(torch.device("cpu"), torch.float32, 1e9, 1e9, workspace, None, None, "", False, toy=False)
     setup.nanochat, setup.corpora = Path("peer"), ["corpus.txt"]
     write_corpus(workspace / "corpus.txt", sentences=3000)
-    assert {row["name"]: row.get("speed_ratio") for row in subwords.race(setup)} == {
+    assert {row["name"]: row.get("speed_ratio") for row in races.subwords(setup)} == {
         "corpus: nanochat, 2 times its rates, 500 steps": None,
         "corpus: --arch=gpt, 500 steps": None,
-        "corpus: --arch=fast, 300 steps": 2,
+        "corpus: --arch=fast, 300 steps": None,
+        "corpus: --arch=fast, 325 steps": 60 / 32.5,
         "corpus: --arch=fast, 350 steps": 60 / 35,
+        "corpus: --arch=fast, 400 steps": 60 / 40,
     }
 
 

@@ -45,7 +45,7 @@ MODULES = {
     "prepare.records": "prepare.readers.records prepare.readers.fields prepare.readers.messages",
     #
     # Tools.
-    "tools.bench_contests": "tools.bench.cases",
+    "tools.bench_contests": "tools.bench.cases tools.bench.races tools.bench",
     "tools.bench_report": "tools.bench.report",
     "tools.bench_steps": "tools.bench.workers",
     "tools.bench_turns": "tools.bench.workers",

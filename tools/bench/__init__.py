@@ -14,6 +14,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,23 @@ import torch
 from harness.devices import pick_device, pick_dtype
 from harness.errors import RunError, UserError, choose, note, warn
 from harness.files import write_json
-from tools.bench import report, subwords
-from tools.bench.cases import CASES, GPU_CASES, Bench
+from tools.bench import races, report
+from tools.bench.cases import QWEN, SMOLLM, SOFTCAP, Bench, finetuning, generation, overhead, training
 from tools.bench.workers import ROOT, JobFailed
 
 FORMAT = 1  # of results.json
-CASES["subwords"] = "Time to nanochat's loss", subwords.race
+CASES: dict[str, tuple[str, Any]] = {  # a title, and a function of a Bench that yields the rows of its table
+    "race": ("Time to nanoGPT's loss", races.race),
+    "subwords": ("Time to nanochat's loss", races.subwords),
+    "smollm": ("SmolLM2-135M, length 1024", partial(training, flags=SMOLLM)),
+    "softcap": ("Qwen3's vocabulary, softcap", partial(training, flags=SOFTCAP)),
+    "lora": ("LoRA on chats", finetuning),
+    "generate": ("Greedy generation, the same tokens", generation),
+    "overhead": ("Data, guards, logging and checkpoints", overhead),
+    "fineweb": ("The FineWeb config", partial(training, flags="fineweb.py")),
+    "qwen": ("Qwen3-1.7B, length 8192", partial(training, flags=QWEN)),
+}
+GPU_CASES = ["fineweb", "qwen"]  # CUDA's by default; other devices get the rest
 CHECKOUTS = {"nanogpt": ("nanoGPT", "config/train_shakespeare_char.py"), "nanochat": ("nanochat", "nanochat/gpt.py")}
 
 

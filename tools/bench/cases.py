@@ -1,11 +1,9 @@
-"""The benchmark's cases. Each runs nanomill and a peer in turns, and yields a row for each of them."""
+"""The cases that time equal work, and what all cases share. A case runs nanomill and a peer in turns."""
 
 import os
-import pickle
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,7 +16,7 @@ from data import Bin, layout
 from harness import devices, memory
 from harness.checkpoints.models import find_model
 from harness.distributed import World
-from harness.errors import RunError, note, warn
+from harness.errors import RunError, warn
 from harness.hf import export
 from harness.memory import GB
 from harness.report.plan import guess_vocabulary
@@ -43,12 +41,6 @@ QWEN += " --n_layer=28 --n_embd=2048 --n_hidden=6144 --n_head=16 --n_kv_head=8 -
 QWEN += " --gradient_accumulation_steps=4 --activation_checkpointing --optimizer=muon"
 GSM8K, SMALL_MODEL = "hf://datasets/openai/gsm8k/main/train-00000-of-00001.parquet", "HuggingFaceTB/SmolLM2-135M"
 LORA = "--lora_rank=16 --block_size=256 --batch_size=2 --max_iters=24 --eval_interval=0 --eval_iters=6 --log_interval=1"
-RACERS = {  # a bundled config, and its seeds
-    "nanomill, any shape": ("speedrun", (1, 2, 3)),
-    "nanomill, nanoGPT's shape": ("shakespeare_char", (1, 2, 3)),
-    "tuned GPT-2 with AdamW": ("speedrun_adamw", (1, 2, 3)),
-    "nanomill, nanoGPT's shape and time": ("shakespeare_long", (1,)),
-}
 
 
 @dataclass
@@ -92,60 +84,6 @@ def peer(function: Callable[..., Result], **arguments: Any) -> Job:
     return Job(workers.__file__, function.__name__, arguments, env)
 
 
-def race(bench: Bench) -> Iterator[Row]:
-    """Training time and loss on characters. A ratio is given only where nanoGPT's loss is reached."""
-    source = [f"--source={bench.source}"] if bench.source else []
-    runs = {
-        f"{config}-{seed}": bench.flags(f"{config}-{seed}", str(BUNDLED / f"{config}.py"), f"--seed={seed}", *source)
-        for config, seeds in RACERS.values()
-        for seed in seeds[: 1 if bench.toy else None]
-    }
-    jobs = {name: ours(workers.our_run, args=args) for name, args in runs.items()}
-    dataset = bench.scratch / "nanogpt"
-    vocab_size = write_for_nanogpt(parse_args(runs["speedrun-1"]), dataset)  # which also prepares ours, untimed
-    if bench.nanogpt:
-        length = 4 if bench.toy else 2000
-        jobs["nanoGPT"] = peer(workers.nanogpt, checkout=str(bench.nanogpt), dataset=str(dataset), length=length)
-    results = bench.run(jobs)
-
-    def row(name: str, args: list[str], seeds: list[Result]) -> Row:
-        cfg, model = outline(args, vocab_size)
-        seconds, tokens = median(result["train_s"] for result in seeds), seeds[0]["tokens"]
-        return {
-            "name": name,
-            "loss": median(result["val_loss"] for result in seeds),
-            "losses": [result["val_loss"] for result in seeds],
-            "train_s": seconds,
-            "process_s": median(result["process_s"] for result in seeds),
-            "share_of_peak": model.flops_per_token(cfg.context) * tokens / seconds / bench.peak_flops,
-        }
-
-    theirs = None
-    if bench.nanogpt:
-        yield (theirs := row("nanoGPT", ["--arch=gpt2", "--block_size=64"], [results["nanoGPT"]]))
-    else:
-        note("no ratios in this case without --nanogpt=PATH, a checkout of karpathy/nanoGPT")
-    for name, (config, _) in RACERS.items():
-        seeds = [results[run] for run in runs if run.startswith(f"{config}-")]
-        mine = row(name, runs[f"{config}-1"], seeds)
-        if theirs and mine["loss"] <= theirs["loss"]:
-            mine["speed_ratio"] = theirs["train_s"] / mine["train_s"]
-        yield mine
-
-
-def write_for_nanogpt(cfg: Config, folder: Path) -> int:
-    """Our very splits in nanoGPT's format, without special tokens, as its own script writes them. Returns the size."""
-    with closing(open_corpus(cfg)) as corpus:
-        train, val = (bin.read(0, bin.tokens) for bin in (corpus.parts[0].train[0], corpus.parts[0].val[0]))
-        train, val = (ids[corpus.tokenizer.token_bytes()[ids] > 0] for ids in (train, val))
-    used = np.union1d(train, val)
-    folder.mkdir()
-    for name, ids in {"train": train, "val": val}.items():
-        np.searchsorted(used, ids).astype(np.uint16).tofile(folder / f"{name}.bin")
-    (folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": len(used)}))
-    return len(used)
-
-
 def outline(args: list[str], vocab_size: int | None) -> tuple[Config, Transformer]:
     """A command line's settings, filled in, and its model without storage."""
     cfg, config = filled_in(parse_args(args), None)
@@ -181,7 +119,7 @@ def training(bench: Bench, flags: str) -> Iterator[Row]:
         like_ours = {"config": config, "softcap": model.softcap, "recompute": bool(cfg.recomputed_blocks)}
         jobs = (
             peer(workers.their_steps, compiled=compile_theirs, **like_ours, **work),
-            ours(workers.our_steps, settings=asdict(cfg), config=settings, compiled=compile_ours, **work),
+            ours(workers.our_steps, settings=asdict(cfg), compiled=compile_ours, **work),
         )
         results = bench.run(dict(zip(names, jobs, strict=True)))
         sizes = [result["params"] for result in results.values()]
@@ -246,7 +184,7 @@ def overhead(bench: Bench) -> Iterator[Row]:
     args = [*bench.flags("defaults", "--max_chars=2000000", "--compile=False"), f"--max_iters={steps + 1}"]
     cfg, model, work = step_work(bench, args, steps)
     jobs = {
-        "bare": ours(workers.our_steps, settings=asdict(cfg), config=asdict(model.config), compiled=False, **work),
+        "bare": ours(workers.our_steps, settings=asdict(cfg), compiled=False, **work),
         "whole": ours(workers.our_run, args=[*args, "--log_interval=1", "--eval_iters=1"], every_step=True),
     }
     results = bench.run(jobs)
@@ -254,16 +192,3 @@ def overhead(bench: Bench) -> Iterator[Row]:
     least = steps * cfg.tokens_per_step * model.flops_per_token(cfg.context) / bench.peak_flops
     yield {"name": "the bare model and optimizer", "train_s": bare, "share_of_peak": least / bare}
     yield {"name": "train.py", "train_s": whole, "share_of_peak": least / whole, "overhead": 1 - bare / whole}
-
-
-CASES: dict[str, tuple[str, Callable[[Bench], Iterator[Row]]]] = {  # a title, and what yields its table's rows
-    "race": ("Time to nanoGPT's loss", race),
-    "smollm": ("SmolLM2-135M, length 1024", partial(training, flags=SMOLLM)),
-    "softcap": ("Qwen3's vocabulary, softcap", partial(training, flags=SOFTCAP)),
-    "lora": ("LoRA on chats", finetuning),
-    "generate": ("Greedy generation, the same tokens", generation),
-    "overhead": ("Data, guards, logging and checkpoints", overhead),
-    "fineweb": ("The FineWeb config", partial(training, flags="fineweb.py")),
-    "qwen": ("Qwen3-1.7B, length 8192", partial(training, flags=QWEN)),
-}
-GPU_CASES = ["fineweb", "qwen"]  # CUDA's by default; other devices get the rest

@@ -173,22 +173,18 @@ def memory_gb(device: Any) -> float:
     return peak_memory_gb(torch.device(device))
 
 
-def our_steps(turns: Turns, settings: Any, config: Any, compiled: bool, device: str, **work: Any) -> Result:
-    """The model and the optimizer, set up as train.py does it."""
-    import train
-    from harness.devices import configure, pick_device
-    from harness.distributed import World
+def our_steps(turns: Turns, settings: dict[str, Any], compiled: bool, device: str, **work: Any) -> Result:
+    """The model and the optimizer, set up by train.py."""
+    from harness.distributed import start_processes
     from harness.settings import Config
-    from model import ModelConfig, Transformer
-    from optim import build_optimizer
+    from train import stand_in
 
-    cfg, model = Config(**settings | {"compile": compiled}), Transformer(ModelConfig(**config), init=False)
-    world = World(pick_device(device), dtype=getattr(torch, work["dtype"]))
-    configure(world.device, deterministic=False)
-    train.shard_and_fill(model, cfg, world, None)
-    train.compile_and_replicate(model, cfg, world)
-    optimizer = build_optimizer(model, cfg)
-    return time_steps(turns, model, lambda ids: model(ids, ids.roll(-1, dims=1)) / ids.numel(), optimizer, **work)
+    settings |= {"device": device, "dtype": work["dtype"]}
+    with start_processes(given := Config(**settings)) as world:
+        cfg, model, _, optimizer = stand_in(given, world, work["vocab_size"], None, compile=compiled)
+        if compiled and not cfg.compile:
+            raise RuntimeError("torch.compile does not work here")
+        return time_steps(turns, model, lambda ids: model(ids, ids.roll(-1, dims=1)) / ids.numel(), optimizer, **work)
 
 
 def their_steps(
