@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 
 from harness import devices, distributed
 from harness.distributed import World
-from harness.errors import note, warn
+from harness.errors import UserError, note, warn
 from harness.settings import Config, defaults
 
 Parts = tuple[Config, Any, Any, Any]  # the settings filled in, a model, its replica and its optimizer
@@ -38,11 +39,12 @@ class Budget:
 
     def seconds(self, work: Callable[[], torch.Tensor], spend: float = 0) -> float:
         """The mean time of `work` over about `spend` seconds, after a call that warms up."""
-        lefts: list[float] = []
-        while len(lefts) < 2 or lefts[0] - lefts[-1] < spend:
+        times: list[float] = []
+        while len(times) < 2 or sum(times[1:]) < spend:
+            began = time.perf_counter()
             work().sum().item()  # waits for a GPU
-            lefts.append(self.left())
-        return (lefts[0] - lefts[-1]) / (len(lefts) - 1)
+            times.append(self.world.sum(torch.tensor(time.perf_counter() - began)).item() / self.world.size)
+        return sum(times[1:]) / len(times[1:])
 
     def rehearse(self, share: float, **settings: Any) -> tuple[int, int]:
         """The steps that fit in the time left, and the FLOPs a token. Steps are timed for this share of that time."""
@@ -84,12 +86,13 @@ class Budget:
         sizing = not (cfg.pretrained or step or any(getattr(cfg, key) for key in SHAPE))
         limits = replace(cfg, max_iters=cfg.max_iters or sys.maxsize, max_epochs=cfg.max_epochs or PASSES * sizing)
         most = defaults.planned_steps(limits, cfg.rows_per_step, context, state.epoch_rows)
-        for width in WIDTHS if sizing else ():
-            shape = {"n_layer": width // 64 + 1, "n_embd": width}
-            steps, flops = self.rehearse(0.002, compile=False, **shape)
-            if width > WIDTHS[0] and min(steps, most) * cfg.tokens_per_step < TOKENS_A_WEIGHT * flops / 6:
-                break
-            chosen |= shape
+        with suppress(UserError):  # a width that does not fit the memory ends the search
+            for width in WIDTHS if sizing else ():
+                shape = {"n_layer": width // 64 + 1, "n_embd": width}
+                steps, flops = self.rehearse(0.002, compile=False, **shape)
+                if width > WIDTHS[0] and min(steps, most) * cfg.tokens_per_step < TOKENS_A_WEIGHT * flops / 6:
+                    break
+                chosen |= shape
         steps, flops = self.rehearse(0.02, **chosen | {"compile": bool(cfg.compile)})
         if cfg.compile is None:  # unset, it would go by the steps, which go by it
             long = self.left() * min(1, (most - step) / max(1, steps)) > COMPILE_ABOVE_S

@@ -62,6 +62,13 @@ def test_the_size_follows_the_time_and_the_corpus(tiny, clock, capsys, monkeypat
     assert result["tokens"] <= 4 * len(Path("corpus.txt").read_text()) and "overfit" in capsys.readouterr().err
 
 
+def test_the_size_stops_at_what_fits_the_memory(tiny, clock, monkeypatch):
+    monkeypatch.setattr(budget, "TOKENS_A_WEIGHT", 0)
+    monkeypatch.setattr(budget, "WIDTHS", (64, 128, 1024))
+    train(tiny(max_iters=2, max_minutes=10, memory_gb=0.6, **NO_SHAPE))
+    assert chosen()["n_embd"] == 128
+
+
 def test_a_budgeted_run_resumes_to_the_bits_of_a_plain_run_of_what_it_chose(tiny, clock, monkeypatch):
     cfg = tiny(max_iters=None, max_minutes=5, **NO_SHAPE)
     stop_at(7, cfg, monkeypatch)
