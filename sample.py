@@ -109,7 +109,7 @@ class LanguageModel:
     def __init__(self, cfg: Config, saved: SavedModel | None = None) -> None:
         self.cfg, self.device, saved = cfg, pick_device(cfg.device), saved or chosen_model(cfg)
         self.dtype, self.tokenizer = pick_dtype(cfg.dtype, self.device), saved.tokenizer()
-        saved.settings |= {key: getattr(cfg, key) for key in ("quantize", "softcap") if getattr(cfg, key) is not None}
+        saved.settings |= {"quantize": cfg.quantize} if cfg.quantize else {}
         self.model = load_model(saved, self.device, self.dtype)
         self.generator = torch.Generator(self.device).manual_seed(cfg.seed)
 

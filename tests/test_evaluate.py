@@ -81,12 +81,11 @@ def test_flags_choose_the_excerpt(evaluate):
     assert evaluate(TEXT, "--max_chars=13") == evaluate("Longtemps, je")
 
 
-def test_softcap_scores_the_capped_logits(evaluate, oracle, folder):
+def test_softcap_scores_the_capped_logits(evaluate, oracle):
     model, tokenizer = oracle
     ids = torch.tensor(tokenizer(TEXT).input_ids)
     loss = torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0].tanh(), ids[1:])
     assert evaluate(TEXT, "--softcap=1")["loss"] == pytest.approx(loss.item(), rel=1e-5)
-    assert load(folder, device="cpu", softcap=1).score(TEXT)["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
 def test_quantize_scores_the_model_that_sampling_would_use(evaluate, folder):

@@ -71,6 +71,7 @@ def evaluate(cfg: Config) -> dict[str, Any]:
         raise UserError("evaluate scores one source at a time.\nPass --source=FILE; a folder or a glob counts as one.")
     saved = chosen_model(cfg)
     score = read_test(cfg, sources[0], saved.tokenizer(), window_for(cfg.block_size, saved.settings))
+    saved.settings |= {} if cfg.softcap is None else {"softcap": cfg.softcap}
     loaded = LanguageModel(cfg, saved)  # only now, so that a bad file is refused quickly
     with autocast(loaded.device, loaded.dtype):
         scores = score(loaded.model, device=loaded.device, batch_size=cfg.batch_size, progress=True)

@@ -175,15 +175,16 @@ def memory_gb(device: Any) -> float:
 
 def our_steps(turns: Turns, settings: dict[str, Any], compiled: bool, device: str, **work: Any) -> Result:
     """The model and the optimizer, set up by train.py."""
+    from harness.devices import should_compile
     from harness.distributed import start_processes
     from harness.settings import Config
     from train import stand_in
 
     settings |= {"device": device, "dtype": work["dtype"]}
     with start_processes(given := Config(**settings)) as world:
-        cfg, model, _, optimizer = stand_in(given, world, work["vocab_size"], None, compile=compiled)
-        if compiled and not cfg.compile:
-            raise RuntimeError("torch.compile does not work here")
+        if compiled and not should_compile(True, world.device, 0):  # it has said why
+            sys.exit(1)
+        _, model, _, optimizer = stand_in(given, world, work["vocab_size"], None, compile=compiled)
         return time_steps(turns, model, lambda ids: model(ids, ids.roll(-1, dims=1)) / ids.numel(), optimizer, **work)
 
 
