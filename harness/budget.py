@@ -18,7 +18,7 @@ from harness.settings import Config, defaults
 Parts = tuple[Config, Any, Any, Any]  # the settings filled in, a model, its replica and its optimizer
 SHAPE = ("n_layer", "n_embd", "n_head", "n_kv_head", "head_dim", "n_hidden")  # with none given, the budget chooses
 WIDTHS = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
-TOKENS_A_WEIGHT, PASSES = 2, 4  # the least that a chosen model reads, and the most: docs/training.md has the reasons
+TOKENS_A_WEIGHT, PASSES = 1.5, 4  # the least that a chosen model reads, and the most: docs/training.md says why
 SAVED_A_SECOND = 5e7  # trained weights, each in best/ and, with its moments, in a checkpoint
 END_S, COMPILE_ABOVE_S = 2, 240  # to draw the plot and exit; and the budget that repays compiling
 
@@ -88,7 +88,7 @@ class Budget:
         most = defaults.planned_steps(limits, cfg.rows_per_step, context, state.epoch_rows)
         with suppress(UserError):  # a width that does not fit the memory ends the search
             for width in WIDTHS if sizing else ():
-                shape = {"n_layer": width // 64 + 1, "n_embd": width}
+                shape = {"n_layer": max(2, width // 128 + 1), "n_embd": width}
                 steps, flops = self.rehearse(0.002, compile=False, **shape)
                 if width > WIDTHS[0] and min(steps, most) * cfg.tokens_per_step < TOKENS_A_WEIGHT * flops / 6:
                     break
