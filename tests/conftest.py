@@ -6,6 +6,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import pytest
 from helpers import TINY, write_corpus
 
+from harness.errors import UserError
+from harness.hf import hub
 from harness.settings import Config
 
 
@@ -21,3 +23,14 @@ def workspace(tmp_path, monkeypatch):
 def tiny(workspace):
     """Makes the settings of a run that takes a moment."""
     return lambda **changes: Config(**TINY | changes)
+
+
+@pytest.fixture
+def chat_model():
+    """The name of a published model with a chat template. Not every mirror of the hub serves it."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        hub.fetch(name, ["config.json"])
+    except UserError as error:
+        pytest.skip(str(error))
+    return name

@@ -142,11 +142,10 @@ def test_a_tokenizer_that_cannot_chat_says_why():
 
 
 @pytest.mark.slow
-def test_smollm2s_template_gives_transformers_ids():
+def test_smollm2s_template_gives_transformers_ids(chat_model):
     from transformers import AutoTokenizer
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer, oracle = make_tokenizer(name), AutoTokenizer.from_pretrained(name)
+    tokenizer, oracle = make_tokenizer(chat_model), AutoTokenizer.from_pretrained(chat_model)
     chat = [{"role": message["role"], "content": message["content"]} for message in CHAT]
     for messages in (chat, chat[1:]):
         assert render_chat(tokenizer, messages)[0] == oracle.apply_chat_template(messages)["input_ids"]

@@ -225,14 +225,19 @@ def test_llama_cpp_gives_our_ids(name):
 
 
 @in_llama_cpp
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_llama_cpp_runs_published_models_as_we_do(name, capsys):
     file = to_gguf(name, "--dtype=float32")
     assert "warning" not in capsys.readouterr().err
     assert_same_ids(find_model(name).tokenizer(), file)
     assert_same_greedy_text(name, file, "The king of France is")
-    if name.endswith("Instruct"):
-        assert_same_greedy_text(name, file, "What is the capital of France?", chat=True)
+    file.unlink()
+
+
+@in_llama_cpp
+def test_llama_cpp_chats_with_a_published_model_as_we_do(chat_model):
+    file = to_gguf(chat_model, "--dtype=float32")
+    assert_same_greedy_text(chat_model, file, "What is the capital of France?", chat=True)
     file.unlink()
 
 

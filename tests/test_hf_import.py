@@ -176,9 +176,7 @@ def test_settings_and_tokenizer_need_no_torch(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-)
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
 @torch.no_grad()
 def test_published_models_give_the_ids_and_logits_of_transformers(name):
     saved = import_model(name)

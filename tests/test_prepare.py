@@ -377,6 +377,6 @@ def test_nanogpts_gpt2_bins_suit_the_imported_gpt2(tmp_path):
     for corpus in (open_corpus(cfg), open_corpus(cfg, imported)):
         assert corpus.tokenizer.decode(tokens_of(corpus, "val")) == text
     with pytest.raises(UserError, match="another tokenizer"):
-        open_corpus(cfg, make_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct"))
+        open_corpus(cfg, make_tokenizer("HuggingFaceTB/SmolLM2-135M"))
     ours = settings(tmp_path, save(tmp_path / "book.txt", text), dataset="ours", tokenizer="gpt2")
     assert open_corpus(ours).fingerprint == open_corpus(ours, imported).fingerprint

@@ -278,7 +278,7 @@ def test_gpt2_comes_from_tiktoken_when_the_hub_is_down(stand_in_hub, monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", ["gpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_published_tokenizers_give_transformers_ids(name):
     from transformers import PreTrainedTokenizerFast  # version 5's AutoTokenizer drops SmolLM2's rule for digits
 
