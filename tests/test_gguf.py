@@ -235,8 +235,10 @@ def test_llama_cpp_runs_published_models_as_we_do(name, capsys):
 
 
 @in_llama_cpp
-def test_llama_cpp_chats_with_a_published_model_as_we_do(chat_model):
+def test_llama_cpp_chats_with_a_published_model_as_we_do(chat_model, capsys):
     file = to_gguf(chat_model, "--dtype=float32")
+    assert "warning" not in capsys.readouterr().err
+    assert_same_ids(find_model(chat_model).tokenizer(), file)
     assert_same_greedy_text(chat_model, file, "What is the capital of France?", chat=True)
     file.unlink()
 
