@@ -1,275 +1,356 @@
-"""Token bins, and the batches read from them.
+"""Token bins, and the batches that are read from them.
 
-A dataset is a folder: meta.json, the tokenizer, and flat files of token ids. Training row n is a pure function
-of the seed and n, so one counter is the whole data position, whatever the batch size or number of processes.
+A bin is a flat file of token ids, written by prepare/. A row is one training sequence of block_size tokens. Which row
+comes n-th is a pure function of the seed and n. So one counter is the whole data position, whatever the batch size or
+the number of processes, and a resumed run needs no shuffled list or loader's state.
 """
 
 import hashlib
 import math
-import zlib
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from harness.errors import UserError
+from harness.devices import to_device
+from harness.files import Json
 from harness.tokenizer import Tokenizer
+from model import IGNORE, Documents
 
-FORMAT = 1  # of meta.json and the files beside it
-IGNORE = -1  # a target that carries no loss
-CHECKED = 2**12  # bytes of a bin to each CRC-32 in the .crc file beside it
-
-Row = tuple[np.ndarray, np.ndarray]  # inputs and targets, (T,) each; a batch is the same with (B, T)
-
-
-def token_dtype(vocab_size: int) -> str:
-    return "uint16" if vocab_size <= 2**16 else "uint32"
+# Chats are packed whole into rows of block_size + 1 tokens. A .mask file beside the bin has these bits a token.
+LOSS = 1  # it is part of an answer, so predicting it carries loss
+START = 2  # it starts a chat
+PADDING = 4  # it only fills up a row
 
 
-def checksums(data: bytes) -> bytes:
-    return b"".join(zlib.crc32(data[i : i + CHECKED]).to_bytes(4, "little") for i in range(0, len(data), CHECKED))
+@dataclass
+class Row:
+    """One sequence. Each array has block_size entries."""
+
+    inputs: np.ndarray
+    targets: np.ndarray  # the next token, or IGNORE
+    starts: np.ndarray | None = None  # true where a chat starts; None in running text
 
 
-def damaged(file: object) -> UserError:
-    return UserError(f"{file} is missing or damaged.\nDelete its dataset's folder, and it will be prepared again.")
+@dataclass
+class Batch:
+    inputs: Tensor  # (B, T)
+    targets: Tensor  # (B, T)
+    documents: Documents | None  # None unless the corpus has chats
 
-
-def read_checked(path: Path, offset: int, size: int) -> bytes:
-    # Not a memory map: a lasting one keeps every page it touched resident, and a new one is slower than a read.
-    block, skip = divmod(offset, CHECKED)
-    with path.open("rb") as file:
-        file.seek(block * CHECKED)
-        data = file.read(math.ceil((skip + size) / CHECKED) * CHECKED)
-    with suppress(FileNotFoundError), open(f"{path}.crc", "rb") as file:  # noqa: PTH123 (other trainers' bins have none)
-        file.seek(4 * block)
-        if len(data) < skip + size or (found := checksums(data)) != file.read(len(found)):
-            raise damaged(path)
-    return data[skip : skip + size]
+    def to(self, device: torch.device) -> "Batch":
+        documents = self.documents
+        if documents is not None:
+            documents = Documents(to_device(documents.positions, device), to_device(documents.bounds, device))
+        return Batch(to_device(self.inputs, device), to_device(self.targets, device), documents)
 
 
 @dataclass(frozen=True)
 class Bin:
-    """A flat file of tokens: running text, or chats packed whole into rows of block_size + 1."""
+    """A flat file of tokens: running text, or packed chats.
+
+    prepare/bins/checked.py extends it, to notice damage and to keep a large file's pages from piling up in memory.
+    """
 
     path: Path
-    dtype: str
+    dtype: str  # uint16 or uint32
     tokens: int
-    packed: bool = False  # if so, a .mask file beside it has a byte a token, bit 0 for loss and bit 1 for a start
-    header: int = 0  # bytes before the first token
+    packed: bool = False
+    header: int = 0  # bytes before the first token, in some other trainers' bins
 
-    def rows(self, block_size: int, partial: bool = False) -> int:
-        """How many rows there are. With `partial`, a short last one counts."""
-        if self.packed:
-            return self.tokens // (block_size + 1)
-        return max(0, self.tokens - 1 + (block_size - 1 if partial else 0)) // block_size
+    @cached_property
+    def token_map(self) -> np.ndarray:
+        if not self.tokens:  # an empty file cannot be mapped
+            return np.zeros(0, self.dtype)
+        return np.memmap(str(self.path), self.dtype, mode="r", offset=self.header, shape=self.tokens)
+
+    @cached_property
+    def mask_map(self) -> np.ndarray:
+        return np.memmap(str(self.path.with_suffix(".mask")), np.uint8, mode="r")
 
     def read(self, start: int, count: int) -> np.ndarray:
-        width, count = np.dtype(self.dtype).itemsize, min(count, self.tokens - start)
-        data = read_checked(self.path, self.header + start * width, count * width)
-        return np.frombuffer(data, self.dtype).astype(np.int64)
+        """Returns `count` tokens from `start` on, or fewer at the end of the file."""
+        return np.array(self.token_map[start : start + count], dtype=np.int64)
 
-    def mask(self, index: int, block_size: int, shift: int = 0) -> np.ndarray:
-        """A row's bytes of the .mask file. Running text has no bit set."""
-        size, path = block_size + 1, self.path.with_suffix(".mask")
-        return np.frombuffer(read_checked(path, index * size, size) if self.packed else bytes(size), np.uint8)
+    def read_mask(self, start: int, count: int) -> np.ndarray:
+        return np.array(self.mask_map[start : start + count])
+
+    def rows(self, block_size: int, partial: bool = False) -> int:
+        """Returns how many rows there are. With `partial`, a short last one counts."""
+        if self.packed:
+            return self.tokens // (block_size + 1)
+        targets = max(0, self.tokens - 1)
+        return math.ceil(targets / block_size) if partial else targets // block_size
 
     def row(self, index: int, block_size: int, shift: int = 0) -> Row:
-        """One row. `shift` moves the cuts in running text; what it pushes past the end wraps to the start."""
+        """Returns one row. In running text, `shift` moves the cuts between rows by that many tokens."""
         if self.packed:
-            tokens, mask = self.read(index * (block_size + 1), block_size + 1), self.mask(index, block_size)
-            return tokens[:-1], np.where(mask[1:] & 1, tokens[1:], IGNORE)
+            return self.chat_row(index, block_size)
         tokens = self.read(index * block_size + shift, block_size + 1)
         missing = block_size + 1 - len(tokens)
-        if missing and not shift:
-            return np.pad(tokens[:-1], (0, missing)), np.pad(tokens[1:], (0, missing), constant_values=IGNORE)
-        if missing:
+        if not missing:
+            return Row(inputs=tokens[:-1], targets=tokens[1:])
+        if shift:  # pushed past the end of the file, the last row goes on at its start
             tokens = np.concatenate([tokens, self.read(0, missing)])
-        return tokens[:-1], tokens[1:]
+            return Row(inputs=tokens[:-1], targets=tokens[1:])
+        inputs = np.pad(tokens[:-1], (0, missing))  # a short last row, which only evaluation asks for
+        targets = np.pad(tokens[1:], (0, missing), constant_values=IGNORE)
+        return Row(inputs, targets)
+
+    def chat_row(self, index: int, block_size: int) -> Row:
+        length = block_size + 1
+        tokens = self.read(index * length, length)
+        mask = self.read_mask(index * length, length)
+        targets = np.where(mask[1:] & LOSS, tokens[1:], IGNORE)
+        return Row(tokens[:-1], targets, starts=(mask[:-1] & START) > 0)
+
+
+def count_rows(bins: Sequence[Bin], block_size: int, partial: bool = False) -> int:
+    return sum(bin.rows(block_size, partial) for bin in bins)
+
+
+def locate(bins: Sequence[Bin], index: int, block_size: int, partial: bool = False) -> tuple[Bin, int]:
+    """Returns the bin that holds row `index` of all of them, and the row's number in that bin."""
+    for bin in bins:
+        rows = bin.rows(block_size, partial)
+        if index < rows:
+            return bin, index
+        index -= rows
+    raise IndexError(index)
+
+
+def make_batch(rows: Sequence[Row], has_chats: bool) -> Batch:
+    inputs = np.stack([row.inputs for row in rows])
+    targets = np.stack([row.targets for row in rows])
+    documents = find_documents(rows) if has_chats else None
+    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), documents)
+
+
+def find_documents(rows: Sequence[Row]) -> Documents:
+    """Returns where the chats lie in these rows. A row of running text counts as one document."""
+    is_start = np.zeros((len(rows), len(rows[0].inputs)), dtype=bool)  # (B, T)
+    for i, row in enumerate(rows):
+        if row.starts is not None:
+            is_start[i] = row.starts
+    is_start[:, 0] = True
+
+    starts = np.flatnonzero(is_start)  # in the rows laid end to end
+    document = is_start.cumsum() - 1  # which one each token is in
+    positions = np.arange(is_start.size) - starts[document]
+    bounds = np.append(starts, is_start.size).astype(np.int32)
+    return Documents(torch.from_numpy(positions.reshape(is_start.shape)), torch.from_numpy(bounds))
 
 
 @lru_cache(4096)
 def mix(*numbers: int) -> int:
-    """64 well-mixed bits from some integers, the same on every machine and version."""
-    return int.from_bytes(hashlib.blake2b(",".join(map(str, numbers)).encode(), digest_size=8).digest())
+    """Hashes some integers to 64 bits, the same on every machine and in every version of Python."""
+    text = ",".join(str(number) for number in numbers)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
 def permute(index: int, count: int, key: int) -> int:
-    """Where a shuffle of range(count) sends `index`, with no table: a Feistel network, rerun until in range."""
-    half = (count.bit_length() + 1) // 2
+    """Returns where a shuffle of range(count) sends `index`, without a table. Each key gives another shuffle.
+
+    A Feistel network shuffles all the numbers of so many bits. It is applied again until the result is below `count`.
+    """
+    half_bits = (count.bit_length() + 1) // 2
+    half = 2**half_bits
     while True:
-        left, right = divmod(index, 1 << half)
+        left, right = divmod(index, half)
         for turn in range(4):
-            left, right = right, left ^ (mix(key, turn, right) % (1 << half))
-        index = left << half | right
+            scrambled = left ^ (mix(key, turn, right) % half)
+            left = right
+            right = scrambled
+        index = left * half + right
         if index < count:
             return index
 
 
-def locate(bins: Sequence[Bin], index: int, block_size: int, partial: bool = False) -> tuple[Bin, int]:
-    """The bin that holds row `index` of all of them, and the row's number there."""
-    for bin in bins:
-        if index < bin.rows(block_size, partial):
-            return bin, index
-        index -= bin.rows(block_size, partial)
-    raise IndexError(index)
-
-
 class Feed(Protocol):
-    """Shards that are written while the run trains. All but the last have the same length."""
+    """A streamed source (prepare/bins/stream.py). Its bins, called shards, are written while the run trains.
+
+    All but the last have the same length.
+    """
 
     first: Bin  # shard 0, which stays on disk
 
-    def rows(self, block_size: int) -> int:
-        """Rows in the whole stream: exact once `ended`, and until then estimated from the first part alone."""
-
     @property
     def ended(self) -> bool:
-        """Whether the end is known. It is known no later than the last shard is offered."""
+        """Whether the end of the source is known. It is, at the latest, when the last shard is there."""
+
+    def rows(self, block_size: int) -> int:
+        """Returns the rows in the whole stream: an estimate until it has `ended`."""
 
     def request(self, shards: Sequence[int]) -> bool:
-        """Ask for the shards of the next step, without waiting: is each on disk, or known to lie past the end?
+        """Asks for these shards without waiting. Returns whether each is on disk, or is known to lie past the end.
 
-        Raises the error that stopped their making, if one did.
+        If an error has stopped their making, it raises that.
         """
 
     def shard(self, index: int) -> Bin: ...
 
-    def bookmark(self, index: int) -> Any:
-        """JSON from which an empty data_dir can go on at this shard, without reading all that came before."""
+    def bookmark(self, index: int) -> Json | None:
+        """Returns the place in the source from which this shard can be made, without reading all that came before."""
 
     def close(self) -> None: ...
+
+
+@dataclass
+class Place:
+    """Where in a source its n-th row is drawn. A source that is not streamed counts as a single shard."""
+
+    epoch: int
+    shard: int
+    index: int  # within the shard, before shuffling
 
 
 @dataclass
 class Part:
     """One source of a mixture. Most corpora have just one."""
 
-    train: Sequence[Bin]  # shuffled together, anew each epoch; with a feed, only its first shard
+    train: Sequence[Bin]  # of a stream, only its first shard
     val: Sequence[Bin]
     weight: float = 1.0
     feed: Feed | None = None
 
     def rows(self, block_size: int) -> int:
-        return self.feed.rows(block_size) if self.feed else sum(bin.rows(block_size) for bin in self.train)
+        if self.feed:
+            return self.feed.rows(block_size)
+        return count_rows(self.train, block_size)
 
-    def place(self, n: int, block_size: int) -> tuple[int, int, int]:
-        """The epoch, the shard and the place in it of row n. Without a feed, everything is one shard."""
-        epoch, n = (0, n) if self.feed and not self.feed.ended else divmod(n, self.rows(block_size))
-        return (epoch, *divmod(n, self.feed.first.rows(block_size))) if self.feed else (epoch, 0, n)
+    def place(self, n: int, block_size: int) -> Place:
+        if not self.feed:
+            epoch, index = divmod(n, self.rows(block_size))
+            return Place(epoch, shard=0, index=index)
+        epoch = 0  # until the stream's length is known
+        if self.feed.ended:
+            epoch, n = divmod(n, self.rows(block_size))
+        shard, index = divmod(n, self.feed.first.rows(block_size))
+        return Place(epoch, shard, index)
 
-    def row(self, n: int, block_size: int, seed: int, read: Callable[..., Any] = Bin.row) -> Any:
-        epoch, shard, n = self.place(n, block_size)
-        bins, key = [self.feed.shard(shard)] if self.feed else self.train, mix(seed, epoch, shard)
-        bin, index = locate(bins, permute(n, sum(bin.rows(block_size) for bin in bins), key), block_size)
-        return read(bin, index, block_size, shift=key % block_size if epoch else 0)
+    def row(self, n: int, block_size: int, seed: int) -> Row:
+        """Returns the n-th row drawn from this source. Each epoch shuffles anew, and cuts the text elsewhere."""
+        place = self.place(n, block_size)
+        bins = [self.feed.shard(place.shard)] if self.feed else self.train
+        key = mix(seed, place.epoch, place.shard)
+        shuffled = permute(place.index, count_rows(bins, block_size), key)
+        bin, index = locate(bins, shuffled, block_size)
+        shift = key % block_size if place.epoch else 0
+        return bin.row(index, block_size, shift)
+
+
+class FixedRows:
+    """A split's rows for evaluation. Every token is a target once, in a shuffled order that no seed changes."""
+
+    def __init__(self, bins: Sequence[Bin], block_size: int) -> None:
+        self.bins = bins
+        self.block_size = block_size
+        self.count = count_rows(bins, block_size, partial=True)
+
+    def row(self, n: int) -> Row:
+        shuffled = permute(n, self.count, key=0)
+        bin, index = locate(self.bins, shuffled, self.block_size, partial=True)
+        return bin.row(index, self.block_size)
+
+    def batch(self, numbers: Sequence[int]) -> Batch:
+        """Returns these rows. For none it returns one without targets, so that every process can take its turn."""
+        rows = [self.row(n) for n in numbers]
+        if not rows:
+            rows = [Row(inputs=np.full(self.block_size, 0), targets=np.full(self.block_size, IGNORE))]
+        return make_batch(rows, has_chats=any(bin.packed for bin in self.bins))
 
 
 @dataclass
 class Corpus:
-    """Everything the loop reads."""
+    """Everything that a run reads. `prepare.open_corpus` makes one."""
 
     parts: Sequence[Part]
     tokenizer: Tokenizer
     fingerprint: str  # of the tokens, wherever they are kept
     block_size: int
     seed: int
-    apart: bool = False  # whether attention is to keep its packed chats apart
+    texts: dict[str, str] = field(default_factory=dict)  # eval_texts by name, whose perplexity is reported
 
     def __post_init__(self) -> None:
-        # Each part's share of the rows that the parts before it leave.
         weights = [Fraction(part.weight) for part in self.parts]
+        # Each part's share of the rows that the parts before it leave.
         self.shares = [weight / sum(weights[i:]) for i, weight in enumerate(weights)]
 
-    def check_length(self) -> None:
-        for part in self.parts:
-            if not any(bin.rows(self.block_size) for bin in part.train):
-                tokens, size = max((bin.tokens for bin in part.train), default=0), self.block_size
-                problem = f"the training split has {tokens} tokens, and block_size={size} needs {size + 1}"
-                raise UserError(f"{problem}.\nUse more text, or lower --block_size.")
+    def batch(self, start: int, size: int) -> Batch:
+        """Returns the `size` training rows from number `start` on."""
+        rows = [self.row(n) for n in range(start, start + size)]
+        return make_batch(rows, has_chats=any(self.packed_parts()))
 
-    def epoch_rows(self) -> int:
-        """How many rows are drawn before some part comes round again."""
-        total = sum(part.weight for part in self.parts)
-        return min(math.floor(part.rows(self.block_size) * (total / part.weight)) for part in self.parts)
+    def row(self, n: int) -> Row:
+        """Returns the n-th training row, from the part whose turn it is."""
+        before = self.drawn(n)
+        after = self.drawn(n + 1)
+        turn = next(i for i in range(len(self.parts)) if after[i] > before[i])
+        return self.parts[turn].row(before[turn], self.block_size, mix(self.seed, turn))
 
     def drawn(self, n: int) -> list[int]:
-        """How many of the first n rows each part gave. Parts take turns, so any stretch has the right mixture."""
+        """Returns how many of the first n rows each part gave. They take turns, so every stretch is well mixed.
+
+        The counts add up to n, and none ever falls. So from n to n + 1, exactly one of them rises.
+        """
         counts = []
         for share in self.shares:
-            counts.append(math.floor(n * share))
-            n -= counts[-1]
+            count = n * share.numerator // share.denominator
+            counts.append(count)
+            n -= count
         return counts
 
-    def row(self, n: int, read: Callable[..., Any] = Bin.row) -> Any:
-        before, after = self.drawn(n), self.drawn(n + 1)
-        turn = next(i for i in range(len(self.parts)) if after[i] > before[i])
-        return self.parts[turn].row(before[turn], self.block_size, mix(self.seed, turn), read)
+    def fixed_rows(self, split: str) -> FixedRows:
+        """Returns the rows on which "train" or "val" is evaluated."""
+        bins: list[Bin] = []
+        for part in self.parts:
+            bins += part.train if split == "train" else part.val
+        return FixedRows(bins, self.block_size)
 
-    def batch(self, start: int, size: int) -> Row:
-        return stack(self.row(n) for n in range(start, start + size))
+    def packed_parts(self) -> list[bool]:
+        """Returns, for each part, whether it holds chats."""
+        return [part.train[0].packed for part in self.parts]
 
-    def layout(self, start: int, size: int) -> list[np.ndarray]:
-        return layout([self.row(n, Bin.mask) for n in range(start, start + size) if self.apart])
+    def epoch_rows(self) -> int:
+        """Returns how many rows are drawn before some part comes round again."""
+        total = sum(part.weight for part in self.parts)
+        lengths = [part.rows(self.block_size) * (total / part.weight) for part in self.parts]
+        return math.floor(min(lengths))
+
+    # The rest matters only for streams.
 
     def ready(self, start: int, size: int) -> bool:
-        """Whether these rows can be read now. Only a stream ever says no."""
+        """Returns whether these rows can be read now, and asks for the shards that they need."""
         for part, first, last in zip(self.parts, self.drawn(start), self.drawn(start + size), strict=True):
-            if part.feed:
-                ended = part.feed.ended
-                shards = dict.fromkeys(part.place(n, self.block_size)[1] for n in range(first, last))
-                if shards and not part.feed.request(list(shards)):
-                    return False
-                if part.feed.ended != ended:  # some of the rows may belong to the next epoch after all
-                    return self.ready(start, size)
+            if not part.feed or first == last:
+                continue
+            had_ended = part.feed.ended
+            shards = dict.fromkeys(part.place(n, self.block_size).shard for n in range(first, last))
+            if not part.feed.request(list(shards)):
+                return False
+            if part.feed.ended != had_ended:  # some of the rows may belong to the next epoch after all
+                return self.ready(start, size)
         return True
 
-    def bookmarks(self, n: int) -> list[Any]:
-        """What each stream needs in order to go on from row n on another machine."""
-        pairs = zip(self.parts, self.drawn(n), strict=True)
-        return [part.feed and part.feed.bookmark(part.place(at, self.block_size)[1]) for part, at in pairs]
+    def bookmarks(self, n: int) -> list[Json | None]:
+        """Returns what each stream needs to go on from row n, even on a machine that has none of its shards."""
+        bookmarks = []
+        for part, count in zip(self.parts, self.drawn(n), strict=True):
+            shard = part.place(count, self.block_size).shard
+            bookmarks.append(part.feed.bookmark(shard) if part.feed else None)
+        return bookmarks
 
-    def fixed_rows(self, split: str) -> "FixedRows":
-        return FixedRows([bin for part in self.parts for bin in getattr(part, split)], self.block_size)
+    def without_streams(self) -> "Corpus":
+        """Returns a corpus that never waits, since each stream is cut to its first shard."""
+        return replace(self, parts=[replace(part, feed=None) for part in self.parts])
 
     def close(self) -> None:
         for part in self.parts:
             if part.feed:
                 part.feed.close()
-
-
-class FixedRows:
-    """A split with every token a target once, in an order that no seed changes: any prefix is a fair sample."""
-
-    def __init__(self, bins: Sequence[Bin], block_size: int) -> None:
-        self.bins, self.block_size = bins, block_size
-        self.count = sum(bin.rows(block_size, partial=True) for bin in bins)
-
-    def batch(self, indexes: Sequence[int]) -> Row:
-        """These rows; for none, one row without targets, so that every process can take a turn."""
-        blank = np.full(self.block_size, 0), np.full(self.block_size, IGNORE)
-        return stack(self.read(indexes, Bin.row) or [blank])
-
-    def read(self, indexes: Sequence[int], read: Callable[..., Any]) -> list[Any]:
-        places = (locate(self.bins, permute(n, self.count, 0), self.block_size, partial=True) for n in indexes)
-        return [read(bin, index, self.block_size) for bin, index in places]
-
-
-def layout(masks: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Each token's position in its document, (B, T), and the documents' bounds in the rows laid end to end."""
-    if not masks:
-        return []
-    starts = np.stack([np.r_[True, mask[1:-1] & 2 > 0] for mask in masks])
-    firsts = np.flatnonzero(starts)
-    length = 4 ** math.ceil(math.log(max(64, len(firsts) + 1), 4))  # padded, since each new length is compiled anew
-    bounds = np.pad(firsts, (0, length + 1 - len(firsts)), constant_values=starts.size).astype(np.int32)
-    return [(np.arange(starts.size) - firsts[starts.cumsum() - 1]).reshape(starts.shape), bounds]
-
-
-def stack(rows: Iterable[Row]) -> Row:
-    inputs, targets = zip(*rows, strict=True)
-    return np.stack(inputs), np.stack(targets)

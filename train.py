@@ -3,387 +3,440 @@
 python train.py                                              two minutes on Python's own source, no download
 python train.py config/shakespeare_char.py --max_iters=500   config files, then flags
 torchrun --nproc_per_node=8 train.py config/fineweb.py       on many GPUs
+
+With no flags it trains 4 layers of width 128 with Muon, for 500 steps of 16 sequences of 128 tokens. What you do not
+set follows from the corpus and the device, and the run prints it as flags.
 """
 
-from harness import compat  # harness sets thread defaults, so it comes before torch
+import harness  # noqa: F401 (it sets the threads' defaults, so it comes before torch)
 
 # isort: split
-import io
 import json
 import math
 import sys
 import time
-from collections import Counter
-from contextlib import closing, redirect_stderr
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from data import IGNORE, Bin, Corpus, FixedRows, layout, mix
-from harness import devices, distributed, frozen, memory
-from harness.budget import Budget, Parts
-from harness.checkpoints import resume, runs, saving
-from harness.checkpoints.folders import Checkpoint, SavedModel
-from harness.checkpoints.models import find_model, merged
-from harness.checkpoints.tensors import load_tensors, model_tensors
-from harness.distributed import World
-from harness.errors import is_main, run_command, say, warn
+from data import Corpus, FixedRows, mix
+from harness import lora, parallel
+from harness.budget import Budget, Trial
+from harness.checkpoints.folders import SavedModel
+from harness.checkpoints.loading import fill_weights, load_optimizer
+from harness.checkpoints.saving import CheckpointContents, Saver
+from harness.compiling import compile_blocks
+from harness.devices import seed_everything
+from harness.distributed import World, planned_world, start_processes
+from harness.errors import RunError, is_main, run_command, say, warn
+from harness.files import Json
+from harness.fused_loss import FusedLoss
+from harness.report.history import OriginalScores
 from harness.report.logger import Report
 from harness.report.metrics import strict
-from harness.report.plan import guess_vocabulary, plan_run
-from harness.scoring import score_text
-from harness.settings import Config, defaults
-from harness.tokenizer.chat import chat_prompt
-from model import PRESETS, ModelConfig, Transformer
-from optim import build_optimizer, clip_gradients, schedule, set_learning_rates
-from prepare import check_source, guess_rows, open_corpus, vocabulary
-from prepare.excerpts import read_excerpts
-from sample import continue_text, conversation
+from harness.report.plan import show_plan
+from harness.retrying import refitted_if_out_of_memory, retry_out_of_memory
+from harness.runs.code import snapshot_source
+from harness.runs.command import Command, ConfigSource, parse_train_args, read_command
+from harness.runs.record import Checkpoint, CorpusFacts
+from harness.runs.run import Run, new_run, open_run
+from harness.scoring import score_eval_text, train_rows_to_score
+from harness.settings import Config
+from harness.settings.schema import pick
+from model import IGNORE, Transformer, loss_terms
+from optim import MuonAdamW, build_optimizer, clip_gradients, schedule, set_learning_rates
+from prepare.for_run import describe_corpus, guess_corpus, open_run_corpus
+from prepare.original import original_config, score_original
+from sample import Sampler
+
+snapshot_source(__file__)  # for the run's record, so that you can edit on while it starts
 
 
 @dataclass
 class TrainState:
-    """All that a checkpoint holds besides the model, its tokenizer and the optimizer's tensors."""
+    """How far the run has come. Every checkpoint stores it as JSON, with any field that you add."""
 
     step: int = 0  # updates made
-    max_steps: int = 0  # where the run ends; worked out anew at each start
-    position: int = 0  # rows drawn. With the seed it fixes the next batches and every random number
+    position: int = 0  # rows of data drawn. With the seed, it fixes the next batches and every random number
     tokens: int = 0  # in the updates made
-    epoch_rows: int = 0  # as first known: a stream's is an estimate, and the schedule must not move with it
-    scaler: dict[str, Any] = field(default_factory=dict)  # fp16's loss scale
-    skips: int = 0  # non-finite steps in a row
-    evaluated: bool = False  # whether the evaluation, samples and export due at this step are done
-    saved: bool = False  # whether this very state is on disk
-    scores: dict[str, float | None] = field(default_factory=dict)  # of the latest evaluation; None is not finite
-    scored_step: int | None = None
+    skips: int = 0  # steps in a row that were dropped for not being finite
+    evaluated: bool = False  # whether the evaluation, samples and export that are due at this step are done
     best_val_loss: float | None = None
-    health: dict[str, Any] = field(default_factory=dict)  # the mean loss, and whether it has blown up
-    first_perplexities: dict[str, float | None] = field(default_factory=dict)  # of eval_texts, at step 0
-    text_scores: dict[str, dict[str, float | None]] = field(default_factory=dict)  # and at the latest evaluation
-    train_s: float = 0.0
-    elapsed_s: float = 0.0
-    wandb_id: str | None = None
-    origin: dict[str, Any] = field(default_factory=dict)  # the settings, and fingerprints of code, tokenizer and corpus
-
-    def due(self, interval: int) -> bool:
-        """At the start, at the end, and every `interval` steps."""
-        return self.step == 0 or self.step >= self.max_steps or (interval > 0 and self.step % interval == 0)
+    train_s: float = 0.0  # seconds spent in steps
 
 
-def train(cfg: Config | str | Path | None = None, *configs: str | Path, **settings: Any) -> dict[str, Any]:
-    """Train to the end, from the start or from the newest checkpoint, and return what result.json holds.
+@dataclass
+class Learner:
+    """All that a training step works with."""
 
-    Takes a Config or config files, then settings, as the command line does: train("config/gpt2.py", max_iters=9).
+    cfg: Config  # every setting, with none left unset (harness/settings/)
+    world: World  # this process's device, its rank, and the number of processes
+    model: Transformer
+    parallel_model: nn.Module  # what a training pass calls: DDP around `model`, or else `model` itself
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler  # does nothing unless the dtype is fp16
+
+
+# ---- Setting up ----
+
+
+@torch.inference_mode(False)  # even if the caller has switched gradients off
+def train(*configs: ConfigSource, **flags: object) -> Json:
+    """Trains to the end, from the start or from the newest checkpoint, and returns what result.json holds.
+
+    It takes config files and then settings, as the command line does: train("config/gpt2.py", max_iters=9).
     """
-    began = time.perf_counter() - (time.process_time() if __name__ == "__main__" else 0)  # its imports count
-    given = runs.run_config(cfg, *configs, **settings)
-    with distributed.start_processes(given) as world, resume.hold_run(given, world) as checkpoint:
-        base = (checkpoint or merged(find_model(given.init_from))) if given.pretrained else None
-        chosen = runs.still_chosen(checkpoint.state, given) if checkpoint else {}  # by max_minutes
-        cfg, model_config = filled_in(replace(given, **chosen), base)
-        resume.check_model(checkpoint, cfg, asdict(model_config))
-        if cfg.dry_run:
-            with torch.device("meta"):
-                model = blank_model(cfg, model_config, guess_vocabulary(cfg, model_config.vocab_size))
-            return fit_and_plan(cfg, world, model, guess_rows(cfg), None)[1]
+    began = time.perf_counter()
+    if __name__ == "__main__":  # max_minutes covers the imports too
+        began -= time.process_time()
 
-        if not checkpoint:
-            check_source(cfg)
-        texts = world.on_main(partial(read_excerpts, cfg))  # whose perplexity is reported
-        tokenizer = base.tokenizer() if base else None
-        if base and tokenizer and cfg.extend_vocab and not checkpoint:
-            base.grow(tokenizer := world.on_main(partial(vocabulary.extended, cfg, tokenizer)))
-        with closing(resume.open_run_corpus(open_corpus, cfg, world, checkpoint, tokenizer)) as corpus:
-            if base and not (checkpoint or cfg.extend_vocab):
-                world.on_main(partial(vocabulary.advise, corpus))
-            state = TrainState(**checkpoint.progress()) if checkpoint else TrainState()
-            state.epoch_rows = state.epoch_rows or world.on_main(corpus.epoch_rows)
-            if cfg.max_minutes and "max_iters" not in chosen and not cfg.eval_only:
-                build = partial(stand_in, given, world, corpus.tokenizer.vocab_size, base)
-                chosen = Budget(world, began + 60 * cfg.max_minutes, corpus, texts, build).choose(given, chosen, state)
-                cfg, model_config = filled_in(replace(given, **chosen), base)
-            state.max_steps = defaults.last_step(cfg, state.epoch_rows, state.step, state.tokens)
-            if result := world.on_main(partial(resume.earlier_result, cfg, state.step, state.max_steps)):
-                return result
-            for text in [*cfg.prompts, *texts.values()]:
-                corpus.tokenizer.check(text)  # a character that it lacks is refused now, not hours from now
+    # 1. What was asked for, and which folder under out/ that means.
+    command = read_command(configs, flags)
+    if command.run.dry_run:
+        return plan_only(command)
+    return retry_out_of_memory(partial(start_run, began=began), command)  # usually just start_run(command)
 
-            model = blank_model(cfg, model_config, corpus.tokenizer.vocab_size)
-            cfg, plan = fit_and_plan(cfg, world, model, state.epoch_rows, checkpoint)
-            shard_and_fill(model, cfg, world, checkpoint or base)
-            if cfg.eval_only:
-                with devices.inference(model), world.autocast():
-                    return estimate_loss(cfg, world, corpus, model)
-            optimizer = build_optimizer(model, cfg)
-            if cfg.offload_optimizer and not hasattr(optimizer, "offload"):
-                warn("only optim.py's MuonAdamW can offload its state, so this optimizer's stays on the device")
-            if checkpoint:
-                resume.restore_optimizer(checkpoint, model, optimizer)
-                resume.warn_of_changes(checkpoint, cfg)
-            state.origin = runs.origin(given, cfg, corpus.tokenizer.fingerprint, corpus.fingerprint)
-            state.origin["chosen"] = chosen
-            replica = compile_and_replicate(model, cfg, world)
 
-            world.on_main(partial(resume.take_over_folder, cfg, checkpoint))  # only now that all has loaded
-            report = Report(cfg.folder, world, state)
-            save = partial(save_checkpoint, cfg, corpus, model, optimizer, state, report)
-            with world.stop, closing(report):  # from here a signal only sets a flag, on which `world.stop.check` acts
-                report.begin(cfg, plan["flops_per_token"], plan["params"], checkpoint)
-                with saving.on_stop(report, save):
-                    run_steps(cfg, world, corpus, model, replica, optimizer, state, report, texts)
-                    result = saving.finish_run(cfg, corpus.tokenizer, model, asdict(state), report)
-                world.stop.check()  # a signal that came too late to stop this run still stops its caller
+def start_run(command: Command, began: float) -> Json:
+    """Finds the run's processes, folder, corpus and settings, and then trains."""
+    with (
+        start_processes(command.machine) as world,  # 2. The device and, under torchrun, the other processes.
+        open_run(command, world) as run,  # 3. The folder, locked, and its newest checkpoint if it has one.
+        open_run_corpus(run) as corpus,  # 4. The token bins, which are prepared first if need be.
+    ):
+        result = run.earlier_result()
+        if result:  # it has finished already
             return result
 
+        # 5. The settings. Those not given follow from the corpus and the machine (harness/settings/defaults.py), or
+        # in a resumed run are the stored ones.
+        corpus_facts = describe_corpus(run, corpus)
+        start = run.starting_model(corpus.tokenizer)  # the checkpoint, or init_from, or None from scratch
+        chosen = {}
+        if run.needs_timing():  # max_minutes is given, and has yet to become a number of steps
+            chosen = Budget(run, corpus_facts, partial(make_trial, start, corpus, world), began).choose()
+        cfg = run.settings(corpus_facts, chosen)
+        show_plan(run, cfg, corpus_facts, corpus.tokenizer)
 
-def filled_in(given: Config, base: SavedModel | None) -> tuple[Config, ModelConfig]:
-    config = ModelConfig(**defaults.model_settings(given, PRESETS, base))
-    return defaults.with_defaults(given, asdict(config), base), config
-
-
-def stand_in(given: Config, world: World, tokens: int, base: SavedModel | None, **settings: Any) -> Parts:
-    """What `train` would build with these settings, for a budget of time or the benchmark to measure."""
-    with redirect_stderr(io.StringIO()):  # the real one will say it all
-        cfg, model_config = filled_in(replace(given, **settings), base)
-        model = blank_model(cfg, model_config, tokens)
-        cfg, _ = fit_and_plan(cfg, world, model, 0, None)
-    shard_and_fill(model, cfg, world, base)
-    return cfg, model, compile_and_replicate(model, cfg, world), build_optimizer(model, cfg)
+        with refitted_if_out_of_memory(cfg, world, command.given):  # leaves tighter settings for the next try
+            return build_and_train(run, cfg, start, corpus, corpus_facts)
 
 
-def blank_model(cfg: Config, config: ModelConfig, tokens: int) -> Transformer:
-    """The same on every process. Its large matrices take no memory yet."""
-    devices.seed_everything(cfg.seed)
-    size = max(config.vocab_size, tokens) if cfg.extend_vocab else config.vocab_size or defaults.padded(tokens)
-    model = Transformer(replace(config, vocab_size=size), init=False)
-    for table in model.parameters(recurse=False) if cfg.extend_vocab else []:  # the embeddings and the head
-        table.requires_grad = True  # new tokens must learn, even where LoRA freezes the rest
+def build_and_train(run: Run, cfg: Config, start: SavedModel | None, corpus: Corpus, corpus_facts: CorpusFacts) -> Json:
+    """Builds the model, new or as it was saved, and trains it to the end."""
+    world = run.world
+
+    # 6. The model and the optimizer. With new tokens or in four bits, step 0 is no longer the model that was given,
+    # so that one is scored first, to be the "before" of the report.
+    original = score_as_given(run, corpus, cfg)
+    model = build_model(cfg, start, world)
+    if cfg.eval_only:
+        return estimate_loss(model, corpus, cfg, world)
+    learner = build_learner(cfg, model, world)
+    state = restore(run.checkpoint, learner) if run.checkpoint else TrainState()
+
+    # 7. The record. Up to here the folder is untouched, so a mistake has cost nothing.
+    record = run.begin(cfg, corpus_facts)
+
+    # A checkpoint is a folder of safetensors and JSON with these, and the scores so far. It needs no random
+    # state: see `train_step`.
+    contents = CheckpointContents(
+        model=model,  # its ModelConfig, parameters and buffers
+        tokenizer=corpus.tokenizer,
+        optimizer=learner.optimizer,  # its momenta
+        scaler=learner.scaler,
+        state=state,
+        bookmarks=corpus.bookmarks,  # where in its source each stream stands
+        record=record,  # the settings, and the fingerprints of the code, the corpus and init_from
+    )
+    with (
+        world.signals.deferred(),  # from here Ctrl-C or SIGTERM raises only at a `world.signals.check()`
+        Report(cfg, world, state, run.checkpoint, original) as report,  # the terminal, metrics.jsonl and loss.png
+        Saver(run, cfg, contents, report) as saver,  # after such a signal, it saves on the way out
+    ):
+        train_loop(learner, corpus, state, report, saver)
+        return saver.finish()
+
+
+def plan_only(command: Command) -> Json:
+    """--dry_run: returns the plan of a run, without preparing its corpus or building its weights."""
+    run = new_run(command, planned_world(command.machine))
+    corpus_facts = guess_corpus(run)
+    return show_plan(run, run.settings(corpus_facts), corpus_facts)
+
+
+def build_model(cfg: Config, start: SavedModel | None, world: World) -> Transformer:
+    """Returns the model on its device. It is sharded before it is filled, so no process needs room for all of it."""
+    seed_everything(cfg.seed)
+    model = Transformer(cfg.model, init=False)  # its large matrices are blank, and take no memory yet
+    model.head_loss = FusedLoss(loss_terms, compile=cfg.compile)
+    if cfg.lora_rank:
+        lora.add_adapters(model, cfg.lora_rank, cfg.lora_alpha, cfg.trains_embeddings)
+        lora.narrow_frozen_weights(model, world.dtype)
+    if cfg.quantize and start:
+        lora.quantize(model, start.weights(), world.device, world.dtype)
+
+    blanks = model.blanks()  # which matrices are unfilled: sharding would hide their marks
+    if cfg.fsdp and world.size > 1:
+        parallel.shard(model, world, cfg.keep_gathered)
+    model.to(world.device)
+    fill_weights(model, blanks, start, cfg)  # from `start`, or else by model.py's WEIGHT_INITS[cfg.weight_init]
     return model
 
 
-def fit_and_plan(
-    cfg: Config, world: World, model: Transformer, epoch_rows: int, checkpoint: Checkpoint | None
-) -> tuple[Config, dict[str, Any]]:
-    """Choose whether to compile and how to fit the device, which changes nothing that is learned, and say so."""
-    flops, steps = model.flops_per_token(cfg.context), defaults.last_step(cfg, epoch_rows, 0, 0)
-    work, will_run = flops * cfg.tokens_per_step * steps, not (cfg.dry_run or cfg.eval_only)
-    cfg = replace(cfg, compile=devices.should_compile(cfg.compile, world.device, work, flops, will_run))
-    cfg = memory.fit(cfg, world, model, checkpoint.state["settings"] if checkpoint else {})
-    return cfg, plan_run(cfg, world, model, flops, epoch_rows)
+def build_learner(cfg: Config, model: Transformer, world: World) -> Learner:
+    """Gives the model an optimizer, compiles it, and wraps it in DDP."""
+    optimizer = build_optimizer(model, cfg)
+    if cfg.lora_rank and cfg.lora_rows:
+        lora.train_only_rows(model, optimizer, cfg.lora_rows)
+    if cfg.offload_optimizer and not isinstance(optimizer, MuonAdamW):
+        warn("only optim.py's MuonAdamW can offload its state, so this optimizer's stays on the device")
+    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+
+    compile_blocks(model, cfg)  # torch.compile and activation checkpointing, if cfg asks for them
+    parallel_model: nn.Module = model
+    if world.size > 1 and not cfg.fsdp:
+        # Every process has filled in the same weights already.
+        parallel_model = DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True)
+    if cfg.compile or parallel_model is not model:
+        parallel.warm_up(parallel_model, cfg, world)
+    return Learner(cfg, world, model, parallel_model, optimizer, scaler)
 
 
-def shard_and_fill(model: Transformer, cfg: Config, world: World, saved: SavedModel | None) -> None:
-    """Shard first, then fill a tensor at a time, so that no process needs room for the whole model."""
-    if cfg.lora_rank and saved:
-        frozen.shrink(model, saved, world, cfg.folder)
-    blanks = model.blanks()
-    if cfg.fsdp and world.size > 1:
-        distributed.shard(model, world, world.dtype, bool(cfg.keep_gathered))  # FSDP2
-    model.to(world.device)
-    tensors = model_tensors(model)
-    new = saved.load_into(model) if saved else list(tensors)
-    unfilled = [name for name in blanks if name in new]
-    fresh = model.init_weights(unfilled, cfg.seed, defaults.unit_scale(cfg), tuned=not cfg.as_released)
-    load_tensors(tensors, fresh, partial=True)
+def restore(checkpoint: Checkpoint, learner: Learner) -> TrainState:
+    """Loads what a checkpoint holds besides the model, which `build_model` has loaded."""
+    load_optimizer(learner.optimizer, learner.model, checkpoint.folder)
+    stored = checkpoint.state  # its state.json
+    if stored.scaler:
+        learner.scaler.load_state_dict(stored.scaler)
+    state = pick(TrainState, stored.progress)
+    if state.step >= learner.cfg.max_iters:  # say, max_iters was lowered to here. The end is always evaluated
+        state.evaluated = False
+    return state
 
 
-def compile_and_replicate(model: Transformer, cfg: Config, world: World) -> nn.Module:
-    """What the training passes call: the model, or DDP around it. No weight is renamed, so any checkpoint loads."""
-    for i, block in enumerate(model.blocks):
-        recompute = i < (cfg.recomputed_blocks or 0)  # activation checkpointing
-        if recompute and not cfg.quantize:
-            block.forward = devices.recomputed(block.forward)
-        if cfg.compile:  # block by block: equal blocks share one graph, so depth adds no compile time
-            block.forward = torch.compile(block.forward, dynamic=False)
-        if recompute and cfg.quantize:  # the compiler would keep what four-bit products give, whatever it is told
-            block.forward = devices.recomputed(block.forward)
-    if cfg.compile:
-        model.fused_loss.compile()
-    replica = distributed.replicate(model) if world.size > 1 and not cfg.fsdp else model
-    if cfg.compile or replica is not model:
-        rows, _ = defaults.micro_batches(cfg, world.size)
-        distributed.warm_up(replica, (rows, cfg.context), world.device, world.autocast())
-    return replica
+def make_trial(start: SavedModel | None, corpus: Corpus, world: World, cfg: Config) -> Trial:
+    """For max_minutes: builds a model as the run would, only so that the budget can time its steps."""
+    learner = build_learner(cfg, build_model(cfg, start, world), world)
+    corpus = corpus.without_streams()
+    return Trial(
+        model=learner.model,
+        step=lambda step_cfg: train_step(replace(learner, cfg=step_cfg), corpus, position=0),
+        val_rows=corpus.fixed_rows("val").count,
+        train_rows=corpus.fixed_rows("train").count,
+        text_tokens=sum(len(corpus.tokenizer.encode(text)) for text in corpus.texts.values()),
+    )
 
 
-def run_steps(
-    cfg: Config,
-    world: World,
-    corpus: Corpus,
-    model: Transformer,
-    replica: nn.Module,
-    optimizer: Optimizer,
-    state: TrainState,
-    report: Report,
-    texts: dict[str, str],
-) -> None:
-    """The training loop. Every process runs it, and holds the same state."""
-    scaler = devices.loss_scaler(world.device, world.dtype, state.scaler)  # does nothing unless the dtype is fp16
-    batch_size, _ = defaults.micro_batches(cfg, world.size)
-    planned = defaults.planned_steps(cfg, cfg.rows_per_step, cfg.context, state.epoch_rows)  # context: a row's tokens
-    ended = state.step >= state.max_steps  # max_iters was lowered to here, and the end is always evaluated
-    if not state.evaluated or (ended and state.scored_step != state.step):  # or step 0, or a signal cut it short
-        evaluate_and_sample(cfg, world, corpus, model, state, report, texts)
+# ---- Training ----
 
-    while state.step < state.max_steps:
-        # If any process has had a signal, `check` raises on all of them, and `train` saves. It also waits for a stream.
-        world.stop.check(ready=partial(corpus.ready, state.position, cfg.rows_per_step))
+
+def train_loop(learner: Learner, corpus: Corpus, state: TrainState, report: Report, saver: Saver) -> None:
+    """Trains up to max_iters. Every process runs this loop, and holds the same state."""
+    cfg = learner.cfg
+    if not state.evaluated:  # at step 0, or where a signal cut an evaluation short
+        evaluate_and_sample(learner, corpus, state, report, saver)
+
+    while state.step < cfg.max_iters:
+        # Only a streamed corpus ever has to be waited for.
+        learner.world.signals.wait_until(partial(corpus.ready, state.position, cfg.rows_per_step))
         began = time.perf_counter()
-        lr_scale = schedule(cfg, planned - (state.max_steps - state.step), planned)  # counted back from the end
-        set_learning_rates(optimizer, lr_scale)
-
-        # Accumulate. The step's rows are cut into micro-batches, which the processes take in turn.
-        starts = range(state.position, state.position + cfg.rows_per_step, batch_size)[world.rank :: world.size]
-        sums: Any = Counter()  # each is logged as a mean over the step's targets
-        with distributed.guarded_buffers(model, world) as undo_buffers:  # a dropped step must leave no trace in them
-            for start in starts:
-                devices.seed_everything(mix(cfg.seed, start))  # so there is no random state to save
-                rows = [*corpus.batch(start, batch_size), *corpus.layout(start, batch_size)]
-                inputs, targets, *packed = (devices.to_device(x, world.device) for x in rows)
-                world.stop.check()  # a launcher will not wait for a long step: it is done again after resuming
-                if memory.casts_once(cfg, world):
-                    devices.keep_casts(model, None if start == starts[-1] else world.dtype)
-                with distributed.exchanging(replica, start == starts[-1], bool(cfg.keep_gathered)):  # once a step
-                    with world.autocast():
-                        loss_sum = replica(inputs, targets, packed=packed)  # model.py's loss_terms, summed
-                    scaler.scale(loss_sum * (world.size / cfg.tokens_per_step)).backward()  # DDP then averages
-                sums.update(model.terms | {"loss": loss_sum.detach()}, targets=(targets != IGNORE).sum())
-
-        # Clip. Some rows have fewer targets than tokens, so rescale to the mean over the whole step's targets.
-        scaler.unscale_(optimizer)
-        totals = world.sum_each(sums)
-        count = totals.pop("targets")
-        grad_norm = clip_gradients(optimizer, cfg.grad_clip, scale=cfg.tokens_per_step / count)
-        values = torch.stack([*(total / count for total in totals.values()), grad_norm])
-        metrics = dict(zip([*totals, "grad_norm"], values.tolist(), strict=True))  # the step's only wait for the GPU
-
-        # Check, and step. Loss and norm are global, so every process skips together.
-        if finite := math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-            optimizer.step()
-        scaler.update()
-        optimizer.zero_grad()
-        state.scaler = scaler.state_dict()
+        lr_scale = schedule(cfg, state.step)
+        set_learning_rates(learner.optimizer, lr_scale)
+        metrics = train_step(learner, corpus, state.position)
         state.train_s += time.perf_counter() - began
-        if not finite:
-            undo_buffers()
-            report.skip(cfg.rows_per_step, metrics["loss"], metrics["grad_norm"])
+
+        if not is_finite(metrics):  # nothing was changed, so go on with the next rows
+            report.skip(metrics["loss"], metrics["grad_norm"])
             state.position += cfg.rows_per_step
             state.skips += 1
             if state.skips >= cfg.max_skips:
-                raise saving.failure(cfg.folder, state.step, f"{state.skips} steps in a row were not finite")
+                raise saver.failure(f"{state.skips} steps in a row were not finite")
             continue
-        saving.watch_loss(state.health, cfg.folder, state.step, metrics["loss"])  # warns, and spares a checkpoint
+
         state.step += 1
         state.position += cfg.rows_per_step
         state.tokens += cfg.tokens_per_step
-        state.skips, state.evaluated, state.saved = 0, False, False
+        state.skips = 0
+        state.evaluated = False
+        lr = lr_scale * cfg.learning_rate  # every group's rate is a multiple of this
+        report.step(lr=lr, **metrics)  # any keyword reaches every log, and the plot
 
-        # Log, evaluate, save. Any keyword given to `report.step` reaches every log, and the plot.
-        report.step(log=state.due(cfg.log_interval), lr=lr_scale * (cfg.learning_rate or 0), **metrics)
-        improved = evaluate_and_sample(cfg, world, corpus, model, state, report, texts)
-        saving.collect(report, wait=False)  # checkpoints are written in the background: has one failed?
-        at_eval = state.due(cfg.eval_interval) and (cfg.always_save_checkpoint or improved) and not cfg.save_minutes
-        if saving.time_to_save(cfg, report) or (at_eval if cfg.save_interval is None else state.due(cfg.save_interval)):
-            save_checkpoint(cfg, corpus, model, optimizer, state, report)
-    save_checkpoint(cfg, corpus, model, optimizer, state, report)
-
-
-def evaluate_and_sample(
-    cfg: Config,
-    world: World,
-    corpus: Corpus,
-    model: Transformer,
-    state: TrainState,
-    report: Report,
-    texts: dict[str, str],
-) -> bool:
-    """Evaluate, sample and export, each if it is due. Returns whether the model is the best yet, and in best/."""
-    tokenizer, improved = corpus.tokenizer, False
-    if state.due(cfg.eval_interval):
-        with devices.inference(model), world.autocast():
-            scores = estimate_loss(cfg, world, corpus, model)
-            for name, text in texts.items():
-                report.text(name, text_perplexities(cfg, world, corpus, model, text))
-        state.scores, state.scored_step = strict(scores), state.step
-        report.scores(**scores)
-        if scores.get("val_loss", math.inf) < (math.inf if state.best_val_loss is None else state.best_val_loss):
-            improved = saving.save_model(cfg.folder / "best", world, model, tokenizer, state.step)
-            state.best_val_loss = scores["val_loss"] if improved else state.best_val_loss
-    for prompt in cfg.prompts if state.due(cfg.sample_interval) else []:
-        with devices.inference(model), world.autocast():
-            report.sample(prompt, continue_prompt(cfg, world, corpus, model, prompt), "\n" * is_chat(cfg, corpus))
-    if cfg.export_interval and state.step and state.step % cfg.export_interval == 0:
-        saving.export_step(cfg.folder, world, model, tokenizer, state.step)
-    state.evaluated, state.saved = True, False
-    return improved
+        is_best = evaluate_and_sample(learner, corpus, state, report, saver)
+        saver.check_background()  # checkpoints are written while training goes on: has one failed?
+        on_time = is_due(cfg, state.step, cfg.save_interval) or saver.save_minutes_have_passed()
+        if on_time or (is_best and cfg.saves_only_the_best):  # the latter with always_save_checkpoint=False
+            saver.save_checkpoint()
 
 
-def estimate_loss(cfg: Config, world: World, corpus: Corpus, model: Transformer) -> dict[str, float]:
-    """Loss on fixed rows of each split, and the validation split's in bits per byte."""
-    val, train = corpus.fixed_rows("val"), corpus.fixed_rows("train")
-    (size, _), token_bytes = defaults.micro_batches(cfg, world.size), corpus.tokenizer.token_bytes()
+def train_step(learner: Learner, corpus: Corpus, position: int) -> dict[str, float]:
+    """Makes one update from the rows_per_step rows at `position`. Returns the loss, any other terms, and grad_norm.
 
-    def score(rows: FixedRows, batches: int) -> list[float]:
-        indexes = range(min(rows.count, batches * cfg.batch_size or rows.count))  # 0 batches means all
-        sums = torch.zeros(3, dtype=torch.float64)  # loss, targets, bytes
-        for start in range(0, len(indexes), size * world.size):
-            world.stop.check()
-            batch = rows.batch(mine := indexes[start + size * world.rank :][:size])
-            places = layout(rows.read(mine, Bin.mask) if corpus.apart else [])
-            inputs, targets, *packed = (devices.to_device(x, world.device) for x in (*batch, *places))
-            loss_sum, counted = model(inputs, targets, packed=packed).item(), batch[1][batch[1] != IGNORE]
-            sums += sums.new_tensor([loss_sum, len(counted), token_bytes[counted].sum()])
-        world.sum(sums)
-        return (sums[0] / sums[1:]).tolist()
+    If those are not finite, the model and the optimizer are left as they were.
 
-    val_loss, loss_per_byte = score(val, cfg.eval_iters)
-    held_out = {"val_loss": val_loss, "val_bpb": loss_per_byte / math.log(2)} if val.count else {}
-    return {"train_loss": score(train, cfg.eval_iters or 20)[0]} | held_out
+    A row is one sequence. As in nanoGPT, batch_size=16 and gradient_accumulation_steps=4 make a step of 64 rows, in 4
+    passes that the processes share. If 16 rows do not fit in memory, micro_batch_size becomes 8: then it takes 8.
+
+    However it is cut up, the gradient is that of: the sum of all the step's losses / the number of its targets.
+    """
+    cfg = learner.cfg
+    world = learner.world
+    optimizer = learner.optimizer
+    scaler = learner.scaler
+
+    # The step's rows are cut into microbatches, which the processes take in turn.
+    first_rows = range(position, position + cfg.rows_per_step, cfg.micro_batch_size)
+    my_first_rows = first_rows[world.rank :: world.size]
+    sums: dict[str, Tensor] = {}
+    with parallel.BufferGuard(learner.model, world) as buffers:  # only matters if you add buffers to the model
+        for first_row in my_first_rows:
+            seed_everything(mix(cfg.seed, first_row))  # dropout follows from the data position, so it resumes exactly
+            batch = corpus.batch(first_row, cfg.micro_batch_size).to(world.device)
+            world.signals.check()  # a stop does not wait for a long step: that is done again after resuming
+            is_last = first_row == my_first_rows[-1]
+            with parallel.gradient_sync(learner.parallel_model, is_last, cfg.keep_gathered):  # once a step
+                with world.autocast():
+                    terms = learner.parallel_model(batch.inputs, batch.targets, batch.documents)
+                loss = torch.stack(list(terms.values())).sum()  # each term is a sum over the targets
+                # The targets are not all counted yet, so divide by tokens for now. world.size undoes DDP's mean.
+                scaler.scale(loss * (world.size / cfg.tokens_per_step)).backward()
+            counted = terms | {"loss": loss, "targets": (batch.targets != IGNORE).sum()}  # the log's loss is the total
+            for name, value in counted.items():
+                sums[name] = sums.get(name, 0) + value.detach()
+
+    # Now they are counted. In running text every token is a target, but in chats only the answers' are, and then the
+    # gradients must grow by tokens / targets. Clipping multiplies them anyway, so it does that too.
+    sums = world.sum_each(sums)
+    targets = sums.pop("targets")
+    scaler.unscale_(optimizer)
+    grad_norm = clip_gradients(optimizer, cfg.grad_clip, scale=cfg.tokens_per_step / targets)
+    means = {name: total / targets for name, total in sums.items()}
+    metrics = as_floats(means | {"grad_norm": grad_norm})
+
+    if is_finite(metrics):  # they are over all processes, so all decide alike
+        optimizer.step()
+    else:
+        buffers.undo()
+    scaler.update()
+    optimizer.zero_grad()
+    return metrics
 
 
-def text_perplexities(cfg: Config, world: World, corpus: Corpus, model: Transformer, text: str) -> dict[str, float]:
-    """An export has no softcap, so a capped model is scored both ways."""
-    caps = {"exported_perplexity": 0.0} if model.softcap else {}
-    scores, sizes = {}, (cfg.context, world.device, defaults.micro_batches(cfg, world.size)[0])
-    for key, cap in (caps | {"perplexity": model.softcap}).items():
-        model.softcap = cap
-        scores[key] = (scored := score_text(model, corpus.tokenizer, text, *sizes, world.stop.check))["perplexity"]
-    return scores | {"bpb": scored["bpb"]}
+def as_floats(scalars: dict[str, Tensor]) -> dict[str, float]:
+    """Reads all the values at once. That is the only time in a step at which the host waits for a GPU."""
+    values = torch.stack(list(scalars.values())).tolist()
+    return dict(zip(scalars, values, strict=True))
 
 
-def is_chat(cfg: Config, corpus: Corpus) -> bool:
-    return bool(cfg.chat or cfg.system) or all(part.train[0].packed for part in corpus.parts)
+def is_finite(metrics: dict[str, float]) -> bool:
+    return math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"])
 
 
-def continue_prompt(cfg: Config, world: World, corpus: Corpus, model: Transformer, prompt: str) -> str:
-    def broadcast(tokens: torch.Tensor) -> torch.Tensor:
-        world.stop.check()
-        return world.from_main(tokens)
-
-    tokenizer, generator = corpus.tokenizer, torch.Generator(world.device).manual_seed(cfg.seed)
-    asked = is_chat(cfg, corpus) and chat_prompt(tokenizer, conversation(prompt, cfg.system))
-    samples = continue_text(model, tokenizer, asked or tokenizer.encode_prompt(prompt), cfg, generator, 1, broadcast)
-    return "".join(deltas[0] for deltas in samples)
+def is_due(cfg: Config, step: int, interval: int) -> bool:
+    """Returns whether this is the start, the end, or a multiple of an interval above 0."""
+    if step == 0 or step >= cfg.max_iters:
+        return True
+    return interval > 0 and step % interval == 0
 
 
-def save_checkpoint(
-    cfg: Config, corpus: Corpus, model: Transformer, optimizer: Optimizer, state: TrainState, report: Report
-) -> None:
-    """The model's parameters, buffers and settings, its tokenizer, the optimizer's state, and `state`."""
-    state.saved = saving.save_checkpoint(cfg, corpus, model, optimizer, asdict(state), report)
+# ---- Evaluating ----
+
+
+def evaluate_and_sample(learner: Learner, corpus: Corpus, state: TrainState, report: Report, saver: Saver) -> bool:
+    """Evaluates, samples and exports, each if it is due. Returns whether the model is the best yet, and so in best/."""
+    cfg = learner.cfg
+    world = learner.world
+    model = learner.model
+    is_best = False
+
+    if is_due(cfg, state.step, cfg.eval_interval):
+        scores = estimate_loss(model, corpus, cfg, world)
+        for name, text in corpus.texts.items():
+            with world.inference(model):
+                report.text(name, score_eval_text(model, corpus.tokenizer, text, cfg, world))
+        report.evaluation(scores)
+        best_so_far = math.inf if state.best_val_loss is None else state.best_val_loss
+        if scores.get("val_loss", math.inf) < best_so_far:
+            is_best = saver.save_model("best")  # the model alone. It refuses weights that are not finite
+        if is_best:
+            state.best_val_loss = scores["val_loss"]
+
+    if is_due(cfg, state.step, cfg.sample_interval):
+        as_chat = bool(cfg.chat or cfg.system) or all(corpus.packed_parts())
+        for prompt in cfg.prompts:
+            report.sample(prompt, continue_prompt(learner, corpus, prompt, as_chat), is_answer=as_chat)
+
+    if cfg.export_interval and state.step > 0 and state.step % cfg.export_interval == 0:
+        saver.export()
+    state.evaluated = True
+    return is_best
+
+
+def estimate_loss(model: Transformer, corpus: Corpus, cfg: Config, world: World) -> dict[str, float]:
+    """Returns the loss on the same eval_iters batches of each split every time, and validation's bits per byte."""
+    token_bytes = torch.as_tensor(corpus.tokenizer.token_bytes())  # (V,) the UTF-8 bytes that each token stands for
+
+    def score(rows: FixedRows, count: int) -> tuple[float, float]:
+        """Returns the loss on the first `count` rows, for each target and for each byte."""
+        numbers = range(min(count, rows.count))
+        size = cfg.micro_batch_size
+        sums = torch.zeros(3, dtype=torch.float64)
+        for first in range(0, len(numbers), size * world.size):
+            world.signals.check()
+            my_first = first + size * world.rank
+            batch = rows.batch(numbers[my_first : my_first + size])
+            targets = batch.targets[batch.targets != IGNORE]
+            batch = batch.to(world.device)
+            loss = model(batch.inputs, batch.targets, batch.documents)["loss"]
+            sums += sums.new_tensor([loss.item(), len(targets), token_bytes[targets].sum().item()])
+        total_loss, total_targets, total_bytes = world.sum(sums)
+        return (total_loss / total_targets).item(), (total_loss / total_bytes).item()
+
+    train_rows = corpus.fixed_rows("train")
+    val_rows = corpus.fixed_rows("val")
+    with world.inference(model):
+        train_loss, _ = score(train_rows, train_rows_to_score(cfg, val_rows.count))
+        if not val_rows.count:
+            return {"train_loss": train_loss}
+        val_loss, loss_per_byte = score(val_rows, cfg.eval_rows or val_rows.count)
+    return {"train_loss": train_loss, "val_loss": val_loss, "val_bpb": loss_per_byte / math.log(2)}
+
+
+def score_as_given(run: Run, corpus: Corpus, cfg: Config) -> OriginalScores | None:
+    original_cfg = original_config(run, cfg)
+    if not original_cfg or not run.base:
+        return None
+    model = build_model(original_cfg, run.base, run.world)
+    return score_original(model, run.base.tokenizer(), corpus, original_cfg, run.world)
+
+
+def continue_prompt(learner: Learner, corpus: Corpus, prompt: str, as_chat: bool) -> str:
+    """Returns a sample of the model as it is now. Every process takes part, since each may hold a shard of it."""
+    cfg = learner.cfg
+    world = learner.world
+
+    def broadcast(tokens: Tensor) -> Tensor:
+        world.signals.check()
+        return world.broadcast(tokens)
+
+    generator = torch.Generator(world.device).manual_seed(cfg.seed)
+    sampler = Sampler(learner.model, corpus.tokenizer, cfg, generator, broadcast)
+    ids = sampler.encode_chat(prompt) if as_chat else corpus.tokenizer.encode_prompt(prompt)
+    with world.inference(learner.model):
+        return sampler.complete(ids)[0]
 
 
 def main() -> None:
-    result = train(runs.parse_run_args(about=__doc__))
+    arguments = parse_train_args(about=__doc__)
+    result = train(*arguments.words, **arguments.flags)
     if is_main():
         say(json.dumps(strict(result)), sys.stdout)
+    if result.get("diverged"):
+        raise RunError("the run has ended diverged.\nTrain it again with a lower --learning_rate.")
 
 
-compat.keep_old_names(globals())
 if __name__ == "__main__":
-    run_command(main)
+    run_command(main)  # turns errors and signals into messages and exit statuses

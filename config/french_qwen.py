@@ -14,6 +14,7 @@ block_size = 8192
 batch_size = 1
 gradient_accumulation_steps = 64
 
+optimizer = "muon"
 learning_rate = 2e-4  # AdamW's, for embeddings and gains; Muon's is ten times this, 0.002
 weight_decay = 0.01
 muon_weight_decay = 0.0

@@ -6,15 +6,18 @@ Import this before torch, whose libraries read these variables as they load. The
 import os
 from pathlib import Path
 
-from harness import compat  # noqa: F401 (serves the released modules that have moved)
-
 # An idle OpenMP thread spins for milliseconds by default. Beside another busy process it spins on the core that
 # its partner needs, and every operation then costs a scheduler's time slice. A short spin costs little alone.
 SPIN = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "1"}  # GNU's OpenMP; LLVM's and Intel's, in milliseconds
 
 # A large tensor gets fresh memory each time, and in small pages the faults can cost more than the arithmetic.
-HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"} if Path("/sys/kernel/mm/transparent_hugepage").exists() else {}
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 
-DEFAULTS = HUGE_PAGES | ({} if "OMP_WAIT_POLICY" in os.environ else SPIN)
+DEFAULTS: dict[str, str] = {}
+if "OMP_WAIT_POLICY" not in os.environ:
+    DEFAULTS |= SPIN
+if Path("/sys/kernel/mm/transparent_hugepage").exists():
+    DEFAULTS |= HUGE_PAGES
+
 ADDED_TO_ENVIRONMENT = {key: value for key, value in DEFAULTS.items() if key not in os.environ}
 os.environ.update(ADDED_TO_ENVIRONMENT)

@@ -1,109 +1,196 @@
-"""`max_minutes`: how many steps fit the time, and of how large a model, going by models that are timed and dropped."""
+"""Turns max_minutes into a number of steps, and from scratch into a model's size, by timing trial models.
 
+Every process takes part, and all of them choose alike.
+"""
+
+import gc
+import io
 import math
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from harness import devices, distributed
-from harness.distributed import World
+from harness.compiling import compiling_pays
 from harness.errors import UserError, note, warn
-from harness.settings import Config, defaults
+from harness.files import Json
+from harness.fitting import memory_problem
+from harness.runs.record import CorpusFacts
+from harness.runs.run import Run
+from harness.scoring import train_rows_to_score
+from harness.settings import Config
+from harness.settings.defaults import SCRATCH_PASSES, default_eval_interval
+from harness.sizes import model_size
+from model import Transformer
 
-Parts = tuple[Config, Any, Any, Any]  # the settings filled in, a model, its replica and its optimizer
 SHAPE = ("n_layer", "n_embd", "n_head", "n_kv_head", "head_dim", "n_hidden")  # with none given, the budget chooses
 WIDTHS = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
-TOKENS_A_WEIGHT, PASSES = 1.5, 4  # the least that a chosen model reads, and the most: docs/training.md says why
+TOKENS_A_WEIGHT = 1.5  # the least that a chosen model must get to read; docs/training.md says why
 SAVED_A_SECOND = 5e7  # trained weights, each in best/ and, with its moments, in a checkpoint
-END_S, COMPILE_ABOVE_S = 2, 240  # to draw the plot and exit; and the budget that repays compiling
+END_S = 2  # to draw the plot and exit
+COMPILE_ABOVE_S = 240  # the training time that repays compiling
+
+
+@dataclass
+class Trial:
+    """A model that train.py has built only to be timed."""
+
+    model: Transformer
+    step: Callable[[Config], object]  # train.py's `train_step`, with the batch of these settings
+    val_rows: int  # in the corpus
+    train_rows: int
+    text_tokens: int  # in all of eval_texts
 
 
 @dataclass
 class Budget:
-    """Every process makes one, and they all choose alike."""
+    run: Run
+    corpus: CorpusFacts
+    make_trial: Callable[[Config], Trial]
+    began: float  # when the command did, by time.perf_counter
 
-    world: World
-    deadline: float  # by time.perf_counter
-    corpus: Any  # data.py's
-    texts: dict[str, str]  # those that each evaluation scores
-    build: Callable[..., Parts]  # from settings
+    def choose(self) -> Json:
+        """Returns the settings that spend the time that is left, and prints them as flags."""
+        run = self.run
+        minutes = run.draft.max_minutes
+        note(f"timing the model, to fit max_minutes={minutes:g}")
+        is_free = not run.draft.pretrained and not run.checkpoint and not any(run.command.given.get(k) for k in SHAPE)
 
-    def left(self) -> float:
-        """Seconds, by rank 0's clock."""
-        return self.world.on_main(lambda: self.deadline - time.perf_counter())
+        cfg = run.settings(self.corpus, {"compile": False})
+        limit = cfg.max_iters  # by the other settings, if there are any
+        pass_limit = max(1, int(SCRATCH_PASSES * self.corpus.epoch_rows / cfg.rows_per_step))
+        would_overfit = is_free and not run.draft.max_epochs and pass_limit < limit
+        if would_overfit:
+            limit = pass_limit
+        most_steps = limit - run.facts.step
 
-    def seconds(self, work: Callable[[], torch.Tensor], spend: float = 0) -> float:
-        """The mean time of `work` over about `spend` seconds, after a call that warms up."""
-        times: list[float] = []
-        while len(times) < 2 or sum(times[1:]) < spend:
-            began = time.perf_counter()
-            work().sum().item()  # waits for a GPU
-            times.append(self.world.sum(torch.tensor(time.perf_counter() - began)).item() / self.world.size)
-        return sum(times[1:]) / len(times[1:])
+        chosen = self.choose_shape(most_steps) if is_free else {}
+        cfg = run.settings(self.corpus, chosen | {"compile": run.command.given.get("compile", False)})
+        steps = self.steps_that_fit(cfg, share_for_timing=0.02)
+        if "compile" not in run.command.given and self.is_worth_compiling(cfg, steps, most_steps):
+            cfg = run.settings(self.corpus, chosen | {"compile": True})
+            steps = self.steps_that_fit(cfg, share_for_timing=0.02)
+        chosen["compile"] = cfg.compile
+        chosen["max_iters"] = min(run.facts.step + max(1, steps), limit)
 
-    def rehearse(self, share: float, **settings: Any) -> tuple[int, int]:
-        """The steps that fit in the time left, and the FLOPs a token. Steps are timed for this share of that time."""
-        world, before = self.world, self.left()
-        cfg, model, replica, optimizer = self.build(**settings)
-        building = min(before - self.left(), 5 if cfg.compile else before)  # what is compiled once is cached
-        (rows, count), train = defaults.micro_batches(cfg, world.size), self.corpus.fixed_rows("train")
-        indexes = [i % train.count for i in range(rows)]
-        inputs, targets = (devices.to_device(x, world.device) for x in train.batch(indexes))
-
-        def step(last: bool = True) -> torch.Tensor:
-            with distributed.exchanging(replica, last, bool(cfg.keep_gathered)):
-                with world.autocast():
-                    loss = replica(inputs, targets) / targets.numel()
-                loss.backward()
-            if last:
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-            return loss
-
-        step_s = self.seconds(step, spend := min(share * before, 10))
-        with devices.inference(model), world.autocast():
-            row_s = self.seconds(lambda: model(inputs, targets), spend / 10) / rows / world.size
-            sample_s = self.seconds(lambda: model(inputs[:1, :1])) * len(cfg.prompts) * cfg.max_new_tokens
-        step_s += (count // world.size - 1) * self.seconds(lambda: step(last=False), spend) if count > world.size else 0
-        held_out = min(self.corpus.fixed_rows("val").count, cfg.eval_iters * cfg.batch_size or sys.maxsize)
-        scored = held_out + min(train.count, (cfg.eval_iters or 20) * cfg.batch_size)
-        scored += sum(len(self.corpus.tokenizer.encode(text)) for text in self.texts.values()) / cfg.context
-        eval_s = scored * row_s + sum(p.numel() for p in model.parameters() if p.requires_grad) / SAVED_A_SECOND
-        step_s += eval_s / (cfg.eval_interval or sys.maxsize) + sample_s / (cfg.sample_interval or sys.maxsize)
-        spare = self.left() - building - 2 * (eval_s + sample_s) - END_S  # both are due at the start and the end
-        return int(spare / step_s), model.flops_per_token(cfg.context)
-
-    def choose(self, cfg: Config, kept: dict[str, Any], state: Any) -> dict[str, Any]:
-        """The settings that spend the budget from this TrainState on. `kept` are those that an earlier one chose."""
-        note(f"timing the model, to fit max_minutes={cfg.max_minutes:g}")
-        chosen, step, context = dict(kept), state.step, self.corpus.block_size
-        sizing = not (cfg.pretrained or step or any(getattr(cfg, key) for key in SHAPE))
-        limits = replace(cfg, max_iters=cfg.max_iters or sys.maxsize, max_epochs=cfg.max_epochs or PASSES * sizing)
-        most = defaults.planned_steps(limits, cfg.rows_per_step, context, state.epoch_rows)
-        with suppress(UserError):  # a width that does not fit the memory ends the search
-            for width in WIDTHS if sizing else ():
-                shape = {"n_layer": max(2, width // 128 + 1), "n_embd": width}
-                steps, flops = self.rehearse(0.002, compile=False, **shape)
-                if width > WIDTHS[0] and min(steps, most) * cfg.tokens_per_step < TOKENS_A_WEIGHT * flops / 6:
-                    break
-                chosen |= shape
-        steps, flops = self.rehearse(0.02, **chosen | {"compile": bool(cfg.compile)})
-        if cfg.compile is None:  # unset, it would go by the steps, which go by it
-            long = self.left() * min(1, (most - step) / max(1, steps)) > COMPILE_ABOVE_S
-            chosen["compile"] = long and devices.should_compile(None, self.world.device, math.inf, flops, trial=False)
-            steps = self.rehearse(0.02, **chosen)[0] if chosen["compile"] else steps
-        chosen["max_iters"] = min(step + max(1, steps), most)
-        note(f"max_minutes={cfg.max_minutes:g} chose " + " ".join(f"--{key}={value}" for key, value in chosen.items()))
+        flags = " ".join(f"--{key}={value}" for key, value in chosen.items())
+        note(f"max_minutes={minutes:g} chose {flags}")
         if steps < 1:
             warn("starting, preparing, compiling and evaluating alone will pass max_minutes; training for one step")
-        elif step + steps > most:
-            small = sizing and not (cfg.max_epochs or cfg.max_iters or cfg.total_tokens)
-            reason = f"more than {PASSES} passes would overfit so small a corpus" if small else "of its other limits"
-            note(f"the run will end early, because {reason}")
+        elif steps > most_steps and would_overfit:
+            note(f"the run will end early, because more than {SCRATCH_PASSES} passes would overfit so small a corpus")
+        elif steps > most_steps:
+            note("the run will end early, because of its other limits")
         return chosen
+
+    def choose_shape(self, most_steps: int) -> Json:
+        """Returns the widest shape that fits the memory, and that will still read enough tokens for its weights."""
+        chosen: Json = {}
+        for width in WIDTHS:
+            shape = {"n_layer": max(2, width // 128 + 1), "n_embd": width}
+            cfg = self.run.settings(self.corpus, shape | {"compile": False})
+            if memory_problem(cfg, self.run.world):
+                break
+            if chosen:  # the narrowest is taken in any case
+                steps = min(most_steps, self.steps_that_fit(cfg, share_for_timing=0.002))
+                multiplied_weights = model_size(cfg).flops_per_token / 6
+                if steps * cfg.tokens_per_step < TOKENS_A_WEIGHT * multiplied_weights:
+                    break
+            chosen = shape
+        return chosen
+
+    def is_worth_compiling(self, cfg: Config, steps: int, most_steps: int) -> bool:
+        training_s = self.seconds_left() * min(1, most_steps / max(1, steps))
+        could_pay = compiling_pays(self.run.world.device, model_size(cfg).flops_per_token, tokens=math.inf)
+        return could_pay and training_s > COMPILE_ABOVE_S
+
+    def seconds_left(self) -> float:
+        """Goes by rank 0's clock."""
+        deadline = self.began + 60 * (self.run.draft.max_minutes or 0)
+        return self.run.world.on_main(lambda: deadline - time.perf_counter())
+
+    def steps_that_fit(self, cfg: Config, share_for_timing: float) -> int:
+        """Returns how many steps there is time for with these settings, after building, evaluating and saving."""
+        problem = memory_problem(cfg, self.run.world)
+        if problem:
+            raise UserError(problem)
+        left_before = self.seconds_left()
+        with redirect_stderr(io.StringIO()):  # the real model will say it all
+            trial = self.make_trial(cfg)
+        building_s = left_before - self.seconds_left()
+        if cfg.compile:  # what is compiled once is cached
+            building_s = min(building_s, 5)
+
+        spend = min(share_for_timing * left_before, 10)
+        step_s = self.step_seconds(trial, cfg, spend)
+        eval_s = self.evaluation_seconds(trial, cfg, spend / 10)
+        sample_s = self.sampling_seconds(trial, cfg)
+        del trial
+        gc.collect()  # a compiled model refers to itself, and the next one needs its memory
+
+        at_start_and_end = 2 * (eval_s + sample_s)
+        training_s = self.seconds_left() - building_s - at_start_and_end - END_S
+        eval_interval = self.eval_interval(cfg, steps=int(training_s / step_s))
+        if eval_interval:
+            step_s += eval_s / eval_interval
+        if cfg.sample_interval:
+            step_s += sample_s / cfg.sample_interval
+        return int(training_s / step_s)
+
+    def eval_interval(self, cfg: Config, steps: int) -> int:
+        """Returns the interval that a run of about so many steps will have."""
+        if "eval_interval" in self.run.command.given | self.run.kept:
+            return cfg.eval_interval
+        return default_eval_interval(steps, self.corpus.epoch_rows / cfg.rows_per_step)
+
+    def step_seconds(self, trial: Trial, cfg: Config, spend: float) -> float:
+        """A whole step may take minutes, so this times steps of one pass and of two, and works out the rest."""
+        rows_per_pass = cfg.micro_batch_size * self.run.world.size
+        passes = cfg.rows_per_step // rows_per_pass
+        short = replace(cfg, batch_size=rows_per_pass, gradient_accumulation_steps=1)
+        with_one_s = self.mean_seconds(lambda: trial.step(short), spend)
+        if passes == 1:
+            return with_one_s
+        with_two_s = self.mean_seconds(lambda: trial.step(replace(short, gradient_accumulation_steps=2)), spend)
+        pass_s = max(with_two_s - with_one_s, with_one_s / 10)  # noise must not make a pass look free
+        return with_one_s + (passes - 1) * pass_s
+
+    def evaluation_seconds(self, trial: Trial, cfg: Config, spend: float) -> float:
+        """Includes the saving that follows an evaluation."""
+        world = self.run.world
+        ids = torch.zeros(cfg.micro_batch_size, cfg.block_size, dtype=torch.long, device=world.device)
+        with world.inference(trial.model):
+            pass_s = self.mean_seconds(lambda: trial.model(ids, ids)["loss"].item(), spend)
+        rows: float = min(trial.val_rows, cfg.eval_rows or sys.maxsize)
+        rows += min(trial.train_rows, train_rows_to_score(cfg, trial.val_rows))
+        rows += trial.text_tokens / cfg.block_size
+        return pass_s * rows / (cfg.micro_batch_size * world.size) + model_size(cfg).trained / SAVED_A_SECOND
+
+    def sampling_seconds(self, trial: Trial, cfg: Config) -> float:
+        if not cfg.prompts:
+            return 0
+        world = self.run.world
+        one_token = torch.zeros(1, 1, dtype=torch.long, device=world.device)
+        with world.inference(trial.model):
+            token_s = self.mean_seconds(lambda: trial.model(one_token).sum().item(), spend=0)
+        return token_s * len(cfg.prompts) * cfg.max_new_tokens
+
+    def mean_seconds(self, work: Callable[[], object], spend: float) -> float:
+        """Returns the mean time of `work` over about `spend` seconds, after one call that warms up."""
+        self.seconds(work)
+        times = [self.seconds(work)]
+        while sum(times) < spend:
+            times.append(self.seconds(work))
+        return sum(times) / len(times)
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """Returns the time of one call, as a mean over the processes."""
+        world = self.run.world
+        began = time.perf_counter()
+        work()
+        if world.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return world.sum(torch.tensor(time.perf_counter() - began)).item() / world.size

@@ -1,48 +1,46 @@
-"""Choosing a device, a precision and whether to compile, and knowing what the device can do."""
+"""Chooses a device and a precision, and sets torch up for them."""
 
-import math
 import os
 import random
-import re
 import sys
-import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-import psutil
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 
-from harness.errors import UserError, note, warn
+from harness.errors import UserError, warn
+from model import WITHOUT_CUDNN
 
-WORTH_COMPILING = {"cpu": 5e13, "cuda": 1e15}  # FLOPs: some minutes' work for a small model, where compiling takes one
-CGROUP = Path("/sys/fs/cgroup/memory.max")  # a container's limit
-SMALL = 5e7  # FLOPs a token. On a CPU a larger model is mostly matrix products, and is slower compiled
 
-# Dense half-precision TFLOP/s. The first name that is part of the GPU's wins.
-PEAK_TFLOPS = {
-    "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312,
-    "RTX 4090": 165, "V100": 125, "RTX 3090": 71, "Tesla T4": 65,
-}  # fmt: skip
+def count_devices() -> dict[str, int]:
+    """Returns how many devices of each kind this process could use, the best kind first."""
+    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    return {
+        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,  # too old a driver still counts them
+        "mps": int(torch.backends.mps.is_available() and alone),
+        "cpu": 1,
+    }
 
 
 def pick_device(name: str | None) -> torch.device:
-    """The device of that name, or the best there is. Under torchrun, "cuda" is this process's own GPU."""
-    many = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # too old a driver still counts them
-    counts = {"cuda": gpus, "mps": int(torch.backends.mps.is_available() and not many), "cpu": 1}
-    present = [kind for kind, count in counts.items() if count]
-    kind, _, number = (name or present[0]).partition(":")
+    """Returns the device of that name, or the best there is. Under torchrun, "cuda" is this process's own GPU."""
+    counts = count_devices()
+    best = next(kind for kind, count in counts.items() if count)
+    kind, _, number = (name or best).partition(":")
     if kind not in counts or (number and not number.isdigit()):
         raise UserError(f"unknown device {name}.\nUse cpu, cuda, cuda:N or mps.")
-    index = int(number or (os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else 0))
+    if kind == "cuda" and not number:
+        number = os.environ.get("LOCAL_RANK", "0")
+    index = int(number or 0)
+
     if index >= counts[kind]:
-        cure = "Start no more processes than there are GPUs" if many and counts[kind] else f"Pass --device={present[0]}"
         problem = f"device {kind}:{index} is missing: torch {torch.__version__} finds {counts[kind]} {kind} devices"
+        cure = f"Pass --device={best}"
+        if counts[kind] and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            cure = "Start no more processes than there are GPUs"
         raise UserError(f"{problem}.\n{cure}, or install a build of torch for your GPU.")
     if kind != "cuda":
         return torch.device(kind)
@@ -51,23 +49,10 @@ def pick_device(name: str | None) -> torch.device:
 
 
 def planned_device(name: str | None) -> torch.device:
-    """The same for a plan, where a machine with no GPU may stand in for one that has."""
-    return torch.device("cuda") if name == "cuda" and not torch.cuda.device_count() else pick_device(name)
-
-
-def memory_bytes(device: torch.device) -> float | None:
-    """What each process has to itself: a GPU's memory, or its share of the machine's. None if it is not here."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory if torch.cuda.device_count() else None
-    limit = CGROUP.read_text().strip() if CGROUP.exists() else ""
-    total = min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else math.inf)
-    return total / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-
-
-def spare_host_bytes() -> float:
-    """What this process could still take of its share of the host's memory."""
-    share = (memory_bytes(torch.device("cpu")) or 0) - psutil.Process().memory_info().rss
-    return min(share, psutil.virtual_memory().available)
+    """The same for a plan, which may be for a GPU that this machine does not have."""
+    if name == "cuda" and not torch.cuda.device_count():
+        return torch.device("cuda")
+    return pick_device(name)
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -75,30 +60,55 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:
-    """The precision of matrix products. Weights that are being trained stay in fp32."""
+    """Returns the precision of matrix products. Weights that are being trained stay in fp32."""
     if device.type != "cuda":
         return getattr(torch, name or "float32")
-    if name in ("float32", "float16") or not torch.cuda.device_count() or has_fast_bf16(device):
+    is_only_planned = not torch.cuda.device_count()
+    if name in ("float32", "float16") or is_only_planned or has_fast_bf16(device):
         return getattr(torch, name or "bfloat16")
-    tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
-    warn(f"this GPU has no bf16; using {'fp16 with loss scaling' if tensor_cores else 'fp32'}")
-    return torch.float16 if tensor_cores else torch.float32
+    if torch.cuda.get_device_capability(device) >= (7, 0):  # it has tensor cores
+        warn("this GPU has no bf16; using fp16 with loss scaling")
+        return torch.float16
+    warn("this GPU has no bf16; using fp32")
+    return torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    half = dtype != torch.float32
-    return torch.autocast(device.type, dtype if half else None, enabled=half)
+    if dtype == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype)
 
 
-def loss_scaler(device: torch.device, dtype: torch.dtype, saved: dict[str, Any]) -> torch.amp.GradScaler:
-    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    if saved:
-        scaler.load_state_dict(saved)
-    return scaler
+@contextmanager
+def inference(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Runs a model without dropout or gradients.
+
+    Scoring and sampling bring many shapes, so it also avoids what prepares for each shape: the compiler and cuDNN.
+    """
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad(), autocast(device, dtype), sdpa_kernel(WITHOUT_CUDNN), uncompiled():
+            yield
+    finally:
+        model.train(was_training)
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    if "torch._dynamo" not in sys.modules:  # nothing was compiled, and importing the compiler takes seconds
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def configure(device: torch.device, deterministic: bool) -> None:
-    """Switch on TF32, and repeatable kernels if wanted. On a CPU those cost nothing, and compiled code needs them."""
+    """Switches on TF32, and repeatable kernels if wanted. On a CPU those cost nothing, and compiled code needs them."""
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")
         if deterministic:
@@ -108,7 +118,7 @@ def configure(device: torch.device, deterministic: bool) -> None:
 
 
 def seed_everything(seed: int) -> None:
-    """Only the generators in use: `torch.manual_seed` records a stack trace for each kind of GPU that is not."""
+    """Seeds torch, numpy and `random`. `torch.manual_seed` is slower, since it also sees to GPUs not in use."""
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
@@ -118,83 +128,7 @@ def seed_everything(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
-def to_device(array: Any, device: torch.device) -> torch.Tensor:
-    """A numpy array as a tensor there. From pinned memory, the copy does not make the host wait for the GPU."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
-
-
-def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
-    """The most FLOP/s that the device can give: a GPU's from its maker, a CPU's from a quick measurement."""
-    if device.type == "cpu":
-        x = torch.ones(384, 384, dtype=dtype)  # the fastest of several, since other work may interrupt some
-        return 2 * 384**3 / min(timeit.repeat(lambda: x @ x, number=1, repeat=40 if dtype == torch.float32 else 2))
-    known = [tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if name in device_name(device)]
-    return known[0] if known and dtype != torch.float32 else None
-
-
-def peak_memory_gb(device: torch.device) -> float:
-    """The most that this process has held: tensors on a GPU, resident memory on a CPU."""
-    if device.type != "cpu":
-        return (torch.cuda.max_memory_allocated if device.type == "cuda" else torch.mps.driver_allocated_memory)() / 1e9
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset / 1e9
-    if sys.platform == "linux" and (peak := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())):
-        return 1024 * int(peak[1]) / 1e9  # getrusage would count the peak of the process that started this one
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-
-
-def should_compile(
-    wanted: bool | None, device: torch.device, flops: float, flops_per_token: float = 0, trial: bool = True
-) -> bool:
-    """Unless told, compile where it pays. Where a trial shows that it cannot work, say so once and do without."""
-    pays = flops > WORTH_COMPILING.get(device.type, math.inf) and (device.type == "cuda" or flops_per_token < SMALL)
-    if not (wanted := pays if wanted is None else wanted) or not trial:
-        return wanted
-    note("compiling (--compile=False skips this)")
-    try:  # a missing C++ compiler, a missing Triton or too old a GPU shows only at the first call
-        torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
-    except Exception as error:
-        cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
-        warn(f"torch.compile does not work here ({cause}); running uncompiled")
-        return False
-    torch.compiler.reset()  # it gives up on a function after eight shapes, which earlier runs here may have used up
-    torch._dynamo.config.optimize_ddp = False  # it splits graphs to overlap the exchange, as blocks do already
-    return True
-
-
-def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: checkpoint(forward, *args, use_reentrant=False)
-
-
-def keep_casts(model: nn.Module, dtype: torch.dtype | None) -> None:
-    """Have the linear layers reuse one copy of their weights in `dtype`, where autocast would make one in each pass.
-
-    Their gradients are summed out of DDP's sight. So call this with None before a step's last pass, to hand them over.
-    """
-    layers: Any = [module for module in model.modules() if hasattr(module, "cast")]
-    for layer in layers:
-        if dtype and not layer.cast and layer.weight.requires_grad:
-            layer.cast = layer.weight.detach().to(dtype), torch.zeros_like(layer.weight)
-        elif layer.cast and not dtype:
-            (_, total), layer.cast = layer.cast, ()
-            layer.weight.grad = total if layer.weight.grad is None else layer.weight.grad.add_(total)
-
-
-@contextmanager
-def inference(model: nn.Module) -> Iterator[None]:
-    """No dropout, no gradients, and no recompiling for the shapes that scoring and sampling bring."""
-    model.eval()
-    try:
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        model.train()
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda":  # from pinned memory, the copy does not make the host wait for the GPU
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,160 +1,199 @@
-"""How much memory a run needs on each device, from the shapes of the model's layers, and how to make it fit."""
+"""Estimates the memory that a run needs on each device, from the shapes of the model's layers.
 
-import re
-from collections.abc import Iterable
-from dataclasses import replace
-from itertools import product
-from typing import Any
+Sizes are in bytes. Most terms count the tensors that they name. A factor that is marked "fitted" was instead chosen to
+match what torch allocates; docs/planning.md compares the estimates with simulated runs.
+"""
+
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
 
-from harness.devices import memory_bytes
 from harness.distributed import World
-from harness.errors import note
-from harness.kernels import CACHED, logit_rows
+from harness.fused_loss import CPU_LOGITS, chunk_rows
 from harness.settings import Config
-from harness.settings.defaults import micro_batches
+from harness.sizes import ModelSize
 
 GB = 1e9
-RUNTIME = {"cpu": 0.45 * GB, "cuda": 0.03 * GB, "mps": 0.45 * GB}  # Python and torch; on a GPU only tensors count
-FITTED = ("micro_batch_size", "recomputed_blocks", "offload_optimizer", "keep_gathered")
-CONTEXT, FRAGMENTS = 0.5 * GB, 0.05  # what a GPU cannot give to tensors: CUDA's own, and a share lost between them
+FP32 = 4
+FOUR_BITS = 9 / 16  # with an fp32 scale for every 64 numbers
+CPU_SLACK = 0.5  # fitted: the C allocator keeps freed activations in pieces that it cannot use again
+RUNTIME = {"cpu": 0.5 * GB, "cuda": 0.03 * GB, "mps": 0.5 * GB}  # Python and torch; on a GPU only tensors count
 
 
-def count(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() for tensor in tensors)
-
-
-def matrices(module: nn.Module) -> list[Tensor]:
-    return [m.weight for name, m in module.named_modules() if isinstance(m, nn.Linear) and ".adapter." not in name]
-
-
-def learning(cfg: Config, model: nn.Module) -> int:
-    """How many values learn. With LoRA, also for a model that has no adapters yet."""
-    if cfg.lora_rank:
-        tables = count(model.parameters(recurse=False)) * bool(cfg.extend_vocab)
-        return cfg.lora_rank * sum(sum(weight.shape) for weight in matrices(model)) + tables
-    return count(p for p in model.parameters() if p.requires_grad)
-
-
-def optimizer_bytes(cfg: Config, model: nn.Module) -> int:
+def optimizer_bytes(cfg: Config, size: ModelSize) -> int:
     """AdamW keeps two fp32 values for each weight that learns, and Muon one."""
-    unfrozen = count(p for p in matrices(model) if p.requires_grad)
-    hidden = learning(replace(cfg, extend_vocab=0), model) if cfg.lora_rank else unfrozen
-    return 8 * learning(cfg, model) - 4 * hidden * (cfg.optimizer == "muon")
+    with_muon = size.trained_matrices if cfg.optimizer == "muon" else 0
+    return FP32 * with_muon + 2 * FP32 * (size.trained - with_muon)
 
 
-def stream_bytes(device: str, dtype: torch.dtype) -> int:
-    return 2 if (device, dtype) == ("cuda", torch.bfloat16) else 4
+@dataclass
+class MemoryEstimate:
+    """The parts of one run's memory, each a method. They peak at different times, so `total` is not their sum."""
 
+    cfg: Config
+    world: World
+    size: ModelSize
 
-def kept_bytes(block: nn.Module, config: dict[str, Any], length: int, device: str, dtype: torch.dtype) -> float:
-    """What a block keeps of one token for the backward pass: mostly what enters and leaves its linear layers."""
-    heads, plain = (config["n_head"] + config["n_kv_head"]) * config["head_dim"], not config.get("compile")
-    values = sum(sum(weight.shape) for weight in matrices(block)) - 2 * config["n_embd"] + heads * config["qk_norm"]
-    values += plain * (heads + config["n_hidden"])  # the compiler would work these out again
-    flash = stream_bytes(device, dtype) == 2 and not config["dropout"]
-    copies = 4 if 0 < config["window"] < length else 2 * (device != "cpu" and config["n_kv_head"] < config["n_head"])
-    values += copies * config["n_head"] * config["head_dim"] * (not flash)  # of keys and values
-    if device == "mps" or (device == "cpu" and config["dropout"]):  # attention is quadratic there
-        values += 3 * config["n_head"] * min(length, 2 * config["window"] or length)
-    values += config["n_embd"] * 2 * stream_bytes(device, dtype) // dtype.itemsize  # what enters the norms
-    wide = config["n_embd"] * (2 * (device != "cuda") * config["norm_gain"] + 11 * (config["mixer"] != "attention"))
-    wide += 4 * config["n_hidden"] * (config["mlp"] == "phi4")
-    return dtype.itemsize * values + 4 * wide * (1 if plain else 1 / 6)  # those are in fp32, and few survive compiling
+    def __post_init__(self) -> None:
+        cfg = self.cfg
+        self.device = self.world.device.type
+        self.compute_bytes = self.world.dtype.itemsize  # of a value that is multiplied
+        self.cuda_bf16 = self.device == "cuda" and self.world.dtype == torch.bfloat16
+        self.residual_bytes = 2 if self.cuda_bf16 else FP32
+        self.shards = self.world.size if cfg.fsdp else 1
+        self.tokens = cfg.micro_batch_size * cfg.block_size  # in a pass
+        self.accumulates = cfg.rows_per_step > cfg.micro_batch_size * self.world.size
+        self.recomputed = min(cfg.model.n_layer, cfg.recomputed_blocks)
+        self.head_params = cfg.model.n_embd * cfg.model.vocab_size
+        self.trained_head_params = self.head_params if cfg.trains_embeddings else 0
+        self.logits = min(self.tokens, chunk_rows(self.device, cfg.model.vocab_size)) * cfg.model.vocab_size
 
+    def total(self) -> float:
+        peak = max(self.during_passes(), self.during_update(), self.during_evaluation())
+        if self.device == "cpu":
+            peak += CPU_SLACK * self.activations()
+        return self.weights() + self.optimizer() + self.overhead() + peak
 
-def estimate(cfg: Config, world: World, model: nn.Module) -> dict[str, float]:
-    """Bytes on each device. The parts peak at different times, so `total` is less than their sum."""
-    config: dict[str, Any] = vars(model.config) | {"compile": cfg.compile}
-    device, size = world.device.type, world.dtype.itemsize
-    blocks, (rows, batches) = list(model.get_submodule("blocks").children()), micro_batches(cfg, world.size)
-    shards, tokens, hidden = world.size if cfg.fsdp else 1, rows * cfg.context, count(matrices(model))
-    params, largest = count(model.parameters()), count(blocks[-1].parameters())
-    table, table_learns = config["n_embd"] * config["vocab_size"], cfg.extend_vocab > 0 or not cfg.lora_rank
-    gradients, state = 4 * learning(cfg, model) / shards, optimizer_bytes(cfg, model) / shards
-    frozen = size * params - (size - 9 / 16) * hidden * bool(cfg.quantize)  # four bits, and a scale to 64 of them
-    weights = frozen / shards + gradients if cfg.lora_rank else 4 * params / shards
-    optimizer, recomputed = 0 if cfg.offload_optimizer else state, min(len(blocks), cfg.recomputed_blocks or 0)
+    def parts(self) -> dict[str, float]:
+        return {
+            "weights": self.weights(),
+            "gradients": self.gradients(),
+            "optimizer": self.optimizer(),
+            "activations": self.activations(),
+            "other": self.overhead() + max(self.head_gradient(), self.block_backward()),
+        }
 
-    kept = tokens * kept_bytes(blocks[-1], config, cfg.context, device, world.dtype)
-    casts = size * largest * (size < 4 and shards == 1 and not cfg.lora_rank)
-    stream = stream_bytes(device, world.dtype) * tokens * config["n_embd"]
-    activations = (len(blocks) - recomputed) * (kept + casts) + (recomputed + 3) * stream
-    logits = min(tokens, logit_rows(device, config["vocab_size"])) * config["vocab_size"]
-    wide = 12 * min(logits, CACHED) if device == "cpu" else 0 if cfg.compile else 15 * logits  # the loss, in fp32
-    head = (4 + size * (size < 4)) * table * table_learns  # its gradient, and its cast
-    fresh = 4 * largest * (not cfg.lora_rank)  # a block's gradients, before they are added up
-    backward = (kept + casts) * (1.5 if recomputed == len(blocks) else 0.5) + fresh + head * 2 / 3
-    gathered = params * (size + 4 * (batches > shards)) if cfg.keep_gathered else 2 * largest * size + table * size
-    exchange = gathered + 8 * largest if shards > 1 else gradients * (world.size > 1)  # FSDP2's; DDP's
-    passes = gradients * (batches > world.size) + activations + max(head + size * logits + wide, backward)
-    ending = gradients + max(8 * table * table_learns, fresh * min(8, world.size + 1))  # and the step
-    evaluating = size * (table * table_learns + logits) + (0 if device == "cpu" else 8 * logits) + kept
-    other, peak = RUNTIME[device] + exchange, max(passes, ending, evaluating)
-    split = {"weights": weights, "gradients": gradients, "optimizer": optimizer, "activations": activations}
-    return split | {"other": other + max(head, backward), "total": weights + optimizer + peak + other}
+    # What is held throughout.
 
+    def weights(self) -> float:
+        if not self.cfg.lora_rank:
+            return FP32 * self.size.params / self.shards
+        frozen: float = self.compute_bytes * self.size.params
+        if self.cfg.quantize:
+            frozen -= (self.compute_bytes - FOUR_BITS) * self.size.hidden_matrices
+        return (frozen + FP32 * self.size.trained) / self.shards
 
-def casts_once(cfg: Config, world: World) -> bool:
-    """Whether half-precision weights are kept for a whole step. A pass that recomputes nothing keeps them anyway."""
-    elsewhere = cfg.lora_rank or cfg.fsdp or world.dtype == torch.float32  # they are already cast, or need not be
-    return not elsewhere and not cfg.recomputed_blocks and micro_batches(cfg, world.size)[1] > 2 * world.size
+    def optimizer(self) -> float:
+        if self.cfg.offload_optimizer:
+            return 0
+        return optimizer_bytes(self.cfg, self.size) / self.shards
 
+    def overhead(self) -> float:
+        """The runtime, and the buffers through which processes exchange tensors."""
+        runtime = RUNTIME[self.device]
+        if self.world.size == 1:
+            return runtime
+        if not self.cfg.fsdp:
+            return runtime + self.gradients()  # DDP's buckets
+        if self.cfg.keep_gathered:
+            whole_gradient = FP32 if self.accumulates else 0
+            gathered = self.size.params * (self.compute_bytes + whole_gradient)
+        else:
+            gathered = (2 * self.size.block_params + self.head_params) * self.compute_bytes  # one block is prefetched
+        return runtime + gathered + 2 * FP32 * self.size.block_params
 
-def room_for(cfg: Config, world: World) -> float:
-    """The bytes that a run may plan to use on each device."""
-    total = cfg.memory_gb * GB if cfg.memory_gb else memory_bytes(world.device) or float("inf")
-    total = -world.max(-int(total))[0] if world.hosts else total  # all processes must make the same choices
-    return (total - CONTEXT) * (1 - FRAGMENTS) if world.device.type == "cuda" else total
+    # The three moments at which the rest may peak.
 
+    def during_passes(self) -> float:
+        earlier_gradients = self.gradients() if self.accumulates else 0
+        in_the_loss = self.head_gradient() + self.compute_bytes * self.logits + self.loss_workspace()
+        return earlier_gradients + self.activations() + max(in_the_loss, self.block_backward())
 
-def fit(cfg: Config, world: World, model: nn.Module, stored: dict[str, Any], room: float = 0) -> Config:
-    """Choose what was left open: as `stored` if that serves, else the fastest way that fits, else the smallest."""
-    count, split = cfg.gradient_accumulation_steps or 1, cfg.gradient_accumulation_steps or cfg.batch_size
-    if cfg.dry_run and split % world.size:
-        cfg = replace(cfg, gradient_accumulation_steps=count + -count % world.size)
-        note(f"planning with --gradient_accumulation_steps={cfg.gradient_accumulation_steps}, for each to have a share")
-    room = room or room_for(cfg, world)
-    rows, layers = micro_batches(cfg, world.size)[0], len(list(model.get_submodule("blocks").children()))
-    ladder: dict[str, Any] = {  # the dearest means first, since `product` changes the last one soonest
-        "offload_optimizer": [False, True] if world.device.type == "cuda" else [False],
-        "recomputed_blocks": {None: range(layers + 1), True: [layers], False: [0]}[cfg.activation_checkpointing],
-        "keep_gathered": [True, False],
-        "micro_batch_size": [size for size in range(rows, 0, -1) if rows % size == 0],
-    }
-    cfg = replace(cfg, keep_gathered=cfg.fsdp and world.size > 1 and cfg.keep_gathered)
-    ladder |= {key: [getattr(cfg, key)] for key in ladder if getattr(cfg, key) is not None}
-    ways = [dict(zip(ladder, way, strict=True)) for way in product(*ladder.values())]
-    before = {key: stored.get(key) for key in ladder} if stored.get("memory_gb") == cfg.memory_gb else {}
-    for way in [before] * (before in ways) + ways:
-        if estimate(chosen := replace(cfg, **way), world, model)["total"] <= room:
-            break
-    return chosen
+    def during_update(self) -> float:
+        """The optimizer works on the head, or on a bucket of matrices, which grows with the number of processes."""
+        for_head = 2 * FP32 * self.trained_head_params
+        for_bucket = self.block_gradient() * min(8, self.world.size + 1)  # fitted
+        return self.gradients() + max(for_head, for_bucket)
 
+    def during_evaluation(self) -> float:
+        head_and_logits = self.compute_bytes * (self.trained_head_params + self.logits)
+        workspace = 0 if self.device == "cpu" else 2 * FP32 * self.logits  # evaluation is never compiled
+        return head_and_logits + workspace + self.tokens * self.kept_per_token()
 
-def remedy(cfg: Config, world: World, model: nn.Module, room: float) -> str:
-    """For a run that does not fit: each kind of flags with which it would."""
-    free: Any = dict.fromkeys(["activation_checkpointing", *FITTED])
-    cfg, cures = replace(cfg, **free), []
-    ladders: list[Any] = [
-        [{}],
-        [{"lora_rank": cfg.lora_rank or 16}, {"quantize": "nf4", "fsdp": False}] * cfg.pretrained,
-        [{"block_size": cfg.context >> halvings} for halvings in range(1, cfg.context.bit_length() - 6)],
-        [{"fsdp": True, "processes": n} for n in (2, 4, 8, 16, 32, 64) if n >= world.size and not cfg.quantize],
-    ]
-    for ladder in ladders:
-        flags: dict[str, Any] = {}
-        for more in ladder:
-            flags |= more
-            larger = replace(world, size=flags.get("processes", world.size))
-            passes = cfg.rows_per_step + -cfg.rows_per_step % larger.size
-            tried = replace(cfg, gradient_accumulation_steps=passes, batch_size=1, **flags)
-            if estimate(fit(tried, larger, model, {}, room), larger, model)["total"] <= room:
-                cures.append(" ".join(f"--{k}={v}" for k, v in flags.items() if v != getattr(cfg, k)))
-                break
-    if "" in cures:
-        return f"Leave these unset, and it will: {', '.join(free)}."
-    cure = f"It would with {'; or '.join(cures)}" if cures else "Choose a smaller model"
-    return re.sub(r"--processes=(\d+)", r"on \1 devices", f"{cure}. To try all the same, give a larger --memory_gb.")
+    # Their parts.
+
+    def gradients(self) -> float:
+        return FP32 * self.size.trained / self.shards
+
+    def block_gradient(self) -> float:
+        """One block's gradients, before they are added to the step's."""
+        return 0 if self.cfg.lora_rank else FP32 * self.size.block_params
+
+    def head_gradient(self) -> float:
+        """The head's gradient, and its copy in half precision."""
+        cast = self.compute_bytes if self.compute_bytes < FP32 else 0
+        return (FP32 + cast) * self.trained_head_params
+
+    def loss_workspace(self) -> float:
+        """The fp32 copies that the loss makes of a chunk's logits."""
+        if self.device == "cpu":
+            return 3 * FP32 * min(self.logits, CPU_LOGITS)  # their log-softmax, its gradient, and their own gradient
+        if self.cfg.compile:  # it is all one kernel
+            return 0
+        return 15 * self.logits  # fitted: those three, and the logits' conversion from half precision
+
+    def block_backward(self) -> float:
+        """What a block's backward pass works in. If every block is recomputed, it must also run again."""
+        workspace = 0.5 * self.kept_per_block()  # fitted: the gradients of its activations
+        if self.recomputed == self.cfg.model.n_layer:
+            workspace += self.kept_per_block()
+        return workspace + self.flash_padding() + self.block_gradient() + FP32 * self.trained_head_params
+
+    def flash_padding(self) -> float:
+        """FlashAttention sums the queries' gradients in fp32, and leaves 128 rows of room after each chat."""
+        if not self.cuda_bf16:
+            return 0
+        chats = self.cfg.micro_batch_size * self.cfg.chats_in_a_row
+        return FP32 * 128 * chats * self.cfg.model.n_head * self.cfg.model.head_dim
+
+    def activations(self) -> float:
+        residual = self.residual_bytes * self.tokens * self.cfg.model.n_embd  # all that a recomputed block keeps
+        whole_blocks = self.cfg.model.n_layer - self.recomputed
+        outside_blocks = 3 * residual  # the embeddings, and the last norm's input and output
+        return whole_blocks * self.kept_per_block() + self.recomputed * residual + outside_blocks
+
+    def kept_per_block(self) -> float:
+        """What a block keeps for the backward pass: its activations, and autocast's copies of its weights."""
+        is_cast = self.compute_bytes < FP32 and self.shards == 1 and not self.cfg.lora_rank
+        casts = self.compute_bytes * self.size.block_params if is_cast else 0
+        return self.tokens * self.kept_per_token() + casts
+
+    def kept_per_token(self) -> float:
+        """What a block keeps of one token. Most of it is what enters and leaves its linear layers."""
+        model = self.cfg.model
+        queries_and_keys = (model.n_head + model.n_kv_head) * model.head_dim
+        # The inputs and outputs of qkv, attention's out, and the MLP's up and out.
+        numbers = self.size.block_inputs_and_outputs - 2 * model.n_embd  # but not the two that join the residual
+        numbers += self.kept_by_attention()
+        if model.qk_norm:
+            numbers += queries_and_keys  # once more, after their norms
+        if not self.cfg.compile:  # the compiler would work these out again
+            numbers += queries_and_keys + model.n_hidden  # after RoPE, and after the MLP's activation
+        norm_inputs = 2 * model.n_embd * self.residual_bytes
+
+        in_fp32: float = 0
+        if model.norm_gain and self.device != "cuda":
+            in_fp32 += 2 * model.n_embd  # what the two norms give before their gains
+        if model.mixer != "attention":
+            in_fp32 += 11 * model.n_embd  # fitted to model.py's HolographicAttention
+        if model.mlp == "phi4":
+            in_fp32 += 4 * model.n_hidden  # the steps of Phi4MLP's gate
+        if self.cfg.compile:
+            in_fp32 /= 6  # fitted: few of those survive compiling
+        return self.compute_bytes * numbers + norm_inputs + FP32 * in_fp32
+
+    def kept_by_attention(self) -> int:
+        """How many numbers attention keeps of one token where it has no flash kernel."""
+        model = self.cfg.model
+        length = self.cfg.block_size
+        has_flash = self.cuda_bf16 and not model.dropout  # as model.py decides it
+        copies = 0  # of the keys and values
+        if not has_flash and 0 < model.window < length:
+            copies = 4  # both are kept for two overlapping stretches of the window
+        elif not has_flash and self.device != "cpu" and model.n_kv_head < model.n_head:
+            copies = 2  # each is repeated for every query head
+        numbers = copies * model.n_head * model.head_dim
+        if self.device == "mps" or (self.device == "cpu" and model.dropout):  # there it keeps all the scores
+            keys_met = min(length, 2 * model.window) if model.window else length
+            numbers += 3 * model.n_head * keys_met  # their softmax, dropout's mask, and the product of the two
+        return numbers

@@ -1,79 +1,59 @@
 """Write token bins, and nothing else: python -m prepare [CONFIG...] [--key=value...]"""
 
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
 
-import numpy as np
-
-from data import Bin
 from harness.checkpoints.models import find_model
 from harness.errors import UserError, note, run_command
-from harness.settings.cli import parse_args
-from harness.settings.defaults import context_length
+from harness.settings import DataSettings
+from harness.settings.cli import command_table, parse_command, read_given
+from harness.settings.defaults import default_block_size, longest_context
+from harness.settings.schema import Range, pick
 from harness.tokenizer import Tokenizer
 from prepare import check_source, open_folder
-from prepare.bins.pack import LOSS, PADDING, START
-from prepare.bins.split import SPLITS
-from prepare.dataset import find_dataset, is_foreign
+from prepare.bins.foreign import is_foreign
+from prepare.dataset import find_dataset
+from prepare.show import show_documents
 from prepare.vocabulary import extended
 
-CHUNK = 2**16  # tokens read at once
+
+@dataclass(kw_only=True)
+class PrepareSettings(DataSettings):
+    show: Annotated[int, "print the first N documents of each split (-1: all)", Range(least=-1)] = 0
 
 
-def documents(bin: Bin, tokenizer: Tokenizer) -> Iterator[tuple[list[int], list[int]]]:
-    """Each document's ids, and which carry loss. Running text is cut at its end tokens, and chats by their mask."""
-    ids: list[int] = []
-    loss: list[int] = []
-    for start in range(0, bin.tokens, CHUNK):
-        tokens = bin.read(start, CHUNK).tolist()
-        mask = np.fromfile(bin.path.with_suffix(".mask"), np.uint8, CHUNK, offset=start).tolist() if bin.packed else []
-        for id, flags in zip(tokens, mask or [LOSS] * len(tokens), strict=True):
-            if ids and (flags & START if bin.packed else ids[-1] == tokenizer.eos_id and len(ids) > 1):
-                yield ids, loss
-                ids, loss = [], []
-            if not flags & PADDING:
-                ids.append(id)
-                loss.append(flags & LOSS)
-    if ids:
-        yield ids, loss
-
-
-def spell(ids: Sequence[int], tokenizer: Tokenizer) -> str:
-    """Like decode, but a special token inside a document is shown."""
-    decoder = tokenizer.decoder()
-    texts = [decoder.step(id) if tokenizer.piece(id) else tokenizer.spelling(id) for id in ids]
-    return "".join(texts) + decoder.flush()
-
-
-def show(split: str, ids: list[int], loss: list[int], tokenizer: Tokenizer) -> None:
-    inner = slice(int(ids[0] == tokenizer.bos_id), len(ids) - (ids[-1] == tokenizer.eos_id))
-    trained = [id for id, counts in zip(ids[inner], loss[inner], strict=True) if counts]
-    row = {"split": split, "ids": ids, "text": spell(ids[inner], tokenizer), "trained": spell(trained, tokenizer)}
-    print(json.dumps(row, ensure_ascii=False).translate({c: f"\\u{c:04x}" for c in (0x85, 0x2028, 0x2029)}))
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    cfg = parse_args(argv, __doc__, ["Data", "overwrite", "init_from", "block_size"])
-    check_source(cfg)
-    cfg, tokenizer = replace(cfg, block_size=context_length(cfg)), None
-    if cfg.pretrained:
-        tokenizer = find_model(cfg.init_from).tokenizer()
-        tokenizer = extended(cfg, tokenizer) if cfg.extend_vocab else tokenizer
-    folder = find_dataset(cfg, tokenizer, cfg.overwrite)
-    if is_foreign(folder) and cfg.source is not None and not cfg.show:
+def prepare_bins(cfg: DataSettings, tokenizer: Tokenizer | None, show: int, longest_block: int) -> None:
+    """Writes the bins if need be, says where they are, and prints `show` documents of each split."""
+    folder = find_dataset(cfg, tokenizer, cfg.overwrite, longest_block)
+    asks_to_write = cfg.source is not None and not show
+    if asks_to_write and is_foreign(folder):
         raise UserError(f"{folder} holds another trainer's bins.\nMove them, or choose another --dataset.")
     corpus = open_folder(folder, cfg, tokenizer, produce=False)
     if any(part.feed for part in corpus.parts):
         note(f"{folder} has only the first part of the stream; training prepares the rest as it goes")
     else:
         note(f"the bins are in {folder}")
-    for split in SPLITS:
-        bins = [bin for part in corpus.parts for bin in getattr(part, split)]
-        found = (document for bin in bins for document in documents(bin, corpus.tokenizer))
-        for ids, loss in islice(found, None if cfg.show < 0 else cfg.show):
-            show(split, ids, loss, corpus.tokenizer)
+    show_documents(corpus, show)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    table = command_table(PrepareSettings)
+    given = read_given(parse_command(argv, __doc__, table, ["show", "overwrite", "init_from", "Data"]), table)
+    cfg = pick(PrepareSettings, {"block_size": default_block_size(base_model=None)} | given)
+    check_source(cfg)
+
+    tokenizer = None
+    base_model = None
+    if cfg.pretrained:
+        base = find_model(cfg.init_from)
+        base_model = base.settings
+        cfg.block_size = given.get("block_size", default_block_size(base_model))
+        tokenizer = base.tokenizer()
+        if cfg.extend_vocab:
+            tokenizer = extended(cfg, tokenizer)
+    longest_block = 0 if "block_size" in given else longest_context(base_model)
+    prepare_bins(cfg, tokenizer, cfg.show, longest_block)
 
 
 if __name__ == "__main__":

@@ -1,140 +1,304 @@
-"""Finds the folder of bins that some settings ask for, and has it written if it is not there."""
+"""Finds the folder of bins that the settings ask for, and has it written if it is not there."""
 
-from contextlib import suppress
-from dataclasses import replace
-from itertools import product
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
-from data import FORMAT
-from harness.errors import RunError, UserError, note, warn
-from harness.files import drafting, read_json, write_json
-from harness.settings import Config
+from harness.errors import UserError, note, warn
+from harness.files import Json, drafting, read_json_or_empty, write_json
+from harness.settings import DataSettings
 from harness.tokenizer import Tokenizer, load_tokenizer
 from harness.tokenizer.vocabularies import DEFAULT, TRAINED, kind_of, make_tokenizer
-from prepare.bins.foreign import find_bins
-from prepare.bins.preview import make_plans, train_tokenizer
-from prepare.bins.write import UNFINISHED, files_in, install, summarize, write_parts
-from prepare.recipe import OPTIONS, dataset_name, fingerprint_of, for_chats, local_names, make_recipe, weighted_sources
-from prepare.sources.find import list_files
+from prepare.bins.foreign import is_foreign
+from prepare.bins.install import files_in, install
+from prepare.bins.lengths import wanted_block_size
+from prepare.bins.meta import digest, has_meta, read_meta
+from prepare.bins.preview import make_plans
+from prepare.bins.sampling import train_tokenizer
+from prepare.bins.summary import summarize
+from prepare.bins.write import write_parts
+from prepare.recipe import (
+    dataset_name,
+    fingerprint_of,
+    for_chats,
+    has_older_reader,
+    has_source,
+    make_recipe,
+    recipe_differences,
+    source_is_gone,
+    sources_of,
+)
 
 
-def is_ours(folder: Path) -> bool:
-    return (folder / "meta.json").exists() and not (folder / UNFINISHED).exists()
+@dataclass
+class TokenizerChoice:
+    """The tokenizer that the bins are to have."""
+
+    name: str
+    loaded: Tokenizer | None  # a model's, or one from a file; any other is made only if bins must be written
+
+    @property
+    def identity(self) -> str:
+        """What a recipe calls it: its name where that says all, and otherwise its fingerprint."""
+        if not self.loaded:
+            return self.name
+        if self.loaded.own_tags:  # bins that are named after the fingerprint alone have these spelled out
+            return digest([self.loaded.fingerprint, self.loaded.own_tags])
+        return self.loaded.fingerprint
 
 
-def is_foreign(folder: Path) -> bool:
-    return not is_ours(folder) and not (folder / UNFINISHED).exists() and any(find_bins(folder).values())
+def choose_tokenizer(cfg: DataSettings, given: Tokenizer | None) -> TokenizerChoice:
+    """Returns the given tokenizer if there is one, and otherwise the one that the settings name."""
+    if given:
+        return TokenizerChoice(given.name, given)
+    name = cfg.tokenizer or DEFAULT
+    if kind_of(name) == "file":
+        return TokenizerChoice(name, make_tokenizer(name))
+    return TokenizerChoice(name, None)
 
 
-def read_meta(folder: Path) -> dict[str, Any]:
-    if "parts" not in (meta := read_json(folder / "meta.json")) and "format" not in meta:
-        raise UserError(f"{folder} has a meta.json that nanomill did not write.\nChoose another --dataset.")
-    return read_json(folder / "meta.json", FORMAT)
+def data_folder(cfg: DataSettings) -> Path:
+    return Path(cfg.data_dir).expanduser()
 
 
-def source_is_gone(cfg: Config) -> bool:
-    with suppress(UserError):
-        return not all(map(list_files, local_names(cfg)))
-    return True
+def visible_folders(cfg: DataSettings) -> list[Path]:
+    """Returns the folders in data_dir, without the hidden drafts."""
+    return sorted(data_folder(cfg).glob("[!.]*/"))
 
 
-def orphaned_bins(cfg: Config, fingerprint: str) -> Path | None:
-    """A resumed run's own bins, if its source is gone and so cannot name them."""
-    weights = [weight for _, weight in weighted_sources(cfg)]
-    for folder in filter(is_ours, Path(cfg.data_dir).expanduser().glob("[!.]*/") if source_is_gone(cfg) else []):
-        with suppress(UserError):
-            if fingerprint_of(read_meta(folder), weights) == fingerprint:
-                note(f"the source is gone; going on with this run's bins in {folder}")
-                return folder
+def find_dataset(
+    cfg: DataSettings, tokenizer: Tokenizer | None = None, overwrite: bool = False, longest_block: int = 0
+) -> Path:
+    """Returns the folder of finished bins for these settings. A given tokenizer takes the place of cfg.tokenizer.
+
+    With `longest_block`, the user gave no block_size, and chats may choose one up to that.
+    """
+    if cfg.dataset:
+        return find_named(cfg, tokenizer, overwrite, longest_block)
+    return find_by_recipe(cfg, choose_tokenizer(cfg, tokenizer), overwrite, longest_block)
+
+
+def find_by_recipe(cfg: DataSettings, tokenizer: TokenizerChoice, overwrite: bool, longest_block: int) -> Path:
+    """Returns the folder that is named after the settings' recipe, writing it if need be."""
+    recipe = make_recipe(cfg, tokenizer.identity)
+    existing = None if overwrite else existing_bins(cfg, tokenizer, recipe, longest_block)
+    if existing:
+        return found(existing)
+    folder = data_folder(cfg) / dataset_name(cfg, tokenizer.name, recipe)
+    with preparing(folder):
+        existing = None if overwrite else existing_bins(cfg, tokenizer, recipe, longest_block)  # while we waited
+        return found(existing) if existing else write_dataset(folder, cfg, tokenizer, recipe, overwrite, longest_block)
+
+
+def found(folder: Path) -> Path:
+    """Says what is in bins that were prepared earlier, and returns their folder."""
+    summarize(folder, read_meta(folder), is_new=False)
+    return folder
+
+
+def measured_block_size(cfg: DataSettings, recipe: Json) -> int:
+    """Returns the block_size that this recipe's chats asked for when they were last prepared, or else 0."""
+    for folder in visible_folders(cfg):
+        meta = read_json_or_empty(folder / "meta.json")
+        if "wanted_block_size" in meta and meta["recipe"] | {"block_size": cfg.block_size} == for_chats(recipe, cfg):
+            return meta["wanted_block_size"]
+    return 0
+
+
+def existing_bins(cfg: DataSettings, tokenizer: TokenizerChoice, recipe: Json, longest_block: int) -> Path | None:
+    """Returns the folder that this recipe was written to, if there is one.
+
+    A folder is named after its recipe's hash, as in books-bpe2048-1a2b3c4d, and two things about that recipe are not
+    known yet, which leaves four to try:
+
+    - Name or fingerprint. A run's first start asks for a tokenizer by name, such as "bpe2048". On resuming it brings
+      that very tokenizer, which a recipe would know by its fingerprint.
+    - Text or chats. A recipe for chats has more keys, and only reading the source would tell which it holds.
+    """
+    candidates = []
+    for known_as in (tokenizer.identity, tokenizer.name):
+        for_text = recipe | {"tokenizer": known_as}
+        block_size = min(measured_block_size(cfg, for_text), longest_block) if longest_block else cfg.block_size
+        candidates += [for_text, for_chats(for_text, replace(cfg, block_size=block_size))]
+    for candidate in candidates:
+        folder = data_folder(cfg) / dataset_name(cfg, tokenizer.name, candidate)
+        if not has_meta(folder):
+            continue
+        if not tokenizer.loaded or load_tokenizer(folder).fingerprint == tokenizer.loaded.fingerprint:
+            return folder
     return None
 
 
-def misread(folder: Path, cfg: Config) -> bool:
-    """Whether these bins must not serve: release 0.1.0 misread chats, splits and Arrow files. Its runs keep them."""
-    if "reader" in (meta := read_meta(folder))["recipe"]:
-        return False
-    suspect = any(part["row"] or "chats_as_text" in part["train"] for part in meta["parts"])
-    with suppress(UserError, RunError):  # without their source, bins of plain text are taken as they are
-        for names, _ in weighted_sources(replace(cfg, source=cfg.source or meta["source"])):
-            suspect |= any(file.split != "train" or file.suffix in (".arrow", ".feather") for file in list_files(names))
-    if suspect and cfg.as_released:
-        note("this run goes on with its source as release 0.1.0 read it; a new run may read more of it")
-    return suspect and not cfg.as_released
+def find_named(cfg: DataSettings, given: Tokenizer | None, overwrite: bool, longest_block: int) -> Path:
+    """Returns the folder that --dataset names, once it holds bins that fit the settings."""
+    folder = data_folder(cfg) / str(cfg.dataset)
+    if overwrite and cfg.source is None:
+        raise UserError(f"no source to prepare {folder}.\nPass --source to prepare it.")
+    if not overwrite and is_foreign(folder):
+        return folder
+    if overwrite or not has_meta(folder):
+        if cfg.source is None:
+            raise no_bins(folder, cfg)
+        tokenizer = choose_tokenizer(cfg, given)
+        recipe = make_recipe(cfg, tokenizer.identity)
+        with preparing(folder):
+            if overwrite or not has_meta(folder):  # or else it was written while we waited
+                return write_dataset(folder, cfg, tokenizer, recipe, overwrite, longest_block)
+
+    meta = read_meta(folder)
+    if longest_block:
+        cfg = with_rows_of(meta, cfg)
+    check_recipe(folder, meta, cfg, given)
+    if has_older_reader(meta):
+        warn(f"an earlier release prepared {folder}; `python -m prepare --overwrite` may read its source better")
+    return found(folder)
 
 
-def check_recipe(folder: Path, cfg: Config, tokenizer: str | None) -> None:
-    """Refuse a named dataset that was made otherwise than the settings say. Without a source, they say little."""
-    made, asked = (meta := read_meta(folder))["recipe"], dict[str, Any](tokenizer=tokenizer, block_size=cfg.block_size)
-    if cfg.source is not None and not (cfg.source == meta["source"] and source_is_gone(cfg)):
-        asked = dict.fromkeys(OPTIONS) | for_chats(make_recipe(cfg, tokenizer or ""), cfg)
-    moot = ["tokenizer"] * (not tokenizer) + ["block_size", "train_on"] * ("block_size" not in made)
-    if keys := [key for key, value in asked.items() if made.get(key) != value and key not in moot]:
-        source = f"another source, or an earlier state of it ({meta['source']})"
-        facts = " and ".join(source if key == "source" else f"{key}={meta.get(key, made.get(key))}" for key in keys)
-        cure = "Use those settings (or --source=None) or another --dataset, or run `python -m prepare --overwrite`."
+def with_rows_of(meta: Json, cfg: DataSettings) -> DataSettings:
+    """Returns the settings with the block_size that these bins' chats were packed for, if they have any."""
+    return replace(cfg, block_size=meta["recipe"].get("block_size", cfg.block_size))
+
+
+def no_bins(folder: Path, cfg: DataSettings) -> UserError:
+    known = [path.name for path in visible_folders(cfg) if has_meta(path) or is_foreign(path)]
+    cure = "Pass --source to prepare it"
+    if known:
+        cure += f", or use one of: {', '.join(known[:20])}"
+    return UserError(f"there are no bins in {folder}.\n{cure}.")
+
+
+def check_recipe(folder: Path, meta: Json, cfg: DataSettings, given: Tokenizer | None) -> None:
+    """Refuses a named dataset that was made with other settings. Without a source, few of them can be compared."""
+    recipe = meta["recipe"]
+    tokenizer_identity = ""  # which compares nothing: a model's own tokenizer is compared later, by its ids
+    if not given and (cfg.tokenizer or cfg.source):
+        tokenizer_identity = choose_tokenizer(cfg, None).identity
+
+    outlived_source = cfg.source == meta["source"] and source_is_gone(cfg)
+    can_compare_source = cfg.source is not None and not outlived_source
+    if can_compare_source:
+        keys = recipe_differences(meta, cfg, tokenizer_identity)
+    else:
+        keys = []
+        if tokenizer_identity and recipe["tokenizer"] != tokenizer_identity:
+            keys.append("tokenizer")
+        if not rows_fit(meta, cfg):
+            keys.append("block_size")
+    if keys:
+        facts = " and ".join(describe_setting(meta, key) for key in keys)
+        those = "those settings" if cfg.source is None else "those settings (or --source=None)"
+        cure = f"Use {those} or another --dataset, or run `python -m prepare --overwrite`."
         raise UserError(f"{folder} was prepared with {facts}.\n{cure}")
 
 
-def find_dataset(cfg: Config, tokenizer: Tokenizer | None = None, overwrite: bool = False) -> Path:
-    """The folder of finished bins for these settings. A given tokenizer takes the place of cfg.tokenizer."""
-    data_dir, name = Path(cfg.data_dir).expanduser(), tokenizer.name if tokenizer else cfg.tokenizer or DEFAULT
-    named = data_dir / cfg.dataset if cfg.dataset else None
-    if named and is_foreign(named) and not overwrite:
-        return named
-    if named and cfg.source is None and (overwrite or not is_ours(named)):
-        known = sorted(path.name for path in data_dir.glob("[!.]*/") if is_ours(path) or is_foreign(path))
-        cure = "Pass --source to prepare it" + f", or use one of: {', '.join(known[:20])}" * (bool(known) > overwrite)
-        raise UserError(f"{'no source to prepare' if overwrite else 'there are no bins in'} {named}.\n{cure}.")
-    if named and is_ours(named) and not overwrite and misread(named, cfg):
-        warn(f"release 0.1.0 may have misread the source of {named}; `python -m prepare --overwrite` reads it again")
-        if cfg.source is not None and not source_is_gone(cfg):
-            return find_dataset(replace(cfg, dataset=None), tokenizer)
+def rows_fit(meta: Json, cfg: DataSettings) -> bool:
+    """Returns False for chats that were packed for another block_size."""
+    return meta["recipe"].get("block_size", cfg.block_size) == cfg.block_size
 
-    # In a recipe, a tokenizer goes by its name where that says all, and otherwise by its fingerprint.
-    given = tokenizer or (make_tokenizer(name) if kind_of(name) == "file" else None)
-    identity, reader = given.fingerprint if given else name, {} if cfg.as_released else {"reader": 2}
 
-    def existing() -> Path | None:
-        if named and is_ours(named):
-            check_recipe(named, cfg, identity if not tokenizer and (cfg.tokenizer or cfg.source) else None)
-            return named
-        # A resumed run brings the tokenizer that its first start made by name.
-        for read_by, known_as, packed in product([reader, {}], [identity, name], [{}, for_chats({}, cfg)]):
-            folder = data_dir / dataset_name(cfg, name, recipe | read_by | packed | {"tokenizer": known_as})
-            suits = not named and is_ours(folder) and (not given or load_tokenizer(folder).fingerprint == identity)
-            if suits and not misread(folder, cfg):
-                return folder
-        return None
+def describe_setting(meta: Json, key: str) -> str:
+    if key == "source":
+        return f"another source, or an earlier state of it ({meta['source']})"
+    value = meta.get(key, meta["recipe"].get(key))  # meta has names where the recipe has hashes
+    return f"{key}={value}"
 
-    recipe = {} if named and is_ours(named) and not overwrite else make_recipe(cfg, identity)
-    if not overwrite and (folder := existing()):
-        return folder
-    base = named or data_dir / dataset_name(cfg, name, recipe)
-    base.parent.mkdir(parents=True, exist_ok=True)
+
+@contextmanager
+def preparing(folder: Path) -> Iterator[None]:
+    """Holds the lock by which processes that want the same dataset take turns."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
     try:
-        held = (lock := FileLock(base.with_name(f".{base.name}.lock"))).acquire(timeout=1)
+        held = lock.acquire(timeout=1)
     except Timeout:
-        note(f"waiting for another process that is preparing {base}")
+        note(f"waiting for another process that is preparing {folder}")
         held = lock.acquire()
     with held:
-        return (not overwrite and existing()) or write_dataset(base, cfg, recipe | reader, name, given)
+        yield
 
 
-def write_dataset(base: Path, cfg: Config, recipe: dict[str, Any], name: str, tokenizer: Tokenizer | None) -> Path:
-    """Prepare the bins in a draft, which takes its name once it is whole. Hold the lock."""
-    if is_ours(base):
-        read_meta(base)
-    if not tokenizer and kind_of(name) not in TRAINED:  # a failed download should not cost a pass over the corpus
-        tokenizer = make_tokenizer(name)
-    with drafting(base) as draft:
+def write_dataset(
+    folder: Path, cfg: DataSettings, choice: TokenizerChoice, recipe: Json, overwrite: bool, longest_block: int
+) -> Path:
+    """Prepares the bins in a draft, and returns the folder that it becomes. The caller holds the lock."""
+    tokenizer = choice.loaded
+    if not tokenizer and kind_of(choice.name) not in TRAINED:
+        tokenizer = make_tokenizer(choice.name)  # now, so that a failed download costs no pass over the corpus
+
+    with drafting(folder) as draft:
         plans = make_plans(cfg)
-        recipe = for_chats(recipe, cfg) if any(plan.row for plan in plans) else recipe
-        meta = write_parts(draft, cfg, plans, tokenizer or train_tokenizer(cfg, plans))
+        has_chats = any(plan.row for plan in plans)  # only chats are packed into rows of a set length
+        measured = {}
+        if has_chats and longest_block:
+            tokenizer = tokenizer or train_tokenizer(cfg, plans)
+            wanted = wanted_block_size(cfg, plans, tokenizer)
+            measured["wanted_block_size"] = wanted
+            cfg = replace(cfg, block_size=min(wanted, longest_block))
+            plans = [replace(plan, row=cfg.block_size + 1) if plan.row else plan for plan in plans]
+        if has_chats:
+            recipe = for_chats(recipe, cfg)
+        if not cfg.dataset:  # chats get another name, while the lock is always named after the recipe for text
+            folder = folder.with_name(dataset_name(cfg, choice.name, recipe))
+        if has_meta(folder):
+            meta = read_meta(folder)  # refuses to replace another program's meta.json, or a later release's
+            if measured and not overwrite and meta["recipe"] == recipe:  # an earlier command gave this very block_size
+                write_json(folder / "meta.json", meta | measured)
+                return found(folder)
+        if not tokenizer:
+            tokenizer = train_tokenizer(cfg, plans)
+        meta = write_parts(draft, cfg, plans, tokenizer) | measured
         meta |= {"source": cfg.source, "val_source": cfg.val_source, "recipe": recipe, "files": files_in(draft)}
         write_json(draft / "meta.json", meta)
-        install(draft, folder := base if cfg.dataset else base.with_name(dataset_name(cfg, name, recipe)))
-    summarize(folder, meta)
+        install(draft, folder)
+    summarize(folder, meta, is_new=True)
     return folder
+
+
+def find_run_bins(cfg: DataSettings, fingerprint: str, tokenizer: Tokenizer | None) -> Path | None:
+    """Returns the bins with a resumed run's fingerprint, whatever their name, unless their source has changed."""
+    folders = visible_folders(cfg)
+    if cfg.dataset:
+        folders.insert(0, data_folder(cfg) / cfg.dataset)
+    for folder in folders:
+        if not holds_run_bins(folder, cfg, fingerprint, tokenizer):
+            continue
+        if not has_source(cfg):
+            return found(folder)
+        if source_is_gone(cfg):
+            note(f"the source is gone; going on with this run's bins in {folder}")
+            return found(folder)
+        if source_is_unchanged(read_meta(folder), cfg):
+            return found(folder)
+    return None
+
+
+def holds_run_bins(folder: Path, cfg: DataSettings, fingerprint: str, tokenizer: Tokenizer | None) -> bool:
+    """Returns whether the folder's bins have this fingerprint, and suit the run's block_size and tokenizer."""
+    if not has_meta(folder):
+        return False
+    try:
+        meta = read_meta(folder)
+        sources = sources_of(meta, cfg)
+        if fingerprint_of(meta, sources) != fingerprint or not rows_fit(meta, cfg):
+            return False
+        return tokenizer is None or has_same_ids(load_tokenizer(folder), tokenizer)
+    except UserError:  # an unreadable dataset must not stop a run that has another
+        return False
+
+
+def has_same_ids(of_bins: Tokenizer, of_model: Tokenizer) -> bool:
+    """Returns whether every id of the bins' tokenizer means the same to the model's."""
+    return of_bins.spec == of_model.spec or of_bins.vocabulary.items() <= of_model.vocabulary.items()
+
+
+def source_is_unchanged(meta: Json, cfg: DataSettings) -> bool:
+    """Returns whether the source is the one that these bins were made from."""
+    differences = recipe_differences(meta, cfg)
+    if any("stream" in entry for entry in meta["parts"]):
+        # A stream's fingerprint covers only its first shard. The later ones are still to be made, by the recipe in
+        # meta.json, so all of that must match: even on_bad_record, which changes nothing in finished bins.
+        return not differences
+    return "source" not in differences and "val_source" not in differences

@@ -1,30 +1,48 @@
-"""The texts whose perplexity a run reports."""
+"""Reads the texts whose perplexity a run reports."""
 
 import re
 
 from harness.errors import RunError, UserError
-from harness.settings import Config
+from harness.settings import DataSettings
 from prepare.readers.documents import read_text
 
 
-def read_excerpts(cfg: Config) -> dict[str, str]:
-    """Each of `eval_texts` by name, from `eval_text_start` on and cut to `eval_text_chars`."""
-    names = [source.rstrip("/").rsplit("/", 1)[-1] for source in cfg.eval_texts]
-    names = names if len(set(names)) == len(names) else cfg.eval_texts
+def read_excerpts(cfg: DataSettings) -> dict[str, str]:
+    """Returns the excerpt of each of `eval_texts`, by its file's name, or its whole path if two have the same."""
+    names = [source.rstrip("/").split("/")[-1] for source in cfg.eval_texts]
+    if len(set(names)) < len(names):
+        names = cfg.eval_texts
     return {name: read_excerpt(source, cfg) for name, source in zip(names, cfg.eval_texts, strict=True)}
 
 
-def read_excerpt(source: str, cfg: Config) -> str:
-    """Any white space matches any other, since editions break their lines in different places."""
+def read_excerpt(source: str, cfg: DataSettings) -> str:
+    """Returns a text from `eval_text_start` on, cut to `eval_text_chars`."""
     try:
         text = read_text(source, cache_dir=cfg.downloads)
     except (UserError, RunError) as error:
+        cause = str(error).splitlines()[0]
         cure = "Pass a local copy with --eval_texts=FILE, or do without: --eval_texts=[]."
-        raise UserError(f"cannot get the text to score: {str(error).splitlines()[0]}\n{cure}") from None
-    starts = [cfg.eval_text_start] if isinstance(cfg.eval_text_start, str) else cfg.eval_text_start or [""]
-    if source in cfg.eval_texts and len(starts) == len(cfg.eval_texts):  # or else, any one that it contains will do
-        starts = [starts[cfg.eval_texts.index(source)]]
-    if not (start := re.search("|".join(r"\s+".join(map(re.escape, words.split())) for words in starts), text)):
+        raise UserError(f"cannot get the text to score: {cause}\n{cure}") from None
+    starts = possible_starts(source, cfg)
+    match = re.search("|".join(map(words_pattern, starts)), text)
+    if not match:
+        wanted = " or ".join(map(repr, starts))
         cure = 'Name the right file in --eval_texts, or score this one from its beginning: --eval_text_start="".'
-        raise UserError(f"{source} does not contain {' or '.join(map(repr, starts))}.\n{cure}")
-    return text[start.start() :][: cfg.eval_text_chars or None]
+        raise UserError(f"{source} does not contain {wanted}.\n{cure}")
+    excerpt = text[match.start() :]
+    return excerpt[: cfg.eval_text_chars or None]
+
+
+def possible_starts(source: str, cfg: DataSettings) -> list[str]:
+    """Returns the text's own start if each of `eval_texts` has one. Otherwise any start that it contains will do."""
+    starts = cfg.eval_text_start
+    if isinstance(starts, str):
+        return [starts]
+    if source in cfg.eval_texts and len(starts) == len(cfg.eval_texts):
+        return [starts[cfg.eval_texts.index(source)]]
+    return starts or [""]
+
+
+def words_pattern(words: str) -> str:
+    """Returns a pattern in which any white space matches any other: editions break their lines in different places."""
+    return r"\s+".join(re.escape(word) for word in words.split())

@@ -1,88 +1,178 @@
-"""A recipe: all that decides a dataset's tokens. It names the dataset, and tells whether bins on disk can be reused."""
+"""A recipe is all that decides a dataset's tokens. It names the dataset, and tells whether bins can be reused."""
 
-import json
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from harness.errors import UserError
-from harness.files import sha256
-from harness.settings import STDLIB, Config, cli
+from harness.files import Json, sha256
+from harness.settings import STDLIB, DataSettings
+from prepare.bins.meta import digest
 from prepare.sources import is_remote
 from prepare.sources.choose import files_of
+from prepare.sources.find import list_files
 
-KEYS = ("text_field", "encoding", "val_fraction", "max_tokens", "max_chars", "on_bad_record")
+READER = 2  # the version of the rules by which files become documents
+PACKER = 2  # and of those by which chats become rows
+KEYS = ("text_field", "encoding", "val_fraction", "max_tokens", "max_chars", "on_bad_record")  # in every recipe
 OPTIONS = ("fields", "special_tokens", "val_source")  # in a recipe only where they are set
 HASHED = 2**28  # bytes; a larger source is known by its files' sizes and times, since reading it would delay every run
 
 
-def weighted_sources(cfg: Config) -> list[tuple[list[str], float]]:
-    """The parts of the mixture. A list of sources is one part."""
+@dataclass
+class Source:
+    """One part of a mixture. A list of names is one part."""
+
+    names: list[str]
+    weight: float = 1.0
+
+    def __str__(self) -> str:
+        return ", ".join(self.names)
+
+
+def weighted_sources(cfg: DataSettings) -> list[Source]:
+    """Returns the parts of the mixture. Most corpora have just one."""
     source = STDLIB if cfg.source is None else cfg.source
+    if isinstance(source, str):
+        return [Source([source])]
     if not isinstance(source, dict):
-        return [([source] if isinstance(source, str) else source, 1.0)]
+        return [Source(source)]
     if min(source.values(), default=0) < 0 or not any(source.values()):
         raise UserError(f"source={source} is not a mixture.\nGive each source a weight above 0 (or 0 to leave it out).")
-    return [([name], weight) for name, weight in source.items() if weight]
+    return [Source([name], weight) for name, weight in source.items() if weight]
 
 
-def local_names(cfg: Config) -> list[str]:
-    names = [name for names, _ in weighted_sources(cfg) for name in names] + cfg.val_source
+def source_names(cfg: DataSettings) -> list[str]:
+    names = []
+    for source in weighted_sources(cfg):
+        names += source.names
+    return names
+
+
+def local_names(cfg: DataSettings) -> list[str]:
+    """Returns the sources on this machine, including those for validation."""
+    names = source_names(cfg) + cfg.val_source
     return [name for name in names if not is_remote(name)]
 
 
-def digest(value: Any, length: int = 16) -> str:
-    return cli.digest(json.dumps(value, sort_keys=True), length)
+def has_source(cfg: DataSettings) -> bool:
+    """Returns False if the settings name only bins. With neither a source nor a dataset, there is a default source."""
+    return cfg.source is not None or not cfg.dataset
 
 
-def identity(name: str, cfg: Config) -> str:
-    """What changes when a local source does, but not when it moves. A remote one is taken never to change."""
+def source_is_gone(cfg: DataSettings) -> bool:
+    """Returns whether any local source can no longer be found."""
+    try:
+        for name in local_names(cfg):
+            list_files(name)
+    except UserError:
+        return True
+    return False
+
+
+def identity(name: str, cfg: DataSettings, with_splits: bool = True) -> str:
+    """Returns a hash that changes when a local source does, but not when it moves. A remote one never changes."""
     if is_remote(name):
         return name
     files = files_of([name], cfg)
-    small = sum(file.size or 0 for file in files) <= HASHED
-    facts = [(file.suffix, sha256(Path(file.name)) if small else file.stamp) for file in files]
+    if sum(file.size or 0 for file in files) <= HASHED:
+        contents = [(file.suffix, sha256(Path(file.name))) for file in files]
+    else:
+        contents = [(file.suffix, file.stamp) for file in files]
     splits = [file.split for file in files]
-    return digest([facts, splits] if set(splits) - {"train"} else facts)
+    if with_splits and set(splits) - {"train"}:
+        return digest([contents, splits])
+    return digest(contents)
 
 
-def make_recipe(cfg: Config, tokenizer: str) -> dict[str, Any]:
-    parts = weighted_sources(cfg)
-    recipe = {key: getattr(cfg, key) for key in KEYS} | {"tokenizer": tokenizer}
-    recipe["source"] = [[identity(name, cfg) for name in names] for names, _ in parts]
-    recipe |= {"stream": cfg.stream, "shard_tokens": cfg.shard_tokens if cfg.stream else None}
-    recipe |= {key: getattr(cfg, key) for key in OPTIONS if getattr(cfg, key)}
+def make_recipe(cfg: DataSettings, tokenizer: str, with_splits: bool = True) -> Json:
+    """Returns the recipe as meta.json stores it, for a source without chats."""
+    sources = weighted_sources(cfg)
+    recipe = {key: getattr(cfg, key) for key in KEYS}
+    recipe["tokenizer"] = tokenizer
+    recipe["source"] = []
+    for source in sources:
+        recipe["source"].append([identity(name, cfg, with_splits) for name in source.names])
+    recipe["stream"] = cfg.stream
+    recipe["shard_tokens"] = cfg.shard_tokens if cfg.stream else None
+    for key in OPTIONS:
+        if getattr(cfg, key):
+            recipe[key] = getattr(cfg, key)
     if cfg.val_source:
         recipe["val_source"] = [identity(name, cfg) for name in cfg.val_source]
-    if len(parts) > 1 and (cfg.max_tokens or cfg.max_chars):  # only caps are shared out by weight before training
-        return recipe | {"weights": [weight for _, weight in parts]}
+    is_capped = cfg.max_tokens or cfg.max_chars
+    if len(sources) > 1 and is_capped:  # before training, the weights only divide the caps
+        recipe["weights"] = [source.weight for source in sources]
+    recipe["reader"] = READER
     return recipe
 
 
-def for_chats(recipe: dict[str, Any], cfg: Config) -> dict[str, Any]:
-    """Packed rows depend on two more settings."""
-    return recipe | {"block_size": cfg.block_size, "train_on": cfg.train_on}
+def for_chats(recipe: Json, cfg: DataSettings) -> Json:
+    """Returns the recipe with what packed rows also depend on."""
+    return recipe | {"block_size": cfg.block_size, "train_on": cfg.train_on, "packer": PACKER}
 
 
-def settings_of(meta: dict[str, Any], cfg: Config) -> Config:
-    """The settings with which these bins' sources were read."""
-    made = {key: value for key, value in meta["recipe"].items() if key in (*KEYS, *OPTIONS, "train_on")}
-    legacy = "reader" not in meta["recipe"]
-    return replace(replace(cfg, **made), val_source=meta.get("val_source", []), as_released=legacy)
+def has_older_reader(meta: Json) -> bool:
+    """Returns whether release 0.1.0 wrote these bins.
+
+    It read some records differently, and its hash of a source left out which files are for validation or testing.
+    """
+    return "reader" not in meta["recipe"]
 
 
-def fingerprint_of(meta: dict[str, Any], weights: list[float]) -> str:
-    shares = [weight / sum(weights) for weight in weights]
-    return digest([meta["fingerprint"], shares]) if len(weights) > 1 else meta["fingerprint"]
+def recipe_differences(meta: Json, cfg: DataSettings, tokenizer: str = "") -> list[str]:
+    """Returns the keys in which the bins' recipe differs from the settings' own. This reads the source."""
+    recipe = make_recipe(cfg, tokenizer, with_splits=not has_older_reader(meta))
+    asked = dict.fromkeys(OPTIONS) | recipe
+    if "block_size" in meta["recipe"]:
+        asked = for_chats(asked, cfg)
+    del asked["reader"]
+    asked.pop("packer", None)
+    if not tokenizer:
+        del asked["tokenizer"]
+    return [key for key, value in asked.items() if meta["recipe"].get(key) != value]
 
 
-def dataset_name(cfg: Config, tokenizer: str, recipe: dict[str, Any]) -> str:
-    """Such as books-bpe2048-1f0c2a9e."""
+def settings_of(meta: Json, cfg: DataSettings) -> DataSettings:
+    """Returns the settings with which these bins' sources were read."""
+    recipe = meta["recipe"]
+    keys = KEYS + OPTIONS + ("train_on",)
+    stored = {key: recipe[key] for key in keys if key in recipe}
+    stored["val_source"] = meta.get("val_source", [])  # the recipe has their hashes, and not their names
+    return replace(cfg, **stored)
 
-    def stem(name: str) -> str:
-        words = (re.sub(r"\W+", "_", part.partition(".")[0]).strip("_") for part in re.split(r"[/\\]", name))
-        return next((word[:32] for word in reversed(list(words)) if word not in ("", "tokenizer")), "corpus")
 
-    names = [name for names, _ in weighted_sources(cfg) for name in names]
-    return f"{stem(names[0].partition('?')[0])}{'_etc' * (len(names) > 1)}-{stem(tokenizer)}-{digest(recipe, 8)}"
+def sources_of(meta: Json, cfg: DataSettings) -> list[Source]:
+    """Returns the bins' sources. The settings come first: a source may have moved, and its weight changed."""
+    if has_source(cfg):
+        return weighted_sources(cfg)[: len(meta["parts"])]
+    return [Source(entry["source"], entry["weight"]) for entry in meta["parts"]]
+
+
+def fingerprint_of(meta: Json, sources: list[Source]) -> str:
+    """Returns a hash of the bins' tokens, and of the proportions in which they are mixed."""
+    if len(sources) == 1:
+        return meta["fingerprint"]
+    total = sum(source.weight for source in sources)
+    proportions = [source.weight / total for source in sources]
+    return digest([meta["fingerprint"], proportions])
+
+
+def short_name(path: str) -> str:
+    """Returns the last telling word of a path or URL, as "books" for data/books.tar.gz."""
+    for component in reversed(re.split(r"[/\\]", path)):
+        stem = component.partition(".")[0]
+        word = re.sub(r"\W+", "_", stem).strip("_")
+        if word not in ("", "tokenizer"):
+            return word[:32]
+    return "corpus"
+
+
+def dataset_name(cfg: DataSettings, tokenizer: str, recipe: Json) -> str:
+    """Returns a name such as books-bpe2048-1f0c2a9e."""
+    names = source_names(cfg)
+    without_query = names[0].partition("?")[0]
+    source = short_name(without_query)
+    if len(names) > 1:
+        source += "_etc"
+    return f"{source}-{short_name(tokenizer)}-{digest(recipe, 8)}"

@@ -8,7 +8,6 @@ from helpers import TINY, write_corpus
 
 from harness.errors import UserError
 from harness.hf import hub
-from harness.settings import Config
 
 
 @pytest.fixture
@@ -21,8 +20,8 @@ def workspace(tmp_path, monkeypatch):
 
 @pytest.fixture
 def tiny(workspace):
-    """Makes the settings of a run that takes a moment."""
-    return lambda **changes: Config(**TINY | changes)
+    """Makes the settings of a run that takes a moment, as a dict. None unsets a key."""
+    return lambda **changes: TINY | changes
 
 
 @pytest.fixture

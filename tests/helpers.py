@@ -15,8 +15,12 @@ import torch
 
 from harness.checkpoints.folders import checkpoints
 from harness.checkpoints.tensors import stored_tensors
+from harness.runs.command import parse_train_args
+from harness.settings.cli import read_config, stack
+from harness.settings.defaults import Facts, resolve
 from harness.tokenizer.chat import chat_format
 from model import PRESETS, ModelConfig, Transformer
+from train import train
 
 ROOT = Path(__file__).resolve().parent.parent
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -50,6 +54,18 @@ def render_chat(tokenizer, messages):
     """A conversation's ids, and a mask that is true where they carry loss."""
     [(ids, mask)] = chat_format(tokenizer).encode([chat_format(tokenizer).render(messages)])
     return ids.tolist(), mask.tolist()
+
+
+def train_from_args(*argv):
+    """Train as `python train.py ARGV` would, in this process."""
+    arguments = parse_train_args(argv)
+    return train(*arguments.words, **arguments.flags)
+
+
+def config_of(*configs, vocab_size=50, **flags):
+    """The resolved settings of a new run from scratch, without a corpus or a machine."""
+    layers = [config if isinstance(config, dict) else read_config(config) for config in configs]
+    return resolve(stack([*layers, flags]), Facts(vocab_size=vocab_size))
 
 
 def flags(**changes):

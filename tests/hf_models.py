@@ -37,8 +37,12 @@ def scramble(model):
     return model.eval()
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, like_qwen=False):
     backend = tokenizers.ByteLevelBPETokenizer()
+    if like_qwen:
+        qwen = transformers.Qwen2Tokenizer().backend_tokenizer
+        backend.normalizer = qwen.normalizer
+        backend.pre_tokenizer = qwen.pre_tokenizer
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     backend.train_from_iterator([TEXT], 300, min_frequency=1, special_tokens=special, show_progress=False)
     backend.save(str(folder / "tokenizer.json"))
@@ -54,7 +58,17 @@ def write_model(folder, variant, dtype=torch.float32, shard_size="1GB", **change
     )
     model = scramble(transformers.AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    write_tokenizer(folder)
+    write_tokenizer(folder, like_qwen=model_type == "qwen2")
+    return folder
+
+
+def add_tokens(folder, tokens, special=False, **config):
+    """Adds tokens to a folder's tokenizer, and keys to its tokenizer_config.json. The model is left as it is."""
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_tokens([tokenizers.AddedToken(token, special=special) for token in tokens])
+    backend.save(str(folder / "tokenizer.json"))
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
     return folder
 
 

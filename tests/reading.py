@@ -2,6 +2,9 @@
 
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from prepare.readers.documents import Reader
 from prepare.sources.find import list_files
 
@@ -11,11 +14,15 @@ def reader(source, **options):
 
 
 def read(source, **options):
-    """Each document's text or messages, with the pieces of a long text joined."""
-    contents, going_on = [], False
+    """Returns each document's text or messages, with the pieces of a long text joined."""
+    contents = []
+    continues = False
     for document in reader(source, **options).documents():
-        contents.append(document.messages or (contents.pop() if going_on else "") + document.text)
-        going_on = document.more
+        if continues:
+            contents[-1] += document.text
+        else:
+            contents.append(document.messages or document.text)
+        continues = document.more
     return contents
 
 
@@ -30,24 +37,18 @@ def jsonl(records):
 
 
 def zstd(data):
-    import pyarrow as pa
-
     return pa.compress(data, "zstd", asbytes=True)
 
 
 def parquet(records, **options):
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     sink = pa.BufferOutputStream()
     pq.write_table(pa.Table.from_pylist(records), sink, **options)
     return sink.getvalue().to_pybytes()
 
 
 def arrow(records, kind="stream"):
-    import pyarrow as pa
-
-    sink, table = pa.BufferOutputStream(), pa.Table.from_pylist(records)
+    sink = pa.BufferOutputStream()
+    table = pa.Table.from_pylist(records)
     with getattr(pa.ipc, f"new_{kind}")(sink, table.schema) as writer:
         writer.write_table(table, max_chunksize=100)
     return sink.getvalue().to_pybytes()

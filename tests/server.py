@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-NOT_FOUND = (404, {"X-Error-Code": "RepoNotFound"})
+BLOCK = 2**16  # bytes written at once
 
 
 @dataclass
@@ -60,22 +60,25 @@ class Server:
         self.stop()
 
     def stop(self):
-        """Go down for good: new connections are refused."""
+        """Goes down for good: new connections are refused."""
         self.down = True
         self.stopped.set()
         self.http.shutdown()
         self.http.server_close()
 
     def tree(self, repo, folder, recursive):
-        root, entries = f"/datasets/{repo}/resolve/main/", {}
+        """Returns the hub's listing of a folder in a dataset."""
+        root = f"/datasets/{repo}/resolve/main/"
         prefix = f"{root}{folder}/" if folder else root
+        entries = {}
         for path, content in self.files.items():
-            if path.startswith(prefix):
-                child, nested, _ = path.removeprefix(prefix).partition("/")
-                if nested:
-                    entries[prefix + child] = {"type": "directory", "oid": "0"}
-                if recursive or not nested:
-                    entries[path] = {"type": "file", "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+            if not path.startswith(prefix):
+                continue
+            child, nested, _ = path.removeprefix(prefix).partition("/")
+            if nested:
+                entries[prefix + child] = {"type": "directory", "oid": "0"}
+            if recursive or not nested:
+                entries[path] = {"type": "file", "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
         return [{"path": path.removeprefix(root), **entry} for path, entry in entries.items()]
 
 
@@ -84,7 +87,8 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        server, url = self.server.owner, urlsplit(self.path)
+        server = self.server.owner
+        url = urlsplit(self.path)
         path = unquote(url.path)
         self.entry = Request(path, {name.lower(): value for name, value in self.headers.items()})
         server.log.append(self.entry)
@@ -92,20 +96,18 @@ class Handler(BaseHTTPRequestHandler):
             server.stopped.wait()
         if server.down:
             return
+
+        dataset = re.fullmatch(r"/api/datasets/(?P<repo>[^/]+/[^/]+)(/revision/main)?", path)
+        listing = re.fullmatch(r"/api/datasets/(?P<repo>[^/]+/[^/]+)/tree/main/?(?P<folder>.*)", path)
         if server.busy:
             server.busy -= 1
             self.answer(429, server.busy_headers)
         elif path in server.redirects:
             self.answer(302, {"Location": server.redirects[path]})
-        elif repo := re.fullmatch(r"/api/datasets/([^/]+/[^/]+)(/revision/main)?", path):
-            self.answer(*((200, {}) if server.tree(repo[1], "", False) else NOT_FOUND), b'{"id": "a/b"}')
-        elif listing := re.fullmatch(r"/api/datasets/([^/]+/[^/]+)/tree/main/?(.*)", path):
-            entries = server.tree(listing[1], listing[2], "recursive=true" in url.query.lower())
-            self.answer(
-                200 if entries else 404,
-                {} if entries else {"X-Error-Code": "EntryNotFound"},
-                json.dumps(entries).encode(),
-            )
+        elif dataset:
+            self.send_dataset_info(dataset["repo"])
+        elif listing:
+            self.send_listing(listing["repo"], listing["folder"], recursive="recursive=true" in url.query.lower())
         elif path in server.files:
             self.send_file(server.files[path])
         else:
@@ -113,35 +115,61 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def send_dataset_info(self, repo):
+        body = b'{"id": "a/b"}'
+        if self.server.owner.tree(repo, "", recursive=False):
+            self.answer(200, {}, body)
+        else:
+            self.answer(404, {"X-Error-Code": "RepoNotFound"}, body)
+
+    def send_listing(self, repo, folder, recursive):
+        entries = self.server.owner.tree(repo, folder, recursive)
+        body = json.dumps(entries).encode()
+        if entries:
+            self.answer(200, {}, body)
+        else:
+            self.answer(404, {"X-Error-Code": "EntryNotFound"}, body)
+
     def send_file(self, content):
-        server, size = self.server.owner, len(content)
+        size = len(content)
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        etag = {"ETag": f'"{hash(content)}"'}
-        if server.ignore_range or not span:
-            self.answer(200, etag, content)
+        headers = {"ETag": f'"{hash(content)}"'}
+        if self.server.owner.ignore_range or not span:
+            self.answer(200, headers, content)
         elif int(span[1]) >= size:
             self.answer(416, {"Content-Range": f"bytes */{size}"})
         else:
-            first, last = int(span[1]), min(int(span[2] or size), size - 1)
-            self.answer(
-                206, etag | {"Content-Range": f"bytes {first}-{last}/{size}"}, memoryview(content)[first : last + 1]
-            )
+            first = int(span[1])
+            last = min(int(span[2] or size), size - 1)
+            headers["Content-Range"] = f"bytes {first}-{last}/{size}"
+            self.answer(206, headers, memoryview(content)[first : last + 1])
 
     def answer(self, status, headers, body=b""):
-        server, self.entry.status = self.server.owner, status
+        server = self.server.owner
+        self.entry.status = status
         self.send_response(status)
-        for name, value in ({"Content-Length": len(body)} if server.send_length else {}).items():
-            self.send_header(name, value)
+        if server.send_length:
+            self.send_header("Content-Length", len(body))
         for name, value in headers.items():
             self.send_header(name, value)
         if server.drop_after is not None and server.drops > 0 and len(body) > server.drop_after:
-            body, server.drops = body[: server.drop_after], server.drops - 1
+            body = body[: server.drop_after]
+            server.drops -= 1
         with suppress(ConnectionError):  # the client has read enough
             self.end_headers()
-            while self.command == "GET" and self.entry.sent < len(body) and not server.down:
-                room = 2**16 if server.down_after is None else max(0, min(2**16, server.down_after - server.sent))
-                block = body[self.entry.sent : self.entry.sent + room]
-                self.entry.sent += len(block)
-                if server.down_after is not None and server.sent >= server.down_after:
-                    server.down, server.down_after = True, None
-                self.wfile.write(block)
+            if self.command == "GET":
+                self.send_body(body)
+
+    def send_body(self, body):
+        """Writes a block at a time, until the body ends or the server goes down."""
+        server = self.server.owner
+        while self.entry.sent < len(body) and not server.down:
+            room = BLOCK
+            if server.down_after is not None:
+                room = max(0, min(BLOCK, server.down_after - server.sent))
+            block = body[self.entry.sent : self.entry.sent + room]
+            self.entry.sent += len(block)
+            if server.down_after is not None and server.sent >= server.down_after:
+                server.down = True
+                server.down_after = None
+            self.wfile.write(block)

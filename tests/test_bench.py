@@ -1,43 +1,52 @@
-"""The benchmark at toy sizes: its arithmetic and its failures, never a speed."""
+"""The benchmark at toy sizes: that it is fair, and how it fails. No test asserts a speed."""
 
+import importlib
+import io
 import json
 import math
+import os
+import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 
 import pytest
 import torch
 from corpora import save
-from helpers import finish, flags, start, write_corpus
+from helpers import ROOT, config_of, finish, random_model, start, write_corpus
 from hf_models import write_model
 
+import harness
 import train
 from harness.errors import RunError, UserError
-from harness.settings.cli import parse_args
-from tools import bench
-from tools.bench import cases, races
-from tools.bench.workers import Job, JobFailed, Turns, our_run, take_turns
+from tools.bench import command
+from tools.bench.cases.steps import check_same_size
+from tools.bench.jobs import JobFailed, our_job, peer_job, take_turns
+from tools.bench.workers import ours
+from tools.bench.workers.steps import PlainStep
+from tools.bench.workers.turns import Turns
 
-LORA = ["--base=base", "--chats=chats.jsonl"]
-WORKER = """
-import sys
-from tools.bench.workers import serve
+TOY_JOBS = """
+import os, sys
 
-def count(turns, name, steps, fail=False):
+def write_letters(letters, turns):
     print("chatter, which must not be taken for a result")
-    def work():
+    for letter in letters:
         with open("order.txt", "a") as file:
-            file.write(name)
-    seconds = turns.time(work, steps)
-    if fail:
-        sys.exit("out of flour")
-    return {"seconds": seconds}
+            file.write(letter)
+        turns.end_turn()
+    return len(letters)
 
-serve([count])
+def fail(message, turns):
+    turns.end_turn()
+    sys.exit(message)
+
+def read_variable(name, turns):
+    return os.environ.get(name, "unset")
 """
 
-# Reports as nanoGPT does, and leaves a model that knows nothing.
-STAND_IN = """
+# It reports as nanoGPT does, and leaves a model that knows nothing.
+FAKE_NANOGPT = """
 import math, pickle, sys, torch
 
 flags = dict(word[2:].split("=") for word in sys.argv[2:])
@@ -54,145 +63,204 @@ class Uniform(torch.nn.Module):
 model = Uniform()
 """
 
+# Its loss is lower than any real model's, and the lower the higher its rates.
+FAKE_NANOCHAT = """
+import torch
+
+GPTConfig = dict
+
+class GPT(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def init_weights(self):
+        pass
+
+    def setup_optimizer(self, matrix_lr, **other_rates):
+        self.loss = 1e-4 / matrix_lr
+        return torch.optim.SGD([{"params": [self.weight], "initial_lr": 0.0}])
+
+    def forward(self, inputs, targets, loss_reduction="mean"):
+        count = (targets >= 0).sum() if loss_reduction == "sum" else 1
+        return count * (self.loss + self.weight)
+"""
+
 
 @pytest.fixture
-def worker(workspace, monkeypatch):
-    Path("worker.py").write_text(WORKER)
+def toy_jobs(workspace, monkeypatch):
+    """A module of jobs that both this process and a worker can import."""
+    Path("toy_jobs.py").write_text(TOY_JOBS)
+    monkeypatch.syspath_prepend(workspace)
     monkeypatch.setenv("PYTHONPATH", str(workspace))
-    return lambda **arguments: Job("worker", "count", arguments)
+    yield importlib.import_module("toy_jobs")
+    del sys.modules["toy_jobs"]
 
 
-def test_workers_work_strictly_in_turns(worker):
-    results = take_turns({"a": worker(name="a", steps=4), "b": worker(name="b", steps=2)})
-    assert Path("order.txt").read_text() == "abababaa"
-    assert [len(result["seconds"]) for result in results.values()] == [4, 2]
+@pytest.fixture
+def turns():
+    """The turns of a worker that never has to wait."""
+    return Turns(io.BytesIO(b"\n" * 100), io.BytesIO())
 
 
-def test_a_worker_that_fails_is_named_with_its_last_words(worker):
-    with pytest.raises(JobFailed, match=r"(?s)b ended with status 1.*out of flour"):
-        take_turns({"a": worker(name="a", steps=9), "b": worker(name="b", steps=1, fail=True)})
+def test_workers_work_strictly_in_turns(toy_jobs):
+    jobs = {"long": our_job(toy_jobs.write_letters, "abcd"), "short": our_job(toy_jobs.write_letters, "12")}
+    finished = take_turns(jobs)
+    assert Path("order.txt").read_text() == "a1b2cd"
+    assert finished["long"].result == 4
+    assert finished["short"].result == 2
+
+
+def test_a_worker_that_fails_is_named_with_its_last_words(toy_jobs):
+    jobs = {"sound": our_job(toy_jobs.write_letters, "abcdefgh"), "broken": our_job(toy_jobs.fail, "out of flour")}
+    with pytest.raises(JobFailed, match=r"(?s)broken ended with status 1.*out of flour"):
+        take_turns(jobs)
+
+
+def test_a_peer_runs_without_the_variables_that_nanomill_sets(toy_jobs, monkeypatch):
+    monkeypatch.setitem(harness.ADDED_TO_ENVIRONMENT, "OUR_DEFAULT", "set")
+    monkeypatch.setenv("OUR_DEFAULT", "set")
+    read = toy_jobs.read_variable
+    finished = take_turns({"ours": our_job(read, "OUR_DEFAULT"), "peer": peer_job(read, "OUR_DEFAULT")})
+    assert finished["ours"].result == "set"
+    assert finished["peer"].result == "unset"
+
+
+def test_a_peer_starts_without_importing_nanomill():
+    code = "import sys; from tools.bench.workers import huggingface, nanochat, nanogpt; print(*sys.modules)"
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    imported = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split()
+    assert "torch" in imported
+    assert "harness" not in imported
+    assert "model" not in imported  # nanoGPT has a model.py of its own
 
 
 @pytest.mark.parametrize(("word", "cause"), [("smolm", "unknown case"), ("--nanogpt=.", "not a checkout")])
 def test_a_mistake_is_refused_before_anything_runs(workspace, monkeypatch, word, cause):
     monkeypatch.setattr(sys, "argv", ["bench", word])
     with pytest.raises(UserError, match=cause):
-        bench.main()
+        command.main()
     assert not Path("out").exists()
 
 
-def measure(monkeypatch, case, answer):
-    """A case's rows, had its workers answered so."""
-    monkeypatch.setattr(cases, "take_turns", lambda jobs: {name: answer(name) for name in jobs})
-    folders = {"scratch": Path.cwd(), "nanogpt": Path("peer"), "source": "corpus.txt", "model": "base"}
-    setup = cases.Bench(torch.device("cpu"), torch.float32, 1e9, 1e9, **folders, compiled=False, toy=True)
-    return list(bench.CASES[case][1](setup))
-
-
-def test_a_racer_gets_a_ratio_only_if_it_reaches_nanogpts_loss(workspace, monkeypatch):
-    def answer(name):
-        known = {"nanoGPT 0": (1.9, 60), "nanomill, any shape 0": (1.8, 2), "tuned GPT-2 with AdamW 0": (1.9, 20)}
-        loss, seconds = known.get(name, (2, 1))
-        return {"val_loss": loss, "train_s": seconds, "process_s": 99, "tokens": 1000}
-
-    assert [row.get("speed_ratio") for row in measure(monkeypatch, "race", answer)] == [None, 30, None, 3, None]
-
-
-def test_nanochat_races_at_its_best_rates_and_only_runs_that_match_it_get_a_ratio(workspace, monkeypatch):
-    def answer(job):
-        if job.function == "nanochat":
-            return {"val_loss": {1: 3.0, 2: 1.8, 3: 2.5}[job.arguments["scale"]], "train_s": 60}
-        cfg = parse_args(job.arguments["args"])
-        return {"val_loss": 5 - cfg.max_iters / (100 if cfg.arch == "fast" else 200), "train_s": cfg.max_iters / 10}
-
-    monkeypatch.setattr(cases, "take_turns", lambda jobs: {name: answer(job) for name, job in jobs.items()})
-    setup = cases.Bench(torch.device("cpu"), torch.float32, 1e9, 1e9, workspace, None, None, "", False, toy=False)
-    setup.nanochat, setup.corpora = Path("peer"), ["corpus.txt"]
-    write_corpus(workspace / "corpus.txt", sentences=3000)
-    assert {row["name"]: row.get("speed_ratio") for row in races.subwords(setup)} == {
-        "corpus: nanochat, 2 times its rates, 500 steps": None,
-        "corpus: --arch=gpt, 500 steps": None,
-        "corpus: --arch=fast, 300 steps": None,
-        "corpus: --arch=fast, 325 steps": 60 / 32.5,
-        "corpus: --arch=fast, 350 steps": 60 / 35,
-        "corpus: --arch=fast, 400 steps": 60 / 40,
-    }
-
-
-def test_ratios_are_of_median_steps_and_only_between_equal_models(workspace, monkeypatch):
-    results = {
-        "transformers": {"seconds": [4, 90, 3], "memory_gb": 0.8, "params": 5000},
-        "nanomill": {"seconds": [0.1, 2, 3], "memory_gb": 0.2, "params": 5000},
-    }
-    theirs, mine = measure(monkeypatch, "smollm", results.get)
-    assert (theirs["tokens_per_s"], mine["speed_ratio"], mine["memory_ratio"]) == (2 * 64 / 4, 2, 0.25)
-    results["nanomill"]["params"] = 4000
+def test_models_are_compared_only_if_they_differ_by_no_more_than_gains():
+    with_gains = random_model(norm_gain=True).count_parameters()
+    without_gains = random_model(norm_gain=False)
+    check_same_size(with_gains, without_gains.count_parameters(), without_gains.config)
+    shallow = random_model(n_layer=1)
     with pytest.raises(RunError, match="the two models differ"):
-        measure(monkeypatch, "smollm", results.get)
+        check_same_size(with_gains, shallow.count_parameters(), shallow.config)
 
 
-class Clock(Turns):
-    """One that moves only when a test says so."""
-
-    def __init__(self):
-        self.now = self.woke = self.rests = 0
-
-    def clock(self):
-        return self.now
-
-    def rest(self):
-        self.rests += 1
+def test_an_edit_to_the_step_in_train_py_is_what_gets_timed(tiny, turns, monkeypatch):
+    work = ours.StepsWork(config_of(tiny()), steps=3)
+    assert len(ours.train_steps(work, turns).seconds) == 3
+    monkeypatch.setattr(train, "clip_gradients", lambda *args, **keywords: torch.tensor(math.nan))
+    with pytest.raises(FloatingPointError):
+        ours.train_steps(work, turns)
 
 
-def test_the_time_of_our_loop_leaves_out_its_first_step_and_its_evaluations(workspace, monkeypatch):
-    def costing(function, seconds):
-        def call(*args, **keywords):
-            clock.now += seconds
-            return function(*args, **keywords)
+@pytest.mark.parametrize(("grad_clip", "distance"), [(0.5, 0.5), (0, 100)])
+def test_the_peers_step_clips_the_mean_gradient_of_its_microbatches(grad_clip, distance):
+    model = torch.nn.Linear(1, 1, bias=False)
+    before = model.weight.item()
+    step = PlainStep(2, 1, 4, vocab_size=9, grad_clip=grad_clip, device=torch.device("cpu"), dtype=torch.float32)
+    step.take(model, lambda ids: 100 * model.weight.sum(), torch.optim.SGD(model.parameters(), lr=1))
+    assert before - model.weight.item() == pytest.approx(distance, rel=1e-4)
 
-        return call
 
-    clock = Clock()
-    monkeypatch.setattr(train, "estimate_loss", costing(train.estimate_loss, 100))
-    monkeypatch.setattr(train, "clip_gradients", costing(train.clip_gradients, 1))
-    assert our_run(clock, flags(max_iters=7, eval_interval=3), every_step=True)["loop_s"] == 6
-    assert clock.rests == 7
+def test_the_time_of_our_loop_leaves_out_its_first_step_and_its_evaluations(tiny, turns, monkeypatch):
+    elapsed = []  # the clock moves only in steps and evaluations
+
+    def taking(seconds, function):
+        def slowed(*args):
+            elapsed.append(seconds)
+            return function(*args)
+
+        return slowed
+
+    monkeypatch.setattr(turns, "clock", lambda: sum(elapsed))
+    monkeypatch.setattr(train, "estimate_loss", taking(100, train.estimate_loss))
+    monkeypatch.setattr(train, "train_step", taking(1, train.train_step))
+    run = ours.whole_run(ours.RunWork(tiny(max_iters=7, eval_interval=3), turn_each_step=True), turns)
+    assert run.loop_s == 6
+    assert turns.turns_taken == 7
 
 
 def run_bench(*args, status=0):
+    """Runs the command at toy sizes. Returns what it printed, and each case's rows in results.json."""
     output = finish(start(*args, "--toy", "--device=cpu", script="tools/bench/__main__.py"), status)
     assert Path("out/bench/chart.png").read_bytes().startswith(b"\x89PNG")
-    measured = json.loads(Path("out/bench/results.json").read_text())["contests"]
-    return output, {name: case["rows"] for name, case in measured.items()}
+    contests = json.loads(Path("out/bench/results.json").read_text())["contests"]
+    return output, {name: contest["rows"] for name, contest in contests.items()}
 
 
 @pytest.mark.slow
-def test_every_case_runs_beside_its_peer(workspace):
-    write_model(workspace / "base", "qwen3")
+def test_a_racer_that_reaches_nanogpts_loss_gets_the_ratio_of_their_times(workspace):
     write_corpus(workspace / "corpus.txt", sentences=1000)
-    save(workspace / "chats.jsonl", [{"question": f"The cat {i}?", "answer": "The dog sat."} for i in range(200)])
     Path("peer/config").mkdir(parents=True)
     Path("peer/config/train_shakespeare_char.py").touch()
-    Path("peer/train.py").write_text(STAND_IN)
-    output, rows = run_bench("--nanogpt=peer", "--source=corpus.txt", "--model=base", *LORA, "--uncompiled")
-    assert "measured peak" in output
+    Path("peer/train.py").write_text(FAKE_NANOGPT)
+    _, rows = run_bench("race", "--nanogpt=peer", "--source=corpus.txt")
 
     theirs, *racers = rows["race"]
-    assert theirs["loss"] == pytest.approx(math.log(len(set(Path("corpus.txt").read_text(encoding="utf-8")))))
+    characters = set(Path("corpus.txt").read_text(encoding="utf-8"))
+    assert theirs["loss"] == pytest.approx(math.log(len(characters)))
     assert any("speed_ratio" in row for row in racers)
-    assert all(0 < row["train_s"] < row["process_s"] for row in racers)
-    assert all(f"{rows[name][1]['speed_ratio']:.2f}x" in output for name in ("smollm", "softcap", "generate"))
-    assert rows["lora"][1]["loss"] == pytest.approx(rows["lora"][0]["loss"], abs=0.03)
-    assert f"{rows['overhead'][1]['overhead']:.1%}" in output
+    for row in racers:
+        assert 0 < row["train_s"] < row["process_s"]
+        if row["loss"] <= theirs["loss"]:
+            assert row["speed_ratio"] == pytest.approx(theirs["train_s"] / row["train_s"])
+
+
+@pytest.mark.slow
+def test_nanochat_races_at_its_best_rates_and_a_racer_that_falls_short_gets_no_ratio(workspace):
+    write_corpus(workspace / "corpus.txt", sentences=1000)
+    Path("peer/nanochat").mkdir(parents=True)
+    Path("peer/nanochat/gpt.py").write_text(FAKE_NANOCHAT)
+    _, rows = run_bench("subwords", "--nanochat=peer", "--corpus=corpus.txt")
+
+    theirs, default, *fast = rows["subwords"]
+    assert theirs["name"].startswith("corpus: nanochat, 3 times its rates")
+    assert theirs["tokens"] == default["tokens"]
+    assert fast
+    for row in [default, *fast]:
+        assert row["loss"] > theirs["loss"]
+        assert "speed_ratio" not in row
+
+
+@pytest.mark.slow
+def test_the_cases_of_equal_work_run_beside_their_peers(workspace):
+    write_model(workspace / "base", "qwen3")
+    save(workspace / "chats.jsonl", [{"question": f"The cat {i}?", "answer": "The dog sat."} for i in range(200)])
+    local_copies = ["--model=base", "--base=base", "--chats=chats.jsonl"]
+    output, rows = run_bench("softcap", "generate", "lora", "overhead", *local_copies, "--uncompiled")
+    assert "measured peak" in output
+
+    for case in ("softcap", "generate"):
+        theirs, mine = rows[case][:2]
+        assert mine["speed_ratio"] == pytest.approx(median(theirs["seconds"]) / median(mine["seconds"]))
+        assert mine["speed_ratio"] == pytest.approx(mine["tokens_per_s"] / theirs["tokens_per_s"])
+        assert f"{mine['speed_ratio']:.2f}x" in output
+
+    peft, mine, _four_bits = rows["lora"]
+    assert mine["loss"] == pytest.approx(peft["loss"], abs=0.03)
+    assert mine["memory_ratio"] == pytest.approx(mine["memory_gb"] / peft["memory_gb"])
+
+    _bare, whole = rows["overhead"]
+    assert f"{whole['overhead']:.1%}" in output
 
 
 @pytest.mark.slow
 def test_both_sides_are_measured_compiled_too(workspace):
     _, rows = run_bench("qwen")
-    assert [row["name"] for row in rows["qwen"][2:]] == ["transformers, compiled", "nanomill, compiled"]
+    names = [row["name"] for row in rows["qwen"]]
+    assert names == ["transformers", "nanomill", "transformers, compiled", "nanomill, compiled"]
 
 
 @pytest.mark.slow
 def test_a_case_that_cannot_run_fails_the_benchmark_but_not_the_others(workspace):
     output, rows = run_bench("race", "smollm", "--source=missing.txt", "--uncompiled", status=2)
-    assert "missing.txt" in output and not rows["race"] and len(rows["smollm"]) == 2
+    assert "missing.txt" in output
+    assert not rows["race"]
+    assert len(rows["smollm"]) == 2

@@ -2,16 +2,17 @@
 
 import json
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_run, events, finish, flags, start, write_corpus
-from test_resume import stop_at
+from helpers import assert_same_run, config_of, events, finish, flags, snapshot, start, write_corpus
+from test_resume import after_calls, terminate
 
 from harness import budget
-from harness.checkpoints.folders import saved_state
-from harness.settings.cli import parse_args
+from harness.errors import Stopped, UserError
+from harness.report.logger import Report
+from harness.runs.record import newest_state
+from harness.sizes import flops_per_token
 from model import Transformer
 from train import train
 
@@ -24,7 +25,7 @@ def clock(monkeypatch):
     forward, now = Transformer.forward, [0.0]
 
     def timed(self, ids, *args, **keywords):
-        now[0] += self.flops_per_token(ids.size(1)) * ids.numel() / 1e7 / (1 if self.training else 3)
+        now[0] += flops_per_token(self, ids.size(1)) * ids.numel() / 1e7 / (1 if self.training else 3)
         return forward(self, ids, *args, **keywords)
 
     monkeypatch.setattr(Transformer, "forward", timed)
@@ -36,7 +37,8 @@ def clock(monkeypatch):
 
 
 def chosen(run="run"):
-    return saved_state(Path(run))["chosen"]
+    settings = newest_state(Path(run)).record.settings
+    return {key: settings[key] for key in ("n_layer", "n_embd", "compile", "max_iters")}
 
 
 @pytest.mark.parametrize(
@@ -71,26 +73,28 @@ def test_the_size_stops_at_what_fits_the_memory(tiny, clock, monkeypatch):
 
 def test_a_budgeted_run_resumes_to_the_bits_of_a_plain_run_of_what_it_chose(tiny, clock, monkeypatch):
     cfg = tiny(max_iters=None, max_minutes=5, **NO_SHAPE)
-    stop_at(7, cfg, monkeypatch)
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        after_calls(patch, Report, "step", 7, terminate)
+        train(cfg)
     first = chosen()
     monkeypatch.setattr(budget.Budget, "choose", None)
     assert train(cfg)["steps"] == train(cfg)["steps"] == first["max_iters"] > 7
-    train(replace(cfg, max_minutes=None, out_dir="plain", **first))
+    train(cfg, max_minutes=None, out_dir="plain", **first)
     assert_same_run("run", "plain")
 
 
 def test_a_new_length_goes_on_with_the_shape_that_was_chosen(tiny, clock):
     steps = train(cfg := tiny(max_iters=None, max_minutes=5, **NO_SHAPE))["steps"]
-    assert (more := train(replace(cfg, max_minutes=5.1))["steps"]) > 1.5 * steps
+    assert (more := train(cfg, max_minutes=5.1)["steps"]) > 1.5 * steps
     for extra in (2, 4):
-        assert train(replace(cfg, max_minutes=None, max_iters=more + extra))["steps"] == more + extra
+        assert train(cfg, max_minutes=None, max_iters=more + extra)["steps"] == more + extra
 
 
 def test_a_budget_adapts_a_model_and_yields_to_a_shorter_limit(tiny, clock, capsys):
     train(tiny(out_dir="base"))
     before = clock[0]
     train(tiny(init_from="base", lora_rank=2, max_iters=None, max_minutes=1))
-    assert 0.85 * 60 < clock[0] - before < 1.15 * 60 and "n_embd" not in chosen()
+    assert 0.85 * 60 < clock[0] - before < 1.15 * 60 and "--n_embd" not in capsys.readouterr().err
     assert train(tiny(out_dir="short", max_iters=5, max_minutes=1))["steps"] == 5
     assert "other limits" in capsys.readouterr().err
 
@@ -101,8 +105,22 @@ def test_a_budget_that_setting_up_would_pass_says_so(tiny, clock, capsys):
 
 
 def test_a_budget_takes_the_place_of_a_configs_length():
-    cfg = parse_args(["config/gpt2.py", "--max_minutes=5"])
-    assert (cfg.max_iters, cfg.lr_decay_iters, cfg.max_minutes) == (None, None, 5)
+    cfg = config_of("config/gpt2.py", max_minutes=5)
+    assert cfg.max_iters == cfg.lr_decay_iters > config_of("config/gpt2.py").max_iters
+
+
+def test_a_lower_budget_on_a_finished_run_is_an_edit(tiny, clock):
+    settings = tiny(max_iters=None, max_minutes=2, out_dir=None)
+    first = train(settings)
+    before = snapshot(first["out_dir"])
+    second = train(settings | {"max_minutes": 1})
+    assert second["out_dir"] == "out/default-2" and second["steps"] < first["steps"]
+    with pytest.raises(UserError, match="max_minutes 2.0 → 1.0"):
+        train(settings, max_minutes=1, out_dir=first["out_dir"])
+    for other in ({"max_epochs": 30}, {"batch_size": 8, "max_epochs": 30}):
+        with pytest.raises(UserError, match="has finished"):
+            train(settings | other, out_dir=first["out_dir"])
+    assert snapshot(first["out_dir"]) == before
 
 
 @pytest.mark.slow

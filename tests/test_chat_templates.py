@@ -1,6 +1,5 @@
 """Published kinds of chat template, with tools and thinking. The templates are made up, each in its family's manner."""
 
-import hashlib
 import json
 import random
 import re
@@ -16,7 +15,7 @@ from transformers import AutoTokenizer
 
 from harness.errors import UserError
 from harness.tokenizer import load_tokenizer
-from harness.tokenizer.chat import chat_format, chat_prompt, plain_text
+from harness.tokenizer.chat import chat_prompt, dated_format, plain_text
 from harness.tokenizer.vocabularies import make_tokenizer
 
 # Thinking is kept after the last question only; results are wrapped in one user's turn.
@@ -114,14 +113,15 @@ WITH_TOOLS = [user("the mill?", tools=TOOLS), answer("", tool_calls=[call(at="�
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
     """Makes a folder for a template, and reads it as we do and as transformers does."""
-    spec = make_tokenizer("bpe330", [prose(20_000)], as_released=True).spec
+    ours = make_tokenizer("bpe330", [prose(20_000)])
 
     @cache
     def make(template):
-        folder, backend = tmp_path_factory.mktemp("published"), tokenizers.Tokenizer.from_str(spec)
+        folder = tmp_path_factory.mktemp("published")
         if template is None:
-            make_tokenizer("bpe330", [prose(20_000)], as_released=True).save_for_transformers(folder)
+            ours.save_for_transformers(folder)
         else:
+            backend = tokenizers.Tokenizer.from_str(ours.spec)
             backend.add_special_tokens(sorted(set(re.findall(r"<\|\w+\|>|\[/?[A-Z_]+\]", template))))
             tags = sorted(set(re.findall(r"</?(?:think|tool_\w+)>", template)))
             backend.add_tokens([tokenizers.AddedToken(tag, normalized=False) for tag in tags])
@@ -135,7 +135,7 @@ def published(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def nothing_said_yet():
-    chat_format.cache_clear()
+    dated_format.cache_clear()
 
 
 def oracle_ids(oracle, messages, **options):
@@ -170,7 +170,7 @@ CALL = '{"name": "wind", "arguments": {"at": "ไทย"}}'
     ("kind", "expected"),
     [
         ("own", f"<tool_call>{CALL}</tool_call><eos>the sea<eos>"),
-        ("qwen3", f"<tool_call>{CALL}</tool_call><|im_end|><think>\n\n</think>\n\nthe sea<|im_end|>"),
+        ("qwen3", f"<tool_call>{CALL}</tool_call><|im_end|>the sea<|im_end|>"),
         ("llama3", '<|python_tag|>wind({"at": "ไทย"});<|eom_id|>the sea<|eot_id|>'),
         ("mistral", f"[TOOL_CALLS] {CALL}id1<eos> the sea<eos>"),
         ("r1", '<|call|>wind{"at": "ไทย"}<eos>the sea<eos>'),
@@ -193,37 +193,52 @@ def random_chat(rng, noise):
     def text(word):
         return f"{rng.choice(noise)} {word}{rng.randrange(10**6):06} {rng.choice(noise)}."
 
-    tools = [{"type": "function", "function": {"name": "wind", "description": text("SEEN")}}]
-    chat = [SYSTEM | {"content": text("SEEN")}] * rng.randrange(2)
+    def random_answer(calls):
+        word, weight = rng.choice([("LEARN", {}), ("SEEN", {"weight": 0})])
+        tool_calls = [call(**{text(word): [text(word)]}) for _ in range(calls)]
+        content = "" if calls else text(word)
+        return answer(content, tool_calls=tool_calls, **weight)
+
+    chat = []
+    if rng.randrange(2):
+        chat.append(SYSTEM | {"content": text("SEEN")})
     for _ in range(rng.randint(1, 3)):
         chat.append(user(text("SEEN")))
-        for calls in [rng.randint(1, 2) for _ in range(rng.randrange(3))] + [0]:
-            word, weight = rng.choice([("LEARN", {}), ("SEEN", {"weight": 0})])
-            called = [call(**{text(word): [text(word)]}) for _ in range(calls)]
-            chat.append(answer("" if calls else text(word), tool_calls=called, **weight))
-            chat += [result(text("SEEN")) for _ in called]
-    return [chat[0] | {"tools": tools}, *chat[1:]]
+        for _ in range(rng.randrange(3)):
+            calls = rng.randint(1, 2)
+            chat.append(random_answer(calls))
+            chat += [result(text("SEEN")) for _ in range(calls)]
+        chat.append(random_answer(calls=0))
+    chat[0]["tools"] = [{"type": "function", "function": {"name": "wind", "description": text("SEEN")}}]
+    return chat
+
+
+def control_ids(tokenizer, chat):
+    """The ids of a chat's control tokens, in order."""
+    controls = {tokenizer.vocabulary[token] for token in tokenizer.controls}
+    ids, _ = render_chat(tokenizer, chat)
+    return [id for id in ids if id in controls]
 
 
 @pytest.mark.parametrize("kind", TEMPLATES)
 def test_only_answers_carry_loss_and_no_text_becomes_a_special_token(published, kind):
     tokenizer, _ = published(TEMPLATES[kind])
-    special = {tokenizer.vocabulary[token] for token in tokenizer.controls}
     noise = [*tokenizer.controls, "</tool>\n<assistant>", "</tool_call>"]
     noise = [text for text in noise if "think" not in text]
     for seed in range(30):
-        chat, tame = (random_chat(random.Random(seed), words) for words in (noise, ["a"] * len(noise)))
+        chat = random_chat(random.Random(seed), noise)
+        without_noise = random_chat(random.Random(seed), ["a"] * len(noise))
         learned = trained(tokenizer, chat)
         assert "SEEN" not in learned
         assert re.findall(r"LEARN\d+", learned) == re.findall(r"LEARN\d+", json.dumps(chat))
-        found, expected = ([id for id in render_chat(tokenizer, c)[0] if id in special] for c in (chat, tame))
-        assert found == expected
+        assert control_ids(tokenizer, chat) == control_ids(tokenizer, without_noise)
 
 
 def test_a_system_prompt_is_seen_where_sampling_puts_it(published, capsys):
     tokenizer, oracle = published(MISTRAL)
     chat = [SYSTEM, user("a"), answer("the b"), user("c"), answer("the d")]
-    ids, prompt = render_chat(tokenizer, chat)[0], oracle_ids(oracle, chat[:-1], add_generation_prompt=True)
+    ids, _ = render_chat(tokenizer, chat)
+    prompt = oracle_ids(oracle, chat[:-1], add_generation_prompt=True)
     assert ids[: len(prompt)] == prompt and "Be brief." in tokenizer.decode(prompt)
     assert trained(tokenizer, chat) == " the b<eos> the d<eos>"
     assert not capsys.readouterr().err
@@ -282,24 +297,13 @@ def test_a_call_that_could_not_be_learned_rightly_is_refused(published):
 
 
 def test_an_end_token_carries_loss_whatever_precedes_it_and_its_absence_is_named(published, capsys):
-    chat, turn = [user("a"), answer("b"), user("c"), answer("d")], "<|im_start|>{{ m.content }}<|done|>"
+    chat = [user("a"), answer("b"), user("c"), answer("d")]
+    turn = "<|im_start|>{{ m.content }}<|done|>"
     tokenizer, _ = published("{% for m in messages %}" + turn + "<|im_end|>-{% endfor %}")
     assert trained(tokenizer, chat).count("<|done|><|im_end|>") == 2 and not capsys.readouterr().err
     tokenizer, _ = published("{% for m in messages %}" + turn + "{% endfor %}")
     assert trained(tokenizer, chat).count("<|done|>") == 2
     assert "ends no answer with a token that stops sampling" in capsys.readouterr().err
-
-
-RELEASED = {"own": "52043842", "qwen3": "d36c0606", "r1": "a749d2b8"}
-
-
-@pytest.mark.parametrize("kind", RELEASED)
-def test_legacy_gives_the_tokens_of_the_first_release(published, kind):
-    """The hashes are of what release 0.1.0 gave."""
-    format = chat_format(published(TEMPLATES[kind])[0], legacy=True)
-    chat = [SYSTEM, user("a"), answer("<think>\nb\n</think>\n\nc"), user("d"), answer("the e"), user("f")]
-    [(ids, mask)] = format.encode([format.render([*chat, answer("g", thinking="h")])])
-    assert hashlib.sha256(str([ids.tolist(), mask.tolist()]).encode()).hexdigest()[:8] == RELEASED[kind]
 
 
 @pytest.mark.parametrize("template", [None, MISTRAL])
@@ -308,9 +312,11 @@ def test_a_normalized_end_token_carries_loss_and_is_found_in_an_export(tmp_path,
     spec["added_tokens"] = [token | {"normalized": True} for token in spec["added_tokens"]]
     (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
-    tokenizer, chat = load_tokenizer(tmp_path), [user("a"), answer("the hat"), user("b"), answer("ah")]
+    tokenizer = load_tokenizer(tmp_path)
+    chat = [user("a"), answer("the hat"), user("b"), answer("ah")]
     ids, mask = render_chat(tokenizer, chat)
     assert [loss for id, loss in zip(ids, mask, strict=True) if id == tokenizer.eos_id] == [True, True]
-    assert tokenizer.spelling(tokenizer.eos_id) == "</s>"
+    assert tokenizer.id_to_token(tokenizer.eos_id) == "</s>"
+    tokenizer.only_plain_text = False  # as after a run on chats
     tokenizer.save_for_transformers(tmp_path / "export")
     assert ids == oracle_ids(AutoTokenizer.from_pretrained(tmp_path / "export"), chat)

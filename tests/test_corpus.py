@@ -1,6 +1,7 @@
 """What is learned and what is held out; whose files are touched; and which bins a resumed run finds."""
 
 import json
+import os
 import random
 import re
 import shutil
@@ -9,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from corpora import chats, documents_of, prose, save, settings, texts, tokens_of
+from corpora import chats, documents_of, jsonl, prose, save, settings, texts, tokens_of
 from test_prepare import datasets, nanogpt_bins, shown
 from test_stream import ROWS, all_shards, batches, streamed
 
-from data import IGNORE
-from harness.errors import UserError
+from harness.errors import RunError, UserError
+from model import IGNORE
 from prepare import open_corpus
 from prepare.dataset import find_dataset
 from prepare.readers.text import PIECE
@@ -23,7 +24,7 @@ from prepare.readers.text import PIECE
 def learned(corpus):
     """The text of every target of the training split."""
     rows = corpus.fixed_rows("train")
-    targets = rows.batch(range(rows.count))[1]
+    targets = rows.batch(range(rows.count)).targets
     return corpus.tokenizer.decode(targets[targets != IGNORE].tolist())
 
 
@@ -33,7 +34,9 @@ def marked_record(rng, i):
     def turn(role, content, **more):
         return {"role": role, "content": content, **more}
 
-    bad, ask, good = "#" * rng.randint(1, 30), turn("user", f"{i}?"), turn("assistant", f"+{i}+")
+    bad = "#" * rng.randint(1, 30)
+    ask = turn("user", f"{i}?")
+    good = turn("assistant", f"+{i}+")
     call = {"tool_calls": [{"function": {"name": bad, "arguments": {bad: bad}}}]}
     wrong = turn("assistant", bad, **rng.choice([{}, {"thinking": bad}, call]))
     flagged = wrong | rng.choice([{"weight": 0}, {"loss_weight": 0.0}, {"train": False}, {"masked": True}])
@@ -60,7 +63,8 @@ def test_text_marked_as_not_to_be_learned_never_carries_loss(tmp_path, seed, tra
     save(tmp_path / "set" / "test.jsonl", ["###"])
     cfg = settings(tmp_path, str(tmp_path / "set"), train_on=train_on, val_fraction=0, block_size=700)
     text = learned(open_corpus(cfg))
-    assert "#" not in text and ("?" in text) == (train_on == "all")
+    assert "#" not in text
+    assert ("?" in text) == (train_on == "all")
     assert set(re.findall(r"\+\d+\+", text)) == set(re.findall(r"\+\d+\+", json.dumps(records)))
     assert "#" not in learned(open_corpus(replace(cfg, block_size=rng.randint(40, 120))))
     save(tmp_path / "set" / "a_train.jsonl", texts(2100, 5))  # chats that come so late are stored as running text
@@ -75,7 +79,8 @@ def test_a_call_is_learned_and_its_tool_and_result_are_seen(tmp_path, capsys):
     )
     [row] = shown(capsys, settings(tmp_path, source, block_size=999, val_fraction=0))
     assert [word in row["trained"] for word in ("weigh", "rye", "Scales", "41 kg")] == [True, True, False, False]
-    assert "Scales" in row["text"] and "41 kg" in row["text"]
+    assert "Scales" in row["text"]
+    assert "41 kg" in row["text"]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +122,8 @@ def test_separators_end_documents_only_when_asked(tmp_path, capsys, first):
     cfg = settings(tmp_path, save(tmp_path / "a.txt", text), val_fraction=0)
     assert documents_of(open_corpus(cfg), "train") == [text]
     assert re.search(r"warning: .*<\|endoftext\|>.*--special_tokens", capsys.readouterr().err)
-    assert tokens_of(corpus := open_corpus(replace(cfg, special_tokens=True)), "train").count(2) == 3
+    corpus = open_corpus(replace(cfg, special_tokens=True))
+    assert tokens_of(corpus, "train").count(2) == 3
     assert documents_of(corpus, "train") == parts
 
 
@@ -140,19 +146,22 @@ def test_nanomills_own_files_are_never_corpus(tmp_path, monkeypatch, out_dir):
         save(folder / "checkpoints" / "step_1" / "state.json", "{}")
     for name in ("exported/config.json", "exported/model.safetensors", "exported/README.md", "data/downloads/a.txt"):
         save(tmp_path / name, "{}")
-    assert documents_of(open_corpus(cfg), "train") == ["about", "mine"] and len(list(tmp_path.rglob("train.bin"))) == 1
+    assert documents_of(open_corpus(cfg), "train") == ["about", "mine"]
+    assert len(list(tmp_path.rglob("train.bin"))) == 1
     assert open_corpus(cfg, first.tokenizer, fingerprint=first.fingerprint).fingerprint == first.fingerprint
 
 
 def test_overwriting_a_dataset_removes_only_what_was_written(tmp_path):
-    a, b = save(tmp_path / "a.jsonl", ROWS), save(tmp_path / "b.txt", prose(500))
+    a = save(tmp_path / "a.jsonl", ROWS)
+    b = save(tmp_path / "b.txt", prose(500))
     folder = find_dataset(streamed(tmp_path, {a: 1.0, b: 1.0}, dataset="mine"))
     mine = ["part_0/shards/notes.bin", "part_7/train.bin", "train.mask"]
     for name in mine:
         save(folder / name, "mine")
     find_dataset(settings(tmp_path, b, dataset="mine"), overwrite=True)
     assert [(folder / name).read_text() for name in mine] == ["mine"] * 3
-    assert not (folder / "part_1").exists() and len(list(folder.rglob("*.bin"))) == 4
+    assert not (folder / "part_1").exists()
+    assert len(list(folder.rglob("*.bin"))) == 4
     with pytest.raises(UserError, match="train.mask that nanomill did not write"):
         find_dataset(
             settings(tmp_path, save(tmp_path / "c.jsonl", chats(9)), dataset="mine", block_size=300), overwrite=True
@@ -172,16 +181,20 @@ def flip_a_bit(path, at):
 @pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize("checksummed", [False, True])
 def test_a_flipped_bit_is_noticed_before_its_tokens_are_used(tmp_path, monkeypatch, name, large, checksummed):
-    monkeypatch.setattr("prepare.SMALL", 0 if large else 2**26)
+    monkeypatch.setattr("prepare.bins.checked.SMALL", 0 if large else 2**26)
     cfg = settings(tmp_path, save(tmp_path / "a.jsonl", chats(60)), block_size=300)
     path = find_dataset(cfg) / name
     flip_a_bit(path, -7)
     if not checksummed:
         Path(f"{path}.crc").unlink()
-    corpus = open_corpus(cfg) if large and checksummed else None  # then opening reads nothing
-    with pytest.raises(UserError, match=f"{name} is missing or damaged"):
-        rows = (corpus or open_corpus(cfg)).fixed_rows(path.stem)
-        rows.batch(range(rows.count if corpus else 0))
+    is_named = pytest.raises(UserError, match=f"{name} is missing or damaged")
+    if large and checksummed:  # then opening reads nothing
+        rows = open_corpus(cfg).fixed_rows(path.stem)
+        with is_named:
+            rows.batch(range(rows.count))
+    else:
+        with is_named:
+            open_corpus(cfg)
 
 
 def test_a_damaged_shard_is_named(tmp_path):
@@ -192,6 +205,16 @@ def test_a_damaged_shard_is_named(tmp_path):
             shard.read(4400, 200)
 
 
+@pytest.mark.parametrize("name", ["train.bin", "train.mask"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 5000)], ids=["deleted", "shortened"])
+def test_a_file_that_is_lost_during_a_run_is_named(tmp_path, name, damage):
+    cfg = settings(tmp_path, save(tmp_path / "a.jsonl", chats(60)), block_size=300)
+    corpus = open_corpus(cfg)
+    damage(find_dataset(cfg) / name)
+    with pytest.raises(UserError, match=f"{name} is missing or damaged"):
+        corpus.batch(0, 1)
+
+
 def resume(cfg, first):
     return open_corpus(cfg, first.tokenizer, fingerprint=first.fingerprint)
 
@@ -200,7 +223,8 @@ def resume(cfg, first):
 def test_a_run_finds_its_bins_without_its_source_but_not_after_a_change(tmp_path, capsys, rows):
     cfg = settings(tmp_path, save(tmp_path / "a.jsonl", rows), block_size=300)
     first = open_corpus(cfg)
-    assert resume(replace(cfg, val_fraction=0.4), first).fingerprint != first.fingerprint
+    assert resume(replace(cfg, val_fraction=0.4), first).fingerprint == first.fingerprint
+    assert open_corpus(replace(cfg, val_fraction=0.4), first.tokenizer).fingerprint != first.fingerprint
     save(tmp_path / "a.jsonl", rows[1:])
     assert resume(cfg, first).fingerprint != first.fingerprint
     Path(cfg.source).unlink()
@@ -210,45 +234,57 @@ def test_a_run_finds_its_bins_without_its_source_but_not_after_a_change(tmp_path
         open_corpus(cfg)
 
 
-MISREAD = {
-    "context": {"a.jsonl": [{"context": "CONTEXT", "question": f"{i}?", "answer": "A"} for i in range(9)]},
-    "two answers": {"a.jsonl": [{"question": f"{i}?", "answer": "A", "output": "B"} for i in range(9)]},
-    "labels": {"a.jsonl": [{"prompt": f"{i}?", "completion": "A", "label": i > 3} for i in range(9)]},
-    "splits": {"train.jsonl": texts(9), "test.jsonl": texts(9, seed=1)},
-}
-RELEASED = {
-    "context": "a0c48338769aa32e",
-    "two answers": "a0c48338769aa32e",
-    "labels": "a0c48338769aa32e",
-    "splits": "1d0f3f539128d36f",
-}  # of the bins that release 0.1.0 made of those
+def test_a_stream_that_met_a_bad_record_can_resume_and_skip_it(tmp_path):
+    (tmp_path / "rows.jsonl").write_bytes(jsonl(ROWS) + b'{"text": \n' + jsonl(["the last"]))
+    cfg = streamed(tmp_path, str(tmp_path / "rows.jsonl"))
+    with closing(open_corpus(cfg)) as first, pytest.raises(UserError, match="line 40[12]"):
+        all_shards(first)
+    with closing(resume(replace(cfg, on_bad_record="skip"), first)) as resumed:
+        assert resumed.fingerprint == first.fingerprint
+        assert resumed.tokenizer.decode(all_shards(resumed)).endswith("the last")
 
 
-@pytest.mark.parametrize("kind", MISREAD)
-@pytest.mark.parametrize("dataset", [None, "named"])
-def test_a_released_run_keeps_its_tokens_and_a_new_run_gets_better_ones(tmp_path, capsys, kind, dataset):
-    for name, rows in MISREAD[kind].items():
-        save(tmp_path / "set" / name, rows)
-    cfg = settings(tmp_path, str(tmp_path / "set"), block_size=99, dataset=dataset)
-    first = open_corpus(released := replace(cfg, as_released=True))
-    assert first.fingerprint == RELEASED[kind] == resume(released, first).fingerprint and len(datasets(cfg)) == 1
-    assert "as release 0.1.0 read it" in capsys.readouterr().err
-    assert open_corpus(replace(cfg, fields=["answer=output"] * (kind == "two answers"))).fingerprint != RELEASED[kind]
-    shutil.rmtree(cfg.data_dir)
-    assert resume(released, first).fingerprint == RELEASED[kind]
+@pytest.fixture
+def old_bins(workspace):
+    """The settings and the fingerprint of bins that release 0.1.0 wrote, which lie in data/ with their source."""
+    shutil.copytree(Path(__file__).parent / "fixtures/format_1", workspace, dirs_exist_ok=True)
+    [folder] = Path("data").glob("[!.]*/")
+    meta = json.loads((folder / "meta.json").read_text())
+    return settings(workspace, "corpus.txt", tokenizer="char"), meta["fingerprint"]
 
 
-def test_released_bins_of_plain_text_are_reused(tmp_path):
-    cfg = settings(tmp_path, save(tmp_path / "a.jsonl", texts(20)))
-    folder = find_dataset(replace(cfg, as_released=True))
-    assert find_dataset(cfg) == folder and "reader" not in json.loads((folder / "meta.json").read_text())["recipe"]
+def test_old_bins_serve_their_run_and_a_new_run_prepares_its_own(old_bins):
+    cfg, fingerprint = old_bins
+    assert open_corpus(cfg, fingerprint=fingerprint).fingerprint == fingerprint
+    [old] = datasets(cfg)
+    assert find_dataset(cfg).name != old
+    save(Path("corpus.txt"), prose(500))
+    assert open_corpus(cfg, fingerprint=fingerprint).fingerprint != fingerprint
 
 
-def test_a_released_stream_goes_on_as_it_began(tmp_path):
-    rows = [row | {"context": "CONTEXT"} for row in chats(1400)]
-    cfg = streamed(tmp_path, save(tmp_path / "chats.jsonl", rows), as_released=True)
-    with closing(open_corpus(cfg)) as first:
-        expected = batches(first, range(20, 22))
-    with closing(resume(cfg, first)) as resumed:
-        assert batches(resumed, range(20, 22)) == expected
-        assert "CONTEXT" not in resumed.tokenizer.decode(all_shards(resumed))
+@pytest.mark.parametrize("source", ["corpus.txt", None])
+def test_old_bins_open_by_name_with_a_warning(old_bins, capsys, source):
+    cfg, fingerprint = old_bins
+    [old] = datasets(cfg)
+    assert open_corpus(replace(cfg, source=source, dataset=old)).fingerprint == fingerprint
+    assert capsys.readouterr().err.count("--overwrite") == 1
+    assert datasets(cfg) == [old]
+
+
+@pytest.mark.parametrize("read_alike", [True, False])
+def test_an_old_stream_goes_on_only_if_its_source_still_gives_the_same_tokens(tmp_path, read_alike):
+    rows = [{"text": row, "body": row.upper()} for row in ROWS]
+    cfg = streamed(tmp_path, save(tmp_path / "rows.jsonl", rows), dataset="old")
+    with closing(open_corpus(replace(cfg, data_dir=str(tmp_path / "reference")))) as reference:
+        expected = batches(reference, range(20, 22))
+    path = find_dataset(replace(cfg, text_field=None if read_alike else "body")) / "meta.json"
+    meta = json.loads(path.read_text())
+    del meta["recipe"]["reader"]
+    meta["recipe"]["text_field"] = None
+    path.write_text(json.dumps(meta))
+    with closing(open_corpus(cfg, fingerprint=meta["fingerprint"])) as resumed:
+        if read_alike:
+            assert batches(resumed, range(20, 22)) == expected
+        else:
+            with pytest.raises(RunError, match="no longer gives the tokens"):
+                batches(resumed, range(20, 22))

@@ -1,9 +1,12 @@
-"""Choices that depend on the GPU, with the GPU described by a stand-in."""
+"""Choices that depend on the device, with any GPU described by a mock."""
 
 import pytest
 import torch
+from helpers import config_of
 
-from harness import devices
+from harness import devices, hardware
+from harness.distributed import World
+from harness.fitting import fit
 
 
 @pytest.mark.parametrize(
@@ -26,17 +29,26 @@ def test_a_gpu_without_bf16_gets_a_precision_that_works(monkeypatch, capsys, cap
     assert capsys.readouterr().err.count("warning") == warnings
 
 
+def test_a_gpus_peak_is_found_by_its_whole_name(monkeypatch):
+    def peak(name):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+        return hardware.peak_flops(torch.device("cuda"), torch.bfloat16)
+
+    assert 1e14 < peak("NVIDIA H100 PCIe") < peak("NVIDIA H100 80GB HBM3") < 1e15
+    assert peak("Tesla M10") is None
+
+
 @pytest.mark.parametrize(
-    ("name", "tflops"), [("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("Tesla M10", None)]
+    ("given", "compiles"),
+    [
+        ({"max_iters": 100}, False),
+        ({"max_iters": 100_000}, True),
+        ({"max_iters": 100_000, "n_layer": 12, "n_embd": 768}, False),
+        ({"max_iters": 100, "compile": True}, True),
+        ({"max_iters": 100_000, "compile": False}, False),
+    ],
+    ids=str,
 )
-def test_a_gpus_peak_is_found_by_its_name(monkeypatch, name, tflops):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
-    assert devices.peak_flops(torch.device("cuda"), torch.bfloat16) == (tflops and tflops * 1e12)
-
-
-def test_a_cpu_compiles_by_default_only_in_a_long_run(monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function: function)
-    cpu = torch.device("cpu")
-    assert [devices.should_compile(None, cpu, flops) for flops in (1e13, 1e15)] == [False, True]
-    assert not devices.should_compile(None, cpu, 1e15, flops_per_token=1e9)
-    assert [devices.should_compile(True, cpu, 1), devices.should_compile(False, cpu, 1e15)] == [True, False]
+def test_a_cpu_compiles_unasked_only_in_a_long_run_of_a_small_model(given, compiles):
+    cfg = fit(config_of(given, dry_run=True), World(torch.device("cpu")), given, stored={})
+    assert cfg.compile == compiles

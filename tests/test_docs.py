@@ -8,6 +8,7 @@ from helpers import ROOT
 
 import model
 from harness.settings import cli
+from harness.settings.keys import SECTIONS, TRAINING
 from train import train
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,7 +26,9 @@ def test_the_hacking_pages_mixer_keeps_every_promise(tiny, monkeypatch):
 
 
 def test_the_settings_page_is_what_help_prints():
-    assert cli.describe_settings().strip() in (ROOT / "docs/settings.md").read_text(encoding="utf-8")
+    assert cli.describe_settings(TRAINING, list(SECTIONS)).strip() in (ROOT / "docs/settings.md").read_text(
+        encoding="utf-8"
+    )
 
 
 def prose(page):
@@ -43,17 +46,21 @@ def test_the_readme_indexes_every_page():
     assert set(re.findall(r"docs/(\w+\.md)", index)) == {page.name for page in PAGES[1:]}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_configs_and_flags_in_the_manual_exist(page):
-    text = page.read_text(encoding="utf-8")
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_in_the_manual_lead_somewhere(page):
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / link if link else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), f"{link}#{anchor}"
-    for path in re.findall(r"(?<![\w/])(?:config|harness|prepare|tools|tests)/\w+\.py", text):
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_files_and_flags_in_the_manual_exist(page):
+    text = page.read_text(encoding="utf-8")
+    for path in re.findall(r"(?<![\w/])(?:config|harness|prepare|tools|tests)/[\w/]+\.py", text):
         assert (ROOT / path).exists(), path
     commands = re.findall(
         r"(?:train\.py|sample\.py|-m prepare|-m tools\.(?:evaluate|export|sweep)) ([^`\n]*)", text.replace("\\\n", "")
     )
     for flag in re.findall(r"(?<!\S)--(\w+)", " ".join(commands)):
-        assert flag in cli.FIELDS or flag == "help", flag
+        assert flag in TRAINING or cli.owner_of(flag) or flag == "help", flag

@@ -25,7 +25,8 @@ class Clock:
     """Stands in for the time module: sleeping only moves it on."""
 
     def __init__(self):
-        self.now, self.time = 0.0, time.time
+        self.now = 0.0
+        self.time = time.time
 
     def monotonic(self):
         return self.now
@@ -104,7 +105,8 @@ def test_a_lasting_outage_is_a_failed_run_once_patience_is_spent(server, clock, 
 def test_an_outage_between_two_files_is_waited_out(server, clock):
     documents = Reader(list_files([server.url("a.jsonl"), server.url("a.jsonl.zst")])).documents()
     assert [next(documents).text for _ in TEXTS] == TEXTS
-    server.down, sleep = True, clock.sleep
+    server.down = True
+    sleep = clock.sleep
 
     def sleep_until_it_is_back(seconds):
         sleep(seconds)
@@ -158,7 +160,8 @@ def test_the_first_documents_of_a_large_file_need_little_of_it(server, tmp_path,
     big = (
         FILES["a.jsonl.zst"] * 100 if "zst" in name else parquet(RECORDS * 50, use_dictionary=False, compression="none")
     )
-    server.files[f"/{name}"], server.drop_after = big, 2**20  # or a socket's buffers would blur the count
+    server.files[f"/{name}"] = big
+    server.drop_after = 2**20  # or a socket's buffers would blur the count
     assert next(reader(server.url(name), cache_dir=tmp_path).documents()).text == TEXTS[0]
     assert server.sent < len(big) / 4 and not list(tmp_path.iterdir())
 
@@ -183,7 +186,7 @@ def test_a_hub_listing_waits_out_a_429(hub):
 
 
 def test_a_hub_listing_that_never_comes_is_given_up(hub, monkeypatch):
-    monkeypatch.setattr(find, "LISTING", 0.5)
+    monkeypatch.setattr(find, "LISTING_TIMEOUT", 0.5)
     hub.stalls = "/tree/"
     with pytest.raises(RunError, match="did not list"):
         list_files("hf://datasets/owner/corpus/train")

@@ -18,11 +18,11 @@ from test_resume import flip_a_bit, stop_at
 import sample
 import train as train_module
 from harness import errors
-from harness.checkpoints import runs
 from harness.checkpoints.models import find_model
 from harness.errors import UserError
+from harness.files import lock_folder
 from harness.report import metrics
-from harness.report.logger import Report
+from harness.runs import code
 from train import train
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -35,8 +35,8 @@ def config(**changes):
 
 
 def edit_code(monkeypatch):
-    edited = runs.code_fingerprints() | {"model.py": "edited"}
-    monkeypatch.setattr(runs, "code_fingerprints", lambda: edited)
+    read = code.read_source
+    monkeypatch.setattr(code, "read_source", lambda name: read(name) + b"\nEDITED = 1\n" * (name == "model.py"))
 
 
 def put(*names):
@@ -88,13 +88,6 @@ def test_a_run_that_is_unfinished_or_made_longer_goes_on_with_a_warning(tiny, mo
     assert [row["step"] for row in events("out/mine", "resume")] == [2, 4]
 
 
-def test_a_run_with_no_record_of_its_code_counts_as_unchanged(tiny, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(runs, "code_fingerprints", dict)
-        first = train(tiny(max_iters=2))
-    assert train(tiny(max_iters=2)) == first
-
-
 def test_overwrite_and_rotation_spare_another_trainers_checkpoints(tiny):
     intact = put("run/checkpoints/step_1000/model.pt", "run/checkpoints/step_000002/notes.txt")
     train(tiny(max_iters=6, save_interval=2, keep_last=1))
@@ -103,7 +96,16 @@ def test_overwrite_and_rotation_spare_another_trainers_checkpoints(tiny):
 
 
 @pytest.mark.parametrize(
-    "name", ["metrics.jsonl", "result.json", "loss.png", "export/final/config.json", "final/a.txt"]
+    "name",
+    [
+        "metrics.jsonl",
+        "result.json",
+        "loss.png",
+        "record.json",
+        "code/mine.py",
+        "export/final/config.json",
+        "final/a.txt",
+    ],
 )
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_folder_with_the_users_files_of_our_names_is_refused(tiny, name, overwrite):
@@ -116,7 +118,7 @@ def test_a_folder_with_the_users_files_of_our_names_is_refused(tiny, name, overw
 def test_files_added_to_a_runs_folders_survive_extending_and_overwriting(tiny):
     before = put("run/export/final/thesis.txt")
     train(tiny(max_iters=2, export_interval=2))
-    after = put("run/final/README.md", "run/export/final/model.gguf", "run/best/notes/a.txt")
+    after = put("run/final/README.md", "run/export/final/model.gguf", "run/best/notes/a.txt", "run/code/mine.py")
     train(tiny(max_iters=4, export_interval=2))
     assert before() and after() and json.loads(Path("run/final/config.json").read_text())["step"] == 4
     train(tiny(max_iters=1, overwrite=True))
@@ -126,7 +128,7 @@ def test_files_added_to_a_runs_folders_survive_extending_and_overwriting(tiny):
 def test_a_loss_that_blows_up_keeps_the_checkpoint_from_before(tiny, monkeypatch, capsys):
     settings = {"max_iters": 30, "save_interval": 2, "keep_last": 2, "schedule": "constant"}
     assert not train(tiny(out_dir="calm", **settings))["diverged"] and "diverged" not in capsys.readouterr().err
-    monkeypatch.setattr(train_module, "schedule", lambda cfg, step, steps: 1000 if step >= 11 else 1)
+    monkeypatch.setattr(train_module, "schedule", lambda cfg, step: 1000 if step >= 11 else 1)
     assert train(tiny(**settings))["diverged"] and saved_steps("run") == [10, 28, 30]
     assert "run/checkpoints/step_000010 and run/best" in capsys.readouterr().err
 
@@ -178,7 +180,7 @@ def test_a_file_system_without_flock_or_folder_fsync_works(tiny, monkeypatch):
     monkeypatch.setattr("fcntl.flock", no_flock)
     monkeypatch.setattr(os, "fsync", files_only)
     assert train(tiny(max_iters=2))["steps"] == 2
-    with train_module.resume.lock_folder(Path("run")), pytest.raises(UserError, match="delete run/.lock"):
+    with lock_folder(Path("run")), pytest.raises(UserError, match="delete run/.lock"):
         train(tiny())
 
 
@@ -195,11 +197,12 @@ def test_a_long_log_is_rewound_and_plotted_in_flat_memory():
     assert peaks[1] < 2 * peaks[0]
 
 
-def test_escape_codes_in_a_sample_stay_text(capsys):
-    text, state = "\x1b[2J\x9b\x07é\n", train_module.TrainState()
-    Report(Path(), train_module.World(torch.device("cpu")), state).sample("", text)
-    assert sample.show(iter([[text, text]])) == text == events(".", "sample")[0]["text"]
-    for shown in (*capsys.readouterr(), Path("metrics.jsonl").read_text(encoding="utf-8")):
+def test_escape_codes_in_a_sample_stay_text(tiny, monkeypatch, capsys):
+    text = "\x1b[2J\x9b\x07é\n"
+    monkeypatch.setattr(sample.Sampler, "complete", lambda self, ids: [text])
+    train(tiny(max_iters=1, prompts=["the"]))
+    assert sample.show(iter([[text, text]])) == text == events("run", "sample")[0]["text"]
+    for shown in (*capsys.readouterr(), Path("run/metrics.jsonl").read_text(encoding="utf-8")):
         assert "\\u001b[2J\\u009b\\u0007é" in shown and not set(shown) & set("\x1b\x9b\x07")
 
 

@@ -47,7 +47,8 @@ def evaluate(folder, tmp_path, capsys):
 def log_probability(oracle, context, continuation):
     model, tokenizer = oracle
     ids = torch.tensor([tokenizer(f"{context} {continuation}").input_ids])
-    labels, start = ids.clone(), len(tokenizer(context).input_ids)
+    labels = ids.clone()
+    start = len(tokenizer(context).input_ids)
     labels[:, :start] = -100
     return -model(ids, labels=labels).loss.item() * (ids.size(1) - start)
 
@@ -55,7 +56,8 @@ def log_probability(oracle, context, continuation):
 def test_a_text_that_fits_has_the_loss_of_transformers(evaluate, oracle, folder):
     model, tokenizer = oracle
     ids = torch.tensor([tokenizer(TEXT).input_ids])
-    loss, tokens = model(ids, labels=ids).loss.item(), ids.size(1) - 1
+    loss = model(ids, labels=ids).loss.item()
+    tokens = ids.size(1) - 1
     size = len(TEXT.encode()) - len(tokenizer.decode(ids[0, :1]).encode())
     expected = {"loss": loss, "perplexity": math.exp(loss), "bpb": loss * tokens / math.log(2) / size, "tokens": tokens}
     assert evaluate(TEXT) == pytest.approx(expected, rel=1e-4)
@@ -67,7 +69,8 @@ def test_a_text_that_fits_has_the_loss_of_transformers(evaluate, oracle, folder)
 def test_a_long_text_is_scored_once_in_consecutive_windows(evaluate, oracle, block_size, batch_size):
     model, tokenizer = oracle
     text = TEXT * (12 if block_size == 512 else 2)
-    ids, loss_sum = torch.tensor(tokenizer(text).input_ids), 0.0
+    ids = torch.tensor(tokenizer(text).input_ids)
+    loss_sum = 0.0
     assert len(ids) > block_size + 1
     for inputs, targets in zip(ids[:-1].split(block_size), ids[1:].split(block_size), strict=True):
         loss_sum += torch.nn.functional.cross_entropy(model(inputs[None]).logits[0], targets, reduction="sum").item()
@@ -98,8 +101,9 @@ def test_a_continuation_counts_only_if_all_of_it_is_greedy(evaluate, oracle, mon
     logits = torch.zeros(300, 300)
     logits[:, cycle[0]] = 1
     logits[cycle, cycle[1:] + cycle[:1]] = 2
-    monkeypatch.setattr("sample.load_model", lambda *_: lambda ids, keep: logits[ids[keep]])
-    right, wrong = ["sat", "sat on the", " sat on"], ["on", "sat on the mat"]
+    monkeypatch.setattr("model.Transformer.forward", lambda self, ids, keep: logits[ids[keep]])
+    right = ["sat", "sat on the", " sat on"]
+    wrong = ["on", "sat on the mat"]
     rows = [{"context": "ไทย " * i + "🤗", "continuation": words} for i, words in enumerate(right + wrong)]
     assert evaluate(rows, "--batch_size=3")["accuracy"] == 3 / 5
 
@@ -115,9 +119,11 @@ def test_continuations_have_the_perplexity_of_transformers(evaluate, oracle):
 
 @pytest.mark.parametrize("key", ["accuracy", "accuracy_norm"])
 def test_the_chosen_answer_is_the_likeliest_to_transformers(evaluate, oracle, key):
-    words, rows = TEXT.split(), []
+    words = TEXT.split()
+    rows = []
     for i in range(1, 14):
-        query, choices = " ".join(words[:i]), [" ".join(words[i + j : i + 2 * j + 1]) for j in range(3)]
+        query = " ".join(words[:i])
+        choices = [" ".join(words[i + j : i + 2 * j + 1]) for j in range(3)]
         merits = [log_probability(oracle, query, c) / (len(c) if key == "accuracy_norm" else 1) for c in choices]
         best = merits.index(max(merits))
         rows.append({"query": query, "choices": choices, "gold": best if i > 3 else (best + 1) % 3})
@@ -166,7 +172,8 @@ def test_a_diverged_model_gets_no_score(evaluate, tmp_path, content):
 
 
 def test_a_huge_loss_does_not_overflow_and_check_precedes_each_batch(folder):
-    saved, checks = import_model(str(folder)), []
+    saved = import_model(str(folder))
+    checks = []
     model = load_model(saved)
     model.norm.weight.data *= 1e4
     scores = score_text(model, saved.tokenizer(), TEXT, 8, "cpu", 2, check=lambda: checks.append(1))
@@ -180,7 +187,9 @@ def test_lm_evaluation_harness_scores_an_export_as_we_do(tiny, evaluate):
     """By the manual's own task file and command."""
     train(tiny(tokenizer="bpe300", block_size=64, max_iters=30))
     export("run", Path("my-model"))
-    words, chance, rows = Path("corpus.txt").read_text().split(), random.Random(0), []
+    words = Path("corpus.txt").read_text().split()
+    chance = random.Random(0)
+    rows = []
     for i in range(100):
         choices = [" ".join(words[i + 4 : i + 6]), *(" ".join(chance.sample(words, size)) for size in (1, 2, 3))]
         rows.append({"query": " ".join(words[i : i + 4]), "choices": list(dict.fromkeys(choices)), "gold": 0})

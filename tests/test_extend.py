@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 from harness.checkpoints.models import find_model
 from harness.errors import UserError
+from harness.settings import DataSettings
 from harness.tokenizer.extending import extend
 from harness.tokenizer.vocabularies import make_tokenizer
 from prepare.excerpts import read_excerpts
@@ -35,7 +36,8 @@ def grow(tiny, workspace):
 @pytest.mark.parametrize("name", ["base", "bpe300", "byte"])
 def test_old_ids_keep_their_meaning_and_no_text_is_lost_or_longer(grow, name):
     old = make_tokenizer(name, [TEXT] * 3)
-    new, chance = extend(old, [THAI], 40), random.Random(0)
+    new = extend(old, [THAI], 40)
+    chance = random.Random(0)
     assert new.vocab_size == old.vocab_size + 40 and old.vocabulary.items() <= new.vocabulary.items()
     assert len(new.encode(THAI)) < len(old.encode(THAI)) / 3
     for _ in range(50):
@@ -62,7 +64,7 @@ def test_new_rows_learn_and_the_run_resumes_and_exports(grow, monkeypatch, capsy
     assert_same_run("run", "whole")
 
     before, after = (tensors(f"{run}/final")["model/embed"] for run in ("start", "whole"))
-    assert before[:300].equal(dict(find_model("base").weights())["embed"][:300]) and len(before) == 340
+    assert before[:300].equal(find_model("base").weights()["embed"][:300]) and len(before) == 340
     assert (before != after)[300:].any(dim=1).sum() > 10
     assert_same_logits("whole", "whole/export/final")
     text = f"{THAI[:300]} {TEXT}"
@@ -96,7 +98,8 @@ def test_a_run_says_when_new_tokens_would_help(grow, capsys):
 def test_the_result_has_each_text_before_and_after_and_forgetting_is_said_once(tiny, grow, capsys):
     train(tiny(out_dir="english", tokenizer="byte", max_iters=40))
     Path("a.txt").write_text(THAI[:200], encoding="utf-8")
-    Path("b.txt").write_text(english := "the wheel turns the stone.\n" * 5)
+    english = "the wheel turns the stone.\n" * 5
+    Path("b.txt").write_text(english)
     settings = {"init_from": "english", "extend_vocab": 0, "learning_rate": 0.01, "eval_interval": 2}
     texts = train(grow(eval_texts=["a.txt", "b.txt"], **settings))["texts"]
     said = capsys.readouterr().err
@@ -109,9 +112,10 @@ def test_the_result_has_each_text_before_and_after_and_forgetting_is_said_once(t
     assert events("run", "text")[-1]["bpb"] == texts["b.txt"]["after"]["bpb"]
 
 
-def test_each_text_has_its_own_start(tiny):
+def test_each_text_has_its_own_start(workspace):
     Path("a.txt").write_text("one two\nthree")
     Path("b.txt").write_text("one two three")
-    both = tiny(eval_texts=["a.txt", "b.txt"], eval_text_start=["two three", "three"])
+    both = DataSettings(block_size=16, eval_texts=["a.txt", "b.txt"], eval_text_start=["two three", "three"])
     assert read_excerpts(both) == {"a.txt": "two\nthree", "b.txt": "three"}
-    assert read_excerpts(tiny(eval_texts=["b.txt"], eval_text_start=["none", "two"])) == {"b.txt": "two three"}
+    one = DataSettings(block_size=16, eval_texts=["b.txt"], eval_text_start=["none", "two"])
+    assert read_excerpts(one) == {"b.txt": "two three"}

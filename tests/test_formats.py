@@ -6,6 +6,7 @@ import json
 import lzma
 import random
 import tracemalloc
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,12 +14,13 @@ import pytest
 from reading import arrow, jsonl, parquet, read, reader, save, zstd
 
 from harness.errors import UserError
-from prepare.readers import formats
+from prepare.readers import formats, json_files
 from prepare.readers.documents import read_records
 
 TEXTS = ['Déjà, "vu"; twice', "two\n\nlines\twith a tab", "ไทย 🤗 \u2028 </user>", " [1, 2] "]
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
 LINES = jsonl(RECORDS).encode()
+PRETTY = [json.dumps(record, indent=2) for record in RECORDS]
 
 
 def table(rows, **options):
@@ -28,7 +30,8 @@ def table(rows, **options):
 
 
 def csv_of(records, header=None, **options):
-    return table([header or list(records[0]), *(record.values() for record in records)], **options)
+    rows = [record.values() for record in records]
+    return table([header or list(records[0]), *rows], **options)
 
 
 def noise(count, size=1000):
@@ -36,6 +39,24 @@ def noise(count, size=1000):
     return [{"text": rng.randbytes(rng.randrange(1, size)).hex(), "id": index} for index in range(count)]
 
 
+def written_as(name, records):
+    """Returns the content of a file of the records, in the format that its name gives."""
+    stem, _, suffix = name.rpartition(".")
+    if suffix in COMPRESSORS:
+        return COMPRESSORS[suffix](written_as(stem, records).encode())
+    if suffix == "txt":
+        return " ".join(record["text"] for record in records)
+    return WRITERS[suffix](records)
+
+
+COMPRESSORS = {"gz": partial(gzip.compress, compresslevel=1), "zst": zstd, "xz": lzma.compress}
+WRITERS = {
+    "jsonl": jsonl,
+    "json": json.dumps,
+    "csv": csv_of,
+    "arrow": arrow,
+    "parquet": partial(parquet, row_group_size=2500),
+}
 FILES = {
     "plain.jsonl": LINES,
     "untidy.jsonl": b"\xef\xbb\xbf\r\n" + LINES.replace(b"\n", b" \r\n\r\n").replace(b'"text"', b'"Text "'),
@@ -52,7 +73,7 @@ FILES = {
     "array.json": json.dumps(RECORDS, ensure_ascii=False),
     "pretty.json": json.dumps(RECORDS, indent=2),
     "array.jsonl": json.dumps(RECORDS, indent=2),
-    "pretty.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "pretty.jsonl": "\n".join(PRETTY),
     "pasted.json": f"```json\n{json.dumps(RECORDS, indent=2)}\n```\n",
     "pasted.jsonl": b"```jsonl\n" + LINES + b"```",
     "strings.json": json.dumps(TEXTS),
@@ -99,9 +120,7 @@ def test_records_far_longer_than_a_chunk_are_read_whole(tmp_path, name, write):
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.jsonl.zst", "a.jsonl.xz", "a.parquet", "a.json"])
 @pytest.mark.parametrize("kept", [0.0, 0.001, 0.5, 0.9999])
 def test_a_truncated_file_is_named_even_when_bad_records_are_skipped(tmp_path, name, kept):
-    records = noise(100)
-    pack = {"gz": gzip.compress, "zst": zstd, "xz": lzma.compress}.get(name.rpartition(".")[2])
-    whole = pack(jsonl(records).encode()) if pack else parquet(records) if "parquet" in name else json.dumps(records)
+    whole = written_as(name, noise(100))
     with pytest.raises(UserError, match=name):
         read(save(tmp_path / name, whole[: int(len(whole) * kept)]), on_bad_record="skip")
 
@@ -135,27 +154,16 @@ def test_a_broken_record_is_an_error_with_its_line_or_else_a_count(tmp_path, mon
     "element, cause", [('"' + "c" * 400_000 + '"', "longer"), ("[" * 100_000, "deeper"), ("{]", "valid")], ids=range(3)
 )
 def test_a_fault_in_an_array_names_its_line(tmp_path, monkeypatch, element, cause):
-    monkeypatch.setattr(formats, "MAX_RECORD", 200_000)
+    monkeypatch.setattr(json_files, "MAX_RECORD", 200_000)
     with pytest.raises(UserError, match=f"a.json line 20002: .*{cause}"):
         read(save(tmp_path / "a.json", "[\n" + '"text",\n' * 20_000 + element + "\n]"))
 
 
-BIG = noise(4000)
-WRITERS = {
-    "a.txt": lambda: " ".join(record["text"] for record in BIG),
-    "a.jsonl.zst": lambda: zstd(jsonl(BIG).encode()),
-    "a.jsonl.gz": lambda: gzip.compress(jsonl(BIG).encode(), 1),
-    "a.json": lambda: json.dumps(BIG),
-    "a.arrow": lambda: arrow(BIG),
-    "a.csv": lambda: csv_of(BIG),
-    "a.parquet": lambda: parquet(BIG, row_group_size=2500),
-}
-
-
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl.zst", "a.jsonl.gz", "a.json", "a.arrow", "a.csv", "a.parquet"])
 def test_memory_is_flat_and_progress_follows_the_text(tmp_path, name):
-    source = reader(save(tmp_path / name, WRITERS[name]()))
-    total, seen = sum(len(document.text) for document in source.documents()), 0
+    source = reader(save(tmp_path / name, written_as(name, noise(4000))))
+    total = sum(len(document.text) for document in source.documents())
+    seen = 0
     tracemalloc.start()
     try:
         for document in source.documents():

@@ -12,9 +12,10 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 from corpora import prose
 from corpora import save as save_rows
-from hf_models import LLAMA3, TEMPLATE, TEXT, VARIANTS, write_model
+from hf_models import LLAMA3, TEMPLATE, TEXT, VARIANTS, add_tokens, edit_config, theirs, write_model
 from test_extend import GROW, THAI, WORDS
 from test_hf_export import export, from_scratch, save, tensors_in
 from test_lora import LORA
@@ -26,9 +27,9 @@ from harness.errors import UserError
 from harness.tokenizer import BYTE_OF
 from harness.tokenizer.chat import chat_prompt
 from harness.tokenizer.extending import extend
-from harness.tokenizer.gguf_vocabulary import SPLITS, nearest_split
+from harness.tokenizer.splits import SPLITS
 from harness.tokenizer.vocabularies import make_tokenizer
-from sample import generate, load, load_model
+from sample import load, load_model
 from train import train
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -67,6 +68,12 @@ def split_as(name):
     return make_tokenizer("mine.json")
 
 
+def write_chats():
+    pairs = [random.Random(i).sample(WORDS, 2) for i in range(300)]
+    rows = [[{"role": "user", "content": a + b}, {"role": "assistant", "content": f"{b} {a}"}] for a, b in pairs]
+    return save_rows(Path("chats.jsonl"), [{"messages": row} for row in rows])
+
+
 def llama(program, file, *args):
     command = [f"llama-{program}", "-m", str(file), "--no-escape", *args]
     done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=300)
@@ -83,9 +90,10 @@ def assert_same_greedy_text(name, file, prompt, chat=False):
     """A chat must also stop. The ids are read from llama.cpp's cache, since it may exit before it has printed all."""
     count = 100 if chat else 20
     ours = load(str(name), temperature=0.0, max_new_tokens=count, device="cpu")
-    tokenizer, question = ours.tokenizer, [{"role": "user", "content": prompt}]
+    tokenizer = ours.tokenizer
+    question = [{"role": "user", "content": prompt}]
     start = chat_prompt(tokenizer, question) if chat else tokenizer.encode_prompt(prompt)
-    steps = generate(ours.model, start, ours.cfg, torch.Generator(), tokenizer.vocab_size)
+    steps = ours.sampler().generate(start)
     new = list(takewhile(lambda id: id not in tokenizer.stop_ids, (id for [id] in steps)))
     assert not chat or 0 < len(new) < count
 
@@ -95,7 +103,9 @@ def assert_same_greedy_text(name, file, prompt, chat=False):
     _, _, length, *ids = np.fromfile("cache.bin", np.int32, 512).tolist()
     Path("cache.bin").unlink()
     assert ids[:length] == start + new[: count - 1]  # the last token is never read
-    text = b"".join(map(tokenizer.piece, new)).replace(b"\0", b"") + b" [end of text]\n" * (len(new) < count)
+    text = b"".join(map(tokenizer.piece, new)).replace(b"\0", b"")
+    if len(new) < count:
+        text += b" [end of text]\n"
     assert text.startswith(printed.partition(b"\nmain: saving")[0].rstrip(b"\n"))
 
 
@@ -110,7 +120,8 @@ def assert_same_greedy_text(name, file, prompt, chat=False):
 )
 def test_matrices_get_the_precision_asked_for_and_vectors_stay_exact(flags, kind, error):
     ours = from_scratch(Path("ours"), "qwen3", n_hidden=64)
-    tensors, plain = read(to_gguf(ours, *flags))[1], tensors_in(export(ours, Path("folder")))
+    _, tensors = read(to_gguf(ours, *flags))
+    plain = tensors_in(export(ours, Path("folder")))
     assert len(tensors) == len(plain)
     assert {(len(t.shape), t.tensor_type.name) for t in tensors.values()} == {(1, "F32"), (2, kind)}
     stored = tensors["blk.1.ffn_up.weight"]
@@ -126,23 +137,90 @@ def test_rows_that_do_not_fit_eight_bits_keep_their_precision_aloud(capsys):
 
 def test_the_template_and_stop_tokens_go_along_and_padding_does_not(capsys):
     source = write_model(Path("source"), "qwen3")
-    (fields, tensors), tokenizer = read(to_gguf(source)), find_model("source").tokenizer()
+    fields, tensors = read(to_gguf(source))
+    tokenizer = find_model("source").tokenizer()
     assert fields["tokenizer.chat_template"] == TEMPLATE and "warning" not in capsys.readouterr().err
     assert [fields[f"tokenizer.ggml.{key}_token_id"] for key in ("eos", "eot")] == [2, 0]
     assert len(fields["tokenizer.ggml.tokens"]) == len(tensors["output.weight"].data) == tokenizer.vocab_size < 320
 
 
+def test_sampling_settings_are_written_as_llama_cpps_converter_reads_them():
+    source = write_model(Path("source"), "qwen3")
+    assert not [key for key in read(to_gguf(source))[0] if "sampling" in key]
+    published = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0, "repetition_penalty": 1.05}
+    (source / "generation_config.json").write_text(json.dumps(published))
+    fields = read(to_gguf(source, "--overwrite"))[0]
+    converter = gguf.Metadata.load(model_path=source)
+    for key in ("temp", "top_k", "top_p", "min_p"):
+        assert fields[f"general.sampling.{key}"] == pytest.approx(getattr(converter, f"sampling_{key}"))
+    assert fields[gguf.Keys.General.SAMPLING_PENALTY_REPEAT] == pytest.approx(1.05)
+
+
+def test_qwens_normalizer_passes_and_its_fim_tokens_are_control_tokens(capsys):
+    source = add_tokens(write_model(Path("source"), "qwen2"), ["<|fim_prefix|>", "<think>"])
+    fields = read(to_gguf(source))[0]
+    assert fields["tokenizer.ggml.token_type"][-2:] == [gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED]
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_only_a_model_that_has_met_chats_gets_our_template(tiny):
+    def templates(model):
+        in_gguf = read(to_gguf(model, "--overwrite"))[0].get("tokenizer.chat_template")
+        in_folder = transformers.AutoTokenizer.from_pretrained(export(model, "folder", "--overwrite")).chat_template
+        return [bool(in_gguf), bool(in_folder)]
+
+    chats = write_chats()
+    short = {"tokenizer": "byte", "block_size": 96, "max_iters": 1}
+    train(tiny(**short, out_dir="text"))
+    train(tiny(**short, out_dir="more_text", init_from="text"))
+    train(tiny(**short, out_dir="chats", init_from="text", source=chats))
+    train(tiny(**short, out_dir="text_after_chats", init_from="chats"))
+    assert templates("text") == templates("more_text") == [False, False]
+    assert templates("chats") == templates("text_after_chats") == [True, True]
+
+    published = add_tokens(write_model(Path("published"), "gpt2"), [], chat_template=None)
+    assert templates(published) == [False, False]
+    stored_chat_model = Path(__file__).parent / "fixtures/format_1_more/chat"
+    assert transformers.AutoTokenizer.from_pretrained(export(stored_chat_model, "stored")).chat_template
+
+
+def test_a_token_with_no_row_is_spelled_out_in_training_and_in_exports(tiny):
+    base = add_tokens(write_model(Path("base"), "llama", vocab_size=300), ["<pad>"], special=True, pad_token="<pad>")
+    edit_config(add_tokens(base, ["meunier"]), pad_token_id=300)
+    text = "le meunier <pad>"
+    chat = [{"role": "user", "content": text}, {"role": "assistant", "content": text}]
+    source = save_rows(Path("chats.jsonl"), [{"messages": chat * turns} for turns in range(1, 9)])
+    train(tiny(**LORA | {"source": source, "block_size": 96, "max_iters": 2, "prompts": [text], "max_new_tokens": 2}))
+
+    for model in ("base", "run"):
+        fields, tensors = read(to_gguf(model, "--overwrite"))
+        assert len(fields["tokenizer.ggml.tokens"]) == len(tensors["token_embd.weight"].data) == 300
+    ours = load("run")
+    assert ours.tokenizer.decode(ours.tokenizer.encode_prompt(text)) == text and ours.score(text)["loss"] > 0
+    inputs = transformers.AutoTokenizer.from_pretrained(export("run", "folder"))(text, return_tensors="pt")
+    theirs("folder").generate(**inputs, max_new_tokens=2)
+
+
+def split_in_file(tokenizer):
+    return read(to_gguf(with_tokenizer(tokenizer), "--overwrite"))[0]["tokenizer.ggml.pre"]
+
+
 @pytest.mark.parametrize("name", SPLITS)
-def test_a_split_that_llama_cpp_knows_is_recognised(name, capsys):
-    assert nearest_split(split_as(name)) == name and not capsys.readouterr().err
+def test_a_split_that_llama_cpp_knows_is_recognised_and_still_is_with_new_tokens(name):
+    tokenizer = split_as(name)
+    assert split_in_file(tokenizer) == split_in_file(extend(tokenizer, ["le café du meunier " * 9], 40)) == name
+    assert split_in_file(extend(tokenizer, [THAI], 40)) in SPLITS
 
 
-def test_new_and_extended_tokenizers_split_in_a_known_way(capsys):
+@pytest.mark.parametrize("name", ["gpt-2", "smollm", "qwen2"])
+def test_new_tokens_keep_combining_marks_with_their_letters(name):
+    assert len(extend(split_as(name), ["ที่นี่ " * 9], 40).encode(" ที่นี่")) == 1
+
+
+def test_our_own_tokenizers_split_in_a_known_way():
     new = make_tokenizer("bpe400", [MIXED])
-    assert nearest_split(new) == nearest_split(extend(new, [THAI], 40)) == "bloom"
-    assert nearest_split(extend(split_as("qwen2"), [THAI], 40)) == "qwen35"
-    assert nearest_split(extend(split_as("smollm"), ["le café du meunier " * 9], 40)) == "smollm"
-    assert not capsys.readouterr().err
+    assert split_in_file(new) == split_in_file(extend(new, [THAI], 40)) == "bloom"
+    assert split_in_file(extend(make_tokenizer("byte"), [TEXT * 9], 40)) == "bloom"
 
 
 def test_no_token_is_learned_that_spells_a_special_one_or_spans_a_prompts_end():
@@ -153,18 +231,32 @@ def test_no_token_is_learned_that_spells_a_special_one_or_spans_a_prompts_end():
         assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-def test_the_released_split_is_kept_on_request_and_warned_of(capsys):
-    old = make_tokenizer("bpe330", [prose(20_000)], as_released=True)
-    assert old.fingerprint == "3c772c61658cdf15"  # release 0.1.0's
-    to_gguf(with_tokenizer(old))
-    assert "warning: llama.cpp lacks the split pattern" in capsys.readouterr().err
+def test_a_split_that_llama_cpp_lacks_is_said_before_training_and_refused(tiny, capsys):
+    backend = split_as("qwen2").backend
+    pairs = pre_tokenizers.Split(Regex(".."), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pairs, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    backend.save("pairs.json")
+    train(tiny(tokenizer="pairs.json", max_iters=1))
+    plan = capsys.readouterr().err
+    assert "  exportable to Hugging Face\n  not exportable to GGUF: the pairs.json tokenizer splits text" in plan
+    with pytest.raises(UserError, match="splits text in a way that llama.cpp lacks"):
+        to_gguf("run")
 
 
-def test_a_window_a_normalizer_and_too_many_stop_tokens_are_warned_of(capsys):
-    (tokenizer := split_as("qwen2")).backend.normalizer = normalizers.NFC()
-    to_gguf(with_tokenizer(replace(tokenizer, spec=tokenizer.backend.to_str(), stop_ids=[0, 1, 2, 3]), window=5))
-    said = capsys.readouterr().err
-    assert "window=5" in said and "NFC" in said and "has 4" in said
+def test_a_normalizer_and_stop_tokens_that_llama_cpp_would_lose_are_refused():
+    tokenizer = split_as("qwen2")
+    to_gguf(with_tokenizer(replace(tokenizer, named_tokens={"eos_token": "a"}, stop_ids=[0, 1, 2])))  # it knows 0
+    with pytest.raises(UserError, match="has 4 stop tokens"):
+        to_gguf(with_tokenizer(replace(tokenizer, stop_ids=[0, 1, 2, 3])), "--overwrite")
+    tokenizer.backend.normalizer = normalizers.Lowercase()
+    with pytest.raises(UserError, match="Lowercase"):
+        to_gguf(with_tokenizer(replace(tokenizer, spec=tokenizer.backend.to_str())), "--overwrite")
+
+
+def test_a_window_bounds_the_files_context_and_the_plan_says_so(tiny, capsys):
+    train(tiny(tokenizer="byte", window=5, max_iters=1))
+    assert "exportable to GGUF, but with a context of only its window, 5 tokens" in capsys.readouterr().err
+    assert read(to_gguf("run"))[0]["qwen3.context_length"] == 5
 
 
 @pytest.mark.parametrize(
@@ -190,10 +282,12 @@ def test_what_llama_cpp_cannot_run_is_refused_by_name(changes, flags, message):
 
 
 def test_only_an_earlier_export_is_replaced_and_only_by_a_whole_one():
-    before = to_gguf(ours := from_scratch(Path("ours"))).read_bytes()
+    ours = from_scratch(Path("ours"))
+    before = to_gguf(ours).read_bytes()
     with pytest.raises(UserError, match="--overwrite"):
         to_gguf(ours)
-    model = load_model(saved := find_model("ours"))
+    saved = find_model("ours")
+    model = load_model(saved)
     model.head.data[0, 0] = 1e5
     with pytest.raises(UserError, match="too large for float16"):
         to_gguf(save(Path("large"), model, saved.tokenizer()), "--dtype=float16", "--overwrite")
@@ -222,6 +316,9 @@ def test_llama_cpp_gives_our_ids(name):
     tokenizer = makers.get(name, split_as)(name)
     text = MIXED + "".join(random_texts(100)).replace("\0", "")
     assert_same_ids(tokenizer, to_gguf(with_tokenizer(tokenizer)), text)
+    if name != "sentencepiece":
+        larger = extend(tokenizer, [THAI, text], 200)
+        assert_same_ids(larger, to_gguf(with_tokenizer(larger), "--overwrite"), text)
 
 
 @in_llama_cpp
@@ -245,12 +342,10 @@ def test_llama_cpp_chats_with_a_published_model_as_we_do(chat_model, capsys):
 
 @in_llama_cpp
 def test_llama_cpp_chats_with_a_thai_model_of_our_own(tiny, capsys):
-    pairs = [random.Random(i).sample(WORDS, 2) for i in range(300)]
-    rows = [[{"role": "user", "content": a + b}, {"role": "assistant", "content": f"{b} {a}"}] for a, b in pairs]
-    source = save_rows(Path("chats.jsonl"), [{"messages": row} for row in rows])
-    train(tiny(source=source, tokenizer="bpe330", block_size=64, max_iters=100, eval_interval=100))
+    train(tiny(source=write_chats(), tokenizer="bpe330", block_size=64, max_iters=100, eval_interval=100))
     capsys.readouterr()
-    file, ours = to_gguf("run"), load("run")
+    file = to_gguf("run")
+    ours = load("run")
     assert "warning" not in capsys.readouterr().err
     assert_same_ids(ours.tokenizer, file, THAI + MIXED)
     assert_same_greedy_text("run", file, "<bos><user>แม่น้ำ")
@@ -263,7 +358,8 @@ def test_llama_cpp_runs_merged_adapters_and_new_tokens(tiny, changes):
     write_model(Path("base"), "qwen3")
     Path("thai.txt").write_text(THAI, encoding="utf-8")
     train(tiny(**changes))
-    assert_same_ids(find_model("run").tokenizer(), file := to_gguf("run"), THAI)
+    file = to_gguf("run")
+    assert_same_ids(find_model("run").tokenizer(), file, THAI)
     assert_same_greedy_text("run", file, THAI[:40])
 
 

@@ -18,7 +18,7 @@ LAST = "checkpoints/step_000020"
 STOP_AND_RESUME = """
 import signal, sys, torch, train
 from harness.errors import Stopped
-cfg, backward, calls = train.runs.parse_run_args(), torch.Tensor.backward, []
+cfg, backward, calls = train.parse_train_args().flags, torch.Tensor.backward, []
 train.train(cfg, out_dir="start", max_iters=0)
 train.train(cfg, out_dir="whole")
 def interrupted(*args):
@@ -146,15 +146,3 @@ def test_the_recipes_together_shard_and_compile(workspace, ranks, changes, left_
     ours, theirs = tensors(f"run/{LAST}"), tensors(f"one/{LAST}")
     assert ours.keys() == theirs.keys()
     torch.testing.assert_close(ours["model/blocks.0.gain"], theirs["model/blocks.0.gain"], atol=0.03, rtol=0)
-
-
-def test_an_edit_of_the_code_trains_in_a_new_folder_and_a_comment_does_not(workspace):
-    fork, tiny_run = edited_copy(), {"out_dir": None, "max_iters": 2}
-    run_in(fork, "train.py", **tiny_run)
-    [first] = Path("out").iterdir()
-    code = (fork / "optim.py").read_text(encoding="utf-8")
-    (fork / "optim.py").write_text(code.replace("Keller Jordan's", "a known one") + "# a comment\n", encoding="utf-8")
-    assert "already finished" in run_in(fork, "train.py", **tiny_run)
-    (fork / "optim.py").write_text(code.replace('"eps": 1e-8', '"eps": 1e-3'), encoding="utf-8")
-    assert "the code of optim.py" in run_in(fork, "train.py", **tiny_run)
-    assert losses(f"{first}-2")[1] != losses(first)[1]

@@ -1,24 +1,40 @@
 import json
 from dataclasses import asdict, replace
+from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
-from hf_models import TEMPLATE, TEXT, VARIANTS, assert_same_logits, scramble, theirs, write_model
+from hf_models import (
+    TEMPLATE,
+    TEXT,
+    VARIANTS,
+    add_tokens,
+    assert_same_logits,
+    scramble,
+    theirs,
+    write_model,
+    write_tokenizer,
+)
 from safetensors.torch import load_file
+from test_extend import GROW, THAI
+from test_lora import LORA
 from test_tokenizer import sentencepiece_style
 
+from harness.checkpoints.migrate import FORMAT
 from harness.checkpoints.models import find_model
 from harness.checkpoints.tensors import save_tensors
 from harness.errors import UserError
 from harness.files import read_json, write_json
 from harness.hf import export as hf_export
-from harness.hf.export import export_model, obstacles
-from harness.runs import FORMAT
+from harness.hf.conversion import obstacles
+from harness.hf.export import export_model
 from harness.tokenizer.vocabularies import make_tokenizer
 from model import PRESETS, ModelConfig, Transformer
 from sample import load_model
 from tools.export import main
+from train import train
 
 SMALL = {"vocab_size": 320, "block_size": 512, "n_layer": 2, "n_embd": 32}
 
@@ -26,7 +42,7 @@ SMALL = {"vocab_size": 320, "block_size": 512, "n_layer": 2, "n_embd": 32}
 def save(folder, model, tokenizer):
     tokenizer.save(folder)
     save_tensors(model.state_dict(), folder, "model")
-    write_json(folder / "config.json", {"format": FORMAT, "step": 0, "model": asdict(model.config)})
+    write_json(folder / "config.json", {"format": FORMAT, "step": 0, "model": asdict(model.config), "lora": None})
     return folder
 
 
@@ -66,7 +82,8 @@ def test_a_large_model_is_written_in_shards(tmp_path, monkeypatch):
 @pytest.mark.parametrize("arch", PRESETS)
 def test_every_preset_exports_with_the_same_logits_or_names_what_cannot(tmp_path, arch):
     ours = from_scratch(tmp_path / "ours", arch)
-    if not (obstacle := {"phimind": "mixer=", "fast": "value_embeddings="}.get(arch)):
+    obstacle = {"phimind": "mixer=", "fast": "value_embeddings="}.get(arch)
+    if not obstacle:
         assert_same_logits(ours, export(ours, tmp_path / "out"))
     else:
         with pytest.raises(UserError, match=obstacle):
@@ -130,7 +147,8 @@ def test_a_softcap_is_dropped_with_a_warning(tmp_path, capsys):
 @pytest.mark.parametrize("name", ["byte", "char", "bpe290"])
 def test_transformers_gives_the_same_ids_and_never_generates_padding(tmp_path, name):
     ours = from_scratch(tmp_path / "ours", tokenizer=name, vocab_size=2000)
-    out, tokenizer = export(ours, tmp_path / "out"), find_model(str(ours)).tokenizer()
+    out = export(ours, tmp_path / "out")
+    tokenizer = find_model(str(ours)).tokenizer()
     inputs = transformers.AutoTokenizer.from_pretrained(out)(TEXT, return_tensors="pt")
     assert inputs.input_ids[0].tolist() == tokenizer.encode_prompt(TEXT)
     model = theirs(out)
@@ -150,6 +168,51 @@ def test_an_imported_model_keeps_its_ids_template_and_sampling_through_one_of_ou
     generation = model.generation_config
     assert (generation.bos_token_id, generation.pad_token_id, generation.temperature) == (1, 7, 0.6)
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE
+
+
+def test_a_tokenizers_length_and_padding_side_are_kept_through_one_of_our_folders(tmp_path):
+    source = add_tokens(write_model(tmp_path / "source", "llama"), [], model_max_length=77, padding_side="left")
+    saved = find_model(str(source))
+    out = export(save(tmp_path / "ours", load_model(saved), saved.tokenizer()), tmp_path / "out")
+    oracle = transformers.AutoTokenizer.from_pretrained(out)
+    assert len(oracle(TEXT * 9, truncation=True).input_ids) == 77 and oracle.padding_side == "left"
+
+
+@pytest.mark.parametrize(
+    ("text", "model_type"), [(THAI, "llama"), ("le blé du moulin à vent " * 200, "qwen2")], ids=["Thai", "French"]
+)
+def test_a_qwen2_with_new_tokens_gets_the_same_ones_in_transformers(tiny, text, model_type):
+    write_model(Path("base"), "qwen2")
+    Path("new.txt").write_text(text, encoding="utf-8")
+    train(tiny(**GROW | {"source": "new.txt", "max_iters": 1}))
+    out = export("run", Path("out"))
+    mixed = text[:300] + TEXT
+    assert transformers.AutoTokenizer.from_pretrained(out).encode(mixed) == find_model("run").tokenizer().encode(mixed)
+    assert_same_logits("run", out)
+    assert_same_logits(out, out)
+    assert read_json(out / "config.json")["model_type"] == model_type
+
+
+def test_a_qwen2_that_transformers_would_split_differently_is_refused_before_training(tiny):
+    write_tokenizer(write_model(Path("base"), "qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=0))
+    with pytest.raises(UserError, match="window=9 in a qwen2"):
+        export("base", "out")
+    with pytest.raises(UserError, match="window=9 in a qwen2.*\n.*export_interval=0"):
+        train(tiny(**LORA, export_interval=5))
+    assert not Path("run/checkpoints").exists()
+
+
+def test_the_adapter_of_a_copied_base_loads_from_any_folder(tiny, monkeypatch, tmp_path):
+    export(write_model(Path("published"), "llama"), "base")
+    train(tiny(**LORA | {"max_iters": 1}))
+    export("run", "adapter", "--adapter=True")
+    train(tiny(**LORA | {"init_from": "published", "max_iters": 1, "out_dir": "other"}))
+    Path("published").rename("moved")
+    main(["other", "--init_from=moved", "--to=other_adapter", "--adapter=True"])
+    monkeypatch.chdir("data")
+    for name in ("adapter", "other_adapter"):
+        base = peft.PeftConfig.from_pretrained(tmp_path / name).base_model_name_or_path
+        assert Path(base, "config.json").is_file()
 
 
 def test_a_sentencepiece_model_is_carried_over_or_missed_aloud(tmp_path, capsys):
@@ -173,12 +236,14 @@ def test_a_sentencepiece_model_is_carried_over_or_missed_aloud(tmp_path, capsys)
 
 def test_dtype_picks_the_precision_and_never_overflows(tmp_path):
     ours = from_scratch(tmp_path / "ours")
-    exact, half = export(ours, tmp_path / "exact"), export(ours, tmp_path / "half", "--dtype=bfloat16")
+    exact = export(ours, tmp_path / "exact")
+    half = export(ours, tmp_path / "half", "--dtype=bfloat16")
     torch.testing.assert_close(
         tensors_in(half), {k: v.bfloat16() for k, v in tensors_in(exact).items()}, atol=0, rtol=0
     )
     assert read_json(half / "config.json")["torch_dtype"] == "bfloat16"
-    model = load_model(saved := find_model(str(ours)))
+    saved = find_model(str(ours))
+    model = load_model(saved)
     model.head.data[0, 0] = 1e5
     with pytest.raises(UserError, match="lm_head.weight has values too large"):
         export(save(tmp_path / "large", model, saved.tokenizer()), half, "--dtype=float16", "--overwrite")
@@ -186,7 +251,8 @@ def test_dtype_picks_the_precision_and_never_overflows(tmp_path):
 
 
 def test_only_an_untouched_earlier_export_is_ever_replaced(tmp_path):
-    ours, out = from_scratch(tmp_path / "ours"), tmp_path / "out"
+    ours = from_scratch(tmp_path / "ours")
+    out = tmp_path / "out"
     out.mkdir()
     export(ours, out)
     with pytest.raises(UserError, match="--overwrite"):

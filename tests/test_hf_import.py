@@ -1,22 +1,21 @@
 import fnmatch
 import json
 import shutil
-import subprocess
-import sys
 from dataclasses import fields
-from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
-from hf_models import LLAMA3, TEXT, VARIANTS, assert_same_logits, edit_config, theirs, write_model
+from hf_models import LLAMA3, TEMPLATE, TEXT, VARIANTS, add_tokens, assert_same_logits, edit_config, theirs, write_model
 from safetensors.torch import load_file, save_file
+from server import Server
 
 from harness.errors import UserError
 from harness.hf import hub
 from harness.hf.architectures import ARCHITECTURES
-from harness.hf.importing import import_model, read_settings
-from harness.settings.defaults import TUNING
+from harness.hf.config_file import read_settings
+from harness.hf.importing import import_model
 from model import ModelConfig
 from sample import load_model
 
@@ -38,7 +37,8 @@ def test_sharded_tied_qwen3_with_the_full_vocabulary(tmp_path):
 
 @pytest.mark.parametrize("key", ["rope_type", "type"])
 def test_both_spellings_of_rope_mean_the_same(tmp_path, key):
-    new, old = write_model(tmp_path / "new", "llama3"), write_model(tmp_path / "old", "llama3")
+    new = write_model(tmp_path / "new", "llama3")
+    old = write_model(tmp_path / "old", "llama3")
     edit_config(old, ["rope_parameters"], rope_theta=500.0, rope_scaling={key: "llama3"} | LLAMA3)
     assert_same_logits(old, new)
 
@@ -52,7 +52,7 @@ def test_absent_keys_have_the_defaults_of_transformers(model_type):
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_an_import_states_its_whole_architecture(model_type):
     stated = read_settings("m", {"model_type": model_type})
-    assert {field.name for field in fields(ModelConfig)} - stated.keys() == set(TUNING)
+    assert {field.name for field in fields(ModelConfig)} - stated.keys() == {"dropout", "softcap"}  # a run's choices
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,8 @@ def test_an_unsupported_setting_is_refused_by_name(tmp_path, config, named):
 
 
 def test_gpt2_as_first_published_has_no_prefix_and_stores_its_masks(tmp_path):
-    old, new = write_model(tmp_path / "old", "gpt2"), write_model(tmp_path / "new", "gpt2")
+    old = write_model(tmp_path / "old", "gpt2")
+    new = write_model(tmp_path / "new", "gpt2")
     masks = {"h.0.attn.bias": torch.ones(1, 1, 8, 8), "h.0.attn.masked_bias": torch.tensor(-1e4)}
     edit_weights(old, lambda tensors: {k.removeprefix("transformer."): v for k, v in tensors.items()} | masks)
     assert_same_logits(old, new)
@@ -121,6 +122,21 @@ def test_an_adapter_is_named_with_its_base_model_and_a_cure(tmp_path):
         import_model(str(tmp_path)).weights()
 
 
+def test_an_adapter_beside_whole_weights_is_named_and_not_applied(tmp_path, capsys):
+    plain = write_model(tmp_path / "plain", "llama")
+    both = write_model(tmp_path / "both", "llama")
+    peft.get_peft_model(theirs(both), peft.LoraConfig(r=2, init_lora_weights=False)).save_pretrained(both)
+    assert_same_logits(both, plain)
+    assert capsys.readouterr().err.count("PEFT adapter (adapter_config.json), which is not applied") == 1
+
+
+@pytest.mark.parametrize("config", [{"eos_token": "<new>"}, {"chat_template": "{{ messages }}<new>"}], ids=str)
+def test_a_token_that_is_needed_and_has_no_row_is_named(tmp_path, config):
+    add_tokens(write_model(tmp_path, "llama", vocab_size=300), ["<new>"], special=True, **config)
+    with pytest.raises(UserError, match="needs the token <new>.*300 rows"):
+        import_model(str(tmp_path)).tokenizer()
+
+
 def test_what_is_no_model_is_named(tmp_path):
     (tmp_path / "model.gguf").touch()
     for path in (tmp_path, tmp_path / "model.gguf"):
@@ -140,19 +156,20 @@ def test_pickled_weights_and_lost_shards_are_named(tmp_path):
 
 @pytest.mark.parametrize("variant", ["qwen2", "gpt2"])
 def test_any_rows_can_be_read_alone(tmp_path, variant):
-    for _, rows in import_model(str(write_model(tmp_path, variant))).weights():
+    for rows in import_model(str(write_model(tmp_path, variant))).weights().values():
         third = rows.shape[0] // 3
         assert torch.equal(torch.cat([rows[:third], rows[third:-3], rows[-3:]]), rows[:])
 
 
 def test_only_what_is_needed_is_downloaded(tmp_path, monkeypatch):
-    remote, cache = write_model(tmp_path / "remote", "llama", shard_size="50KB"), tmp_path / "cache"
+    remote = write_model(tmp_path / "remote", "llama", shard_size="50KB")
+    cache = tmp_path / "cache"
     needed = {path.name for path in remote.iterdir()}
     for name in ("consolidated.safetensors", "pytorch_model.bin", "model.onnx"):
         (remote / name).touch()
     cache.mkdir()
 
-    def fetch(repo_id, patterns):
+    def fetch(repo_id, patterns, revision):
         for path in remote.iterdir():
             if any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns):
                 shutil.copy(path, cache)
@@ -167,12 +184,43 @@ def test_only_what_is_needed_is_downloaded(tmp_path, monkeypatch):
     assert {path.name for path in cache.iterdir()} == needed
 
 
-def test_settings_and_tokenizer_need_no_torch(tmp_path):
-    code = "import sys, harness.checkpoints.models as m; m.find_model(sys.argv[1]).tokenizer()\n"
-    code += "assert 'torch' not in sys.modules"
-    subprocess.run(
-        [sys.executable, "-c", code, write_model(tmp_path, "gpt2")], check=True, cwd=Path(__file__).parents[1]
-    )
+@pytest.fixture
+def loopback_hub(tmp_path, monkeypatch):
+    """A hub on loopback, with an empty cache."""
+    with Server() as server:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url())
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield server
+
+
+def publish(repo, commit, variant, shard_size):
+    """Put a model in the hub's cache, as the newest commit of its repository."""
+    snapshot = write_model(repo / "snapshots" / commit, variant, shard_size=shard_size)
+    (repo / "refs").mkdir(exist_ok=True)
+    (repo / "refs/main").write_text(commit)
+    return snapshot
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "50KB"], ids=["one file", "shards"])
+def test_all_files_come_from_the_revision_of_the_config(loopback_hub, tmp_path, shard_size):
+    repo = tmp_path / "cache/models--owner--model"
+    first = publish(repo, "a" * 40, "llama", shard_size)
+    saved = import_model("owner/model")
+    assert saved.revision == first.name
+
+    second = publish(repo, "b" * 40, "gpt2", shard_size)
+    (second / "tokenizer_config.json").write_text(json.dumps({"chat_template": "changed"}))
+    assert import_model("owner/model").revision == second.name
+
+    expected = import_model(str(first))
+    assert expected.revision is None
+    loopback_hub.log.clear()
+    for model in (saved, import_model("owner/model", first.name)):
+        assert model.tokenizer().chat_template == TEMPLATE
+        torch.testing.assert_close(load_model(model).state_dict(), load_model(expected).state_dict(), atol=0, rtol=0)
+    assert {request.path for request in loopback_hub.log} == {f"/api/models/owner/model/revision/{first.name}"}
 
 
 @pytest.mark.slow
@@ -183,4 +231,5 @@ def test_published_models_give_the_ids_and_logits_of_transformers(name):
     ids = saved.tokenizer().encode_prompt(TEXT * 4)
     assert ids == transformers.AutoTokenizer.from_pretrained(name)(TEXT * 4).input_ids
     inputs = torch.tensor([ids])
-    torch.testing.assert_close(load_model(saved)(inputs), theirs(name)(inputs).logits, atol=1e-3, rtol=0)
+    # GPT-2's logits reach 300 in size, and transformers' spelled-out GELU rounds differently from torch's fused one.
+    torch.testing.assert_close(load_model(saved)(inputs), theirs(name)(inputs).logits, atol=1e-3, rtol=1e-5)

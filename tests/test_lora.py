@@ -45,7 +45,7 @@ def test_the_merged_export_and_pefts_adapter_give_our_logits(tiny, workspace, va
     torch.testing.assert_close(ours, adapted(IDS).logits, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("changes", [{}, {"optimizer": "adamw", "dropout": 0.1}, {"quantize": "nf4"}], ids=str)
+@pytest.mark.parametrize("changes", [{}, {"optimizer": "muon", "dropout": 0.1}, {"quantize": "nf4"}], ids=str)
 def test_only_the_adapter_is_saved_and_it_resumes_exactly(lora, monkeypatch, changes):
     result = train(lora(out_dir="whole", **changes))
     stop_at(7, lora(**changes), monkeypatch)
@@ -114,11 +114,11 @@ def test_two_processes_adapt_as_one_does(lora, fsdp):
 
 def test_with_no_length_given_chats_are_read_a_few_times_and_prompts_are_asked(lora, workspace, monkeypatch):
     asked = []
-    monkeypatch.setattr("train.continue_text", lambda model, tokenizer, ids, *rest: asked.append(ids) or [["Yes."]])
+    monkeypatch.setattr("sample.Sampler.complete", lambda self, ids: asked.append(ids) or ["Yes."])
     settings = {"source": save(workspace / "chats.jsonl", chats(30)), "block_size": 256, "batch_size": 1}
     result = train(lora(max_iters=None, prompts=["Why?"], system="Be brief.", **settings))
     [part] = json.loads(next(Path("data").glob("*/meta.json")).read_text())["parts"]
     assert result["steps"] == 3 * (part["train"]["tokens"] + part["train"]["padding"]) // 257
-    text = "".join(map(find_model("base").tokenizer().spelling, asked[0]))
+    text = "".join(map(find_model("base").tokenizer().id_to_token, asked[0]))
     assert text.startswith("<|im_start|>system") and "Why?<|im_end|>" in text
     assert train(lora(max_iters=None, prompts=["Why?"], system="Be brief.", **settings)) == result

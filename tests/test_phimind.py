@@ -3,12 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import random_model
+from helpers import config_of, random_model
 
-from harness.settings import Config
-from harness.settings.defaults import with_rates
-from model import PRESETS, Cache, ModelConfig, Transformer, fading_sum
+from model import IGNORE, PRESETS, Cache, ModelConfig, Transformer, fading_sum, unit_init
 from optim import build_optimizer, clip_gradients, schedule, set_learning_rates
+from sample import longest_context
 
 
 def randn(*shape):
@@ -21,7 +20,9 @@ def test_the_memory_equals_its_plain_recurrence_in_complex_numbers(length):
     q, v = randn(2, 2, 4, length, 8)
     phases, values = (torch.complex(*x.double().chunk(2, dim=-1)) for x in (q, v))
     phases = phases / (phases.abs() ** 2 + 0.01).sqrt()
-    gamma, state, recalled = torch.exp(-torch.exp(-mixer.log_span))[:, None], 0, []
+    gamma = torch.exp(-torch.exp(-mixer.log_span))[:, None]
+    state = 0
+    recalled = []
     for t in range(length):
         state = gamma * state + (phases[:, :, t - 1] if t else 0) * values[:, :, t]
         recalled.append(phases[:, :, t].conj() * state)
@@ -39,8 +40,10 @@ def test_the_memory_stays_finite_however_fast_or_slowly_it_fades():
 
 
 def test_the_soliton_filter_and_coarse_graining_equal_their_definitions():
-    model, x = random_model("phimind", rg_period=2), randn(1, 30, 32)
-    soliton, coarse = model.soliton, model.blocks[1].coarse
+    model = random_model("phimind", rg_period=2)
+    x = randn(1, 30, 32)
+    soliton = model.soliton
+    coarse = model.blocks[1].coarse
     assert model.blocks[0].coarse is None
 
     def back(values, lag):
@@ -62,7 +65,10 @@ def test_the_soliton_filter_and_coarse_graining_equal_their_definitions():
 @torch.no_grad()
 def test_the_decoding_state_has_a_constant_size_far_beyond_the_context(arch):
     model = random_model(arch, n_layer=4)
-    ids, cache, sizes, logits = torch.arange(300)[None] * 7 % 50, Cache(model.reach()), set(), []
+    ids = torch.arange(300)[None] * 7 % 50
+    cache = Cache(longest_context(model.config))
+    sizes = set()
+    logits = []
     for piece in ids.split([1, 2, 70, 1, 1, 130, 94, 1], dim=1):
         logits.append(model(piece, cache=cache))
         sizes.add(sum(tensor.untyped_storage().nbytes() for tensor in cache.state.values()))
@@ -71,7 +77,7 @@ def test_the_decoding_state_has_a_constant_size_far_beyond_the_context(arch):
 
 
 def test_muon_takes_only_the_real_weight_matrices():
-    optimizer = build_optimizer(random_model("phimind", n_layer=1, rg_period=1), with_rates(Config(), 32))
+    optimizer = build_optimizer(random_model("phimind", n_layer=1, rg_period=1), config_of())
     [names] = [group["param_names"] for group in optimizer.param_groups if "momentum" in group]
     matrices = ["soliton.down", "soliton.out", "coarse.out", "mixer.qkv", "mixer.out", "mlp.up", "mlp.out"]
     assert [name.removeprefix("blocks.0.").removesuffix(".weight") for name in names] == matrices
@@ -85,7 +91,7 @@ def recall_task(rows, generator):
     ids = torch.cat(
         [torch.stack([keys, values], dim=2).flatten(1), keys.new_zeros(rows, 24), keys.gather(1, order)], dim=1
     )
-    return ids, F.pad(values.gather(1, order), (32, 0), value=-1)
+    return ids, F.pad(values.gather(1, order), (32, 0), value=IGNORE)
 
 
 @pytest.mark.slow
@@ -94,12 +100,14 @@ def test_pairs_beyond_attentions_reach_are_recalled_by_the_memory_alone(mixer, l
     """The soliton filter and two layers of window 4 see 9 positions back, and the pairs lie 25 or more back."""
     shape = {"n_layer": 2, "n_head": 2, "n_embd": 64, "window": 4, "soliton_n_modes": 8, "n_hidden": 64, "mixer": mixer}
     model = Transformer(ModelConfig(33, 36, **PRESETS["phimind"] | shape), init=False)
-    model.load_state_dict(dict(model.init_weights(model.blanks(), 0, unit_scale=True)), strict=False)
-    cfg, generator, steps = with_rates(Config(learning_rate=2e-3), 64), torch.Generator().manual_seed(0), 300
+    model.load_state_dict(dict(model.fresh_weights(model.blanks(), unit_init, seed=0)), strict=False)
+    cfg = config_of(learning_rate=2e-3, n_embd=64, max_iters=300)
+    generator = torch.Generator().manual_seed(0)
     optimizer = build_optimizer(model, cfg)
-    for step in range(steps):
-        set_learning_rates(optimizer, schedule(cfg, step, steps))
-        (model(*recall_task(32, generator)) / 128).backward()
+    for step in range(cfg.max_iters):
+        set_learning_rates(optimizer, schedule(cfg, step))
+        loss = model(*recall_task(32, generator))["loss"]
+        (loss / 128).backward()
         clip_gradients(optimizer, 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -4,17 +4,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import random_model
+from helpers import config_of, train_from_args
 
-from harness import memory
-from harness.checkpoints.runs import parse_run_args
+from harness.distributed import World
+from harness.memory import MemoryEstimate
+from harness.sizes import model_size
+from model import Context, Transformer, rope_table
 from train import train
 
 CARDS = ["--memory_gb=80", "--memory_gb=24", "--memory_gb=8 --lora_rank=16"]
 
 
 def dry_run(*args):
-    return train(parse_run_args([*args, "--dry_run"]))
+    return train_from_args(*args, "--dry_run")
 
 
 def test_the_plan_is_that_of_the_real_run(tiny, capsys):
@@ -38,19 +40,22 @@ def test_the_plan_is_that_of_the_real_run(tiny, capsys):
         assert planned["disk_gb"][key] == pytest.approx(written / 1e9, abs=6e-4)
 
 
-@pytest.mark.parametrize("arch", ["gpt", "jirack", "phimind"])
-def test_estimated_activations_are_near_what_a_real_pass_keeps(arch):
-    model = random_model(arch)
-    block, rope, kept = model.blocks[0], torch.ones(2, 48, 1, 8), []
-    for rows in (1, 2):
+@pytest.mark.parametrize(("arch", "window"), [("gpt", 0), ("jirack", 6), ("phimind", 6)])
+def test_estimated_activations_are_near_what_a_real_pass_keeps(arch, window):
+    cfg = config_of(arch=arch, window=window, n_layer=2, n_head=4, n_embd=32, block_size=48)
+    block = Transformer(cfg.model).blocks[0]
+    rope = rope_table(cfg.model, torch.arange(48))
+
+    def kept_bytes(rows):
         x = torch.ones(rows, 48, 32, requires_grad=True)
+        context = Context(torch.zeros(rows, 48, dtype=torch.long), rope)
         with torch.profiler.profile(profile_memory=True) as profile:
-            output = block(x, rope, None)
-        kept.append(sum(event.self_cpu_memory_usage for event in profile.events()))
-        del output
-    assert 48 * memory.kept_bytes(block, vars(model.config), 48, "cpu", torch.float32) == pytest.approx(
-        kept[1] - kept[0], rel=0.2
-    )
+            output = block(x, context)
+        del output  # until here, it has kept alive what the backward pass would need
+        return sum(event.self_cpu_memory_usage for event in profile.events())
+
+    estimate = MemoryEstimate(cfg, World(torch.device("cpu")), model_size(cfg))
+    assert 48 * estimate.kept_per_token() == pytest.approx(kept_bytes(rows=2) - kept_bytes(rows=1), rel=0.2)
 
 
 def test_7b_is_planned_with_no_corpus_for_any_number_of_processes(workspace):

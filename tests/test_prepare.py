@@ -14,10 +14,10 @@ from corpora import chats, documents_of, jsonl, prose, save, settings, texts, to
 from server import Server
 from test_tokenizer import sentencepiece_style
 
-from data import IGNORE
 from harness.errors import UserError
 from harness.tokenizer import PIECE
 from harness.tokenizer.vocabularies import from_characters, make_tokenizer
+from model import IGNORE
 from prepare import open_corpus
 from prepare.__main__ import main
 from prepare.bins import foreign
@@ -39,7 +39,8 @@ def datasets(cfg):
 
 def shown(capsys, cfg, *flags):
     keys = ("source", "data_dir", "tokenizer", "block_size", "val_fraction", "train_on", "dataset")
-    main([f"--{key}={getattr(cfg, key)}" for key in keys] + ["--show=-1", *flags])
+    given = [f"--{key}={getattr(cfg, key)}" for key in keys]
+    main([*given, "--show=-1", *flags])
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
@@ -48,7 +49,9 @@ def shown(capsys, cfg, *flags):
 def test_one_text_holds_out_exactly_its_last_characters(tmp_path, tokenizer, length):
     text = prose(length)
     cfg = settings(tmp_path, save(tmp_path / "book.txt", text), tokenizer=tokenizer)
-    corpus, cut, meta = open_corpus(cfg), int(length * 0.9), meta_of(cfg)
+    corpus = open_corpus(cfg)
+    meta = meta_of(cfg)
+    cut = int(length * 0.9)
     for split, expected in ("train", text[:cut]), ("val", text[cut:]):
         assert tokens_of(corpus, split) == [2, *corpus.tokenizer.backend.encode(expected).ids, 3]
         assert (meta[f"{split}_chars"], meta[f"{split}_bytes"]) == (len(expected), len(expected.encode()))
@@ -56,7 +59,8 @@ def test_one_text_holds_out_exactly_its_last_characters(tmp_path, tokenizer, len
 
 
 def test_a_long_text_gains_no_space_where_it_is_cut(tmp_path):
-    text, tokenizer = prose(2 * PIECE), sentencepiece_style(tmp_path / "llama")
+    text = prose(2 * PIECE)
+    tokenizer = sentencepiece_style(tmp_path / "llama")
     corpus = open_corpus(settings(tmp_path, save(tmp_path / "book.txt", text)), tokenizer)
     assert "".join(documents_of(corpus, "train") + documents_of(corpus, "val")) == text
 
@@ -66,10 +70,14 @@ def test_documents_fall_on_one_side_with_their_duplicates(tmp_path, count):
     rows = texts(count, 40)
     rows += rows[::2]
     corpus = open_corpus(settings(tmp_path, save(tmp_path / "rows.jsonl", rows)))
-    train, val = documents_of(corpus, "train"), documents_of(corpus, "val")
-    assert train and val and not set(train) & set(val)
+    train = documents_of(corpus, "train")
+    val = documents_of(corpus, "val")
+    assert train
+    assert val
+    assert not set(train) & set(val)
     assert sorted(train + val) == sorted(rows)
-    assert count < 30 or 0.06 < len(val) / len(rows) < 0.14
+    if count >= 30:
+        assert 0.06 < len(val) / len(rows) < 0.14
 
 
 @pytest.mark.parametrize(("sizes", "whole"), [([8, 9], False), ([0.01, 20], False), ([7, 8, 9, 10] * 2, True)])
@@ -78,7 +86,8 @@ def test_a_few_books_give_a_sensible_share(tmp_path, sizes, whole):
     for i, book in enumerate(books):
         save(tmp_path / "books" / f"{i}.txt", book)
     corpus = open_corpus(settings(tmp_path, str(tmp_path / "books")))
-    train, val = documents_of(corpus, "train"), documents_of(corpus, "val")
+    train = documents_of(corpus, "train")
+    val = documents_of(corpus, "val")
     assert len("".join(train + val)) == len("".join(books))
     assert 0.09 < len("".join(val)) / len("".join(books)) < 0.16
     assert (sorted(train + val) == sorted(books)) == whole
@@ -94,13 +103,17 @@ def test_reading_from_any_pieces_place_gives_the_rest(tmp_path):
         assert [(piece.text, piece.key, piece.first, piece.last, piece.place) for piece in rest] == pieces[i:]
 
 
-@pytest.mark.parametrize("caps", [{}, {"max_tokens": 3000}])
-def test_a_tokenizer_learns_nothing_from_the_held_out_text(tmp_path, caps):
-    text = "ab ba " * (400 if caps else 1500) + "x" * 600 * bool(caps) + " zq" * 333 + " zq" * 9000 * bool(caps)
+@pytest.mark.parametrize(
+    ("text", "caps"),
+    [("ab ba " * 1500 + " zq" * 333, {}), ("ab ba " * 400 + "x" * 600 + " zq" * 9333, {"max_tokens": 3000})],
+    ids=["whole", "capped"],
+)
+def test_a_tokenizer_learns_nothing_from_the_held_out_text(tmp_path, text, caps):
     cfg = settings(tmp_path, save(tmp_path / "book.txt", text), **caps)
     assert not any("zq" in token for token in open_corpus(replace(cfg, tokenizer="bpe300")).tokenizer.vocabulary)
     assert meta_of(replace(cfg, tokenizer="char"))["val_unknown"] == 0
-    assert caps or meta_of(replace(cfg, tokenizer="word"))["val_unknown"] >= 333
+    if not caps:
+        assert meta_of(replace(cfg, tokenizer="word"))["val_unknown"] >= 333
 
 
 @pytest.mark.parametrize("tokenizer", ["byte", "bpe300"])
@@ -111,9 +124,11 @@ def test_caps_cut_within_what_is_kept(tmp_path, tokenizer):
     assert documents_of(corpus, "train") + documents_of(corpus, "val") == [text[:4500], text[4500:5000]]
     corpus = open_corpus(replace(cfg, max_tokens=5000))
     assert text.startswith("".join(documents_of(corpus, "train") + documents_of(corpus, "val")))
-    assert 4490 < len(tokens_of(corpus, "train")) <= 4500 and 490 < len(tokens_of(corpus, "val")) <= 500
+    assert 4490 < len(tokens_of(corpus, "train")) <= 4500
+    assert 490 < len(tokens_of(corpus, "val")) <= 500
     meta = meta_of(replace(cfg, source=save(tmp_path / "rows.jsonl", texts(300)), max_tokens=2000))
-    assert 1790 < meta["train_tokens"] <= 1800 and 190 < meta["val_tokens"] <= 200
+    assert 1790 < meta["train_tokens"] <= 1800
+    assert 190 < meta["val_tokens"] <= 200
 
 
 @pytest.mark.parametrize(
@@ -138,11 +153,26 @@ def test_bins_are_reused_until_the_recipe_or_the_source_changes(tmp_path):
     folder = find_dataset(cfg)
     written = (folder / "train.bin").stat().st_mtime_ns
     os.utime(cfg.source, (0, 0))
-    assert folder.name.startswith("rows-byte-") and find_dataset(replace(cfg, block_size=8, train_on="all")) == folder
+    assert folder.name.startswith("rows-byte-")
+    assert find_dataset(replace(cfg, block_size=8, train_on="all")) == folder
     assert (folder / "train.bin").stat().st_mtime_ns == written
     assert find_dataset(replace(cfg, val_fraction=0.2)) != folder
     save(tmp_path / "rows.jsonl", [text.replace("No.", "no.") for text in texts(20)])
     assert find_dataset(cfg) != folder
+
+
+RELEASE = ROOT / "tests/fixtures/format_1_f687d67"
+
+
+@pytest.mark.parametrize("meta_file", sorted(RELEASE.glob("data/[!.]*/meta.json")), ids=lambda path: path.parent.name)
+def test_the_releases_datasets_open(tmp_path, meta_file):
+    meta = json.loads(meta_file.read_text())
+    shutil.copytree(meta_file.parent, tmp_path / "data" / "stored")
+    cfg = settings(tmp_path, None, dataset="stored", tokenizer=None)
+    corpus = open_corpus(cfg, produce=False)
+    assert corpus.fingerprint == meta["fingerprint"]
+    for split in ("train", "val"):
+        assert len(tokens_of(corpus, split)) == meta[f"{split}_tokens"]
 
 
 def test_a_named_dataset_is_never_replaced_unasked(tmp_path, capsys):
@@ -167,7 +197,8 @@ def test_a_named_dataset_is_never_replaced_unasked(tmp_path, capsys):
 def test_a_checkpoints_tokenizer_gives_the_same_corpus_anywhere(tmp_path):
     cfg = settings(tmp_path, save(tmp_path / "rows.jsonl", texts(40)), tokenizer="unigram290")
     first = open_corpus(cfg)
-    assert open_corpus(cfg, first.tokenizer).fingerprint == first.fingerprint and len(datasets(cfg)) == 1
+    assert open_corpus(cfg, first.tokenizer).fingerprint == first.fingerprint
+    assert len(datasets(cfg)) == 1
     moved = settings(tmp_path / "new", shutil.move(cfg.source, tmp_path / "moved.jsonl").as_posix())
     assert open_corpus(moved, first.tokenizer).fingerprint == first.fingerprint
     stranger = make_tokenizer("unigram290", [prose(3000, 9).upper()])
@@ -196,7 +227,8 @@ def test_a_bad_record_leaves_no_bins_unless_it_is_skipped_and_counted(tmp_path):
         open_corpus(cfg)
     assert not list((tmp_path / "data").rglob("*.bin"))
     meta = meta_of(replace(cfg, on_bad_record="skip"))
-    assert meta["train_documents"] + meta["val_documents"] == 1501 and sum(meta["parts"][0]["left_out"].values()) == 2
+    assert meta["train_documents"] + meta["val_documents"] == 1501
+    assert sum(meta["parts"][0]["left_out"].values()) == 2
 
 
 def test_two_that_prepare_at_once_take_turns(tmp_path, capsys):
@@ -253,25 +285,24 @@ def test_a_kill_at_any_moment_leaves_nothing_that_is_read(tmp_path, dataset):
     assert int(done.stdout) > 10
 
 
-def test_preparing_does_not_import_torch():
-    code = "import sys, prepare.__main__; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
-
-
 @pytest.mark.parametrize("train_on", ["assistant", "all"])
 def test_chats_are_packed_whole_with_loss_where_it_was_asked_for(tmp_path, capsys, train_on):
     rows = chats(300)
     cfg = settings(tmp_path, save(tmp_path / "chats.jsonl", rows), block_size=400, train_on=train_on)
-    prompts = [f"<user>{row['question']}</user>\n<assistant>" for row in rows]
-    expected = [
-        (prompt + row["answer"], prompt * (train_on == "all") + row["answer"])
-        for prompt, row in zip(prompts, rows, strict=True)
-    ]
+    expected = []
+    for row in rows:
+        text = f"<user>{row['question']}</user>\n<assistant>{row['answer']}"
+        trained = text if train_on == "all" else row["answer"]
+        expected.append((text, trained))
     documents = shown(capsys, cfg)
     assert sorted((row["text"], row["trained"]) for row in documents) == sorted(expected)
-    corpus, train = open_corpus(cfg), [row for row in documents if row["split"] == "train"]
-    inputs, targets = corpus.batch(0, corpus.epoch_rows())
-    assert (targets != IGNORE).any(axis=1).all() and not np.isin(targets, [0, 2]).any()
+    corpus = open_corpus(cfg)
+    train = [row for row in documents if row["split"] == "train"]
+    batch = corpus.batch(0, corpus.epoch_rows())
+    inputs = batch.inputs.numpy()
+    targets = batch.targets.numpy()
+    assert (targets != IGNORE).any(axis=1).all()
+    assert not np.isin(targets, [0, 2]).any()
     assert (targets != IGNORE).sum() == sum(len(row["trained"].encode()) + 1 for row in train)
     assert (inputs == 0).mean() < 0.05
     assert find_dataset(replace(cfg, block_size=500)) != find_dataset(cfg)
@@ -281,19 +312,17 @@ def test_the_end_marker_is_learned_when_it_also_pads(tmp_path):
     cfg = settings(tmp_path, save(tmp_path / "chats.jsonl", chats(50)), block_size=300)
     corpus = open_corpus(cfg, replace(make_tokenizer("byte"), pad_id=3))
     rows = [corpus.fixed_rows(split) for split in ("train", "val")]
-    assert sum((fixed.batch(range(fixed.count))[1] == 3).sum() for fixed in rows) == 50
+    assert sum((fixed.batch(range(fixed.count)).targets == 3).sum() for fixed in rows) == 50
 
 
-def test_long_chats_are_cut_or_dropped_and_counted(tmp_path, capsys):
+def test_long_chats_are_counted_and_every_row_has_a_target(tmp_path, capsys):
     rows = [{"question": f"{i}", "answer": "a"} for i in range(30)]
     rows += [{"question": f"{i}", "answer": "a" * 99} for i in range(7)]
     rows += [{"question": f"{i}" * 99, "answer": "a"} for i in range(4)]
     cfg = settings(tmp_path, save(tmp_path / "chats.jsonl", rows), block_size=64, val_fraction=0.3)
     corpus = open_corpus(cfg)
-    assert "30 whole, 7 cut, 4 dropped" in capsys.readouterr().err
-    assert (corpus.batch(0, corpus.epoch_rows())[1] != IGNORE).any(axis=1).all()
-    with pytest.raises(UserError, match="Raise --block_size"):
-        open_corpus(replace(cfg, block_size=8))
+    assert "30 whole, 11 longer than a row" in capsys.readouterr().err
+    assert (corpus.batch(0, corpus.epoch_rows()).targets != IGNORE).any(dim=1).all()
 
 
 def test_text_beside_chats_is_packed_with_them_and_all_trained_on(tmp_path, capsys):
@@ -305,10 +334,12 @@ def test_text_beside_chats_is_packed_with_them_and_all_trained_on(tmp_path, caps
 
 
 def test_a_mixture_has_one_tokenizer_and_draws_by_weight(tmp_path):
-    a, b = save(tmp_path / "a.txt", "a" * 5000), save(tmp_path / "b.txt", "b" * 900)
+    a = save(tmp_path / "a.txt", "a" * 5000)
+    b = save(tmp_path / "b.txt", "b" * 900)
     cfg = settings(tmp_path, {a: 1.0, b: 3.0}, tokenizer="char")
     corpus = open_corpus(cfg)
-    assert [corpus.tokenizer.decode(row)[0] for row in corpus.batch(0, 100)[0]].count("b") == 75
+    rows = corpus.batch(0, 100).inputs.tolist()
+    assert [corpus.tokenizer.decode(row)[0] for row in rows].count("b") == 75
     assert open_corpus(replace(cfg, source={a: 2.0, b: 6.0})).fingerprint == corpus.fingerprint
     assert open_corpus(replace(cfg, source={a: 1.0, b: 1.0})).fingerprint != corpus.fingerprint
     assert len(datasets(cfg)) == 1
@@ -332,7 +363,8 @@ def test_nanogpts_character_bins_are_used_as_they_are(tmp_path, capsys):
     characters = nanogpt_bins(tmp_path / "data" / "theirs", text)
     cfg = settings(tmp_path, "a config's own source.txt", dataset="theirs", tokenizer="char")
     corpus = open_corpus(cfg)
-    assert corpus.tokenizer.vocab_size == len(characters) and corpus.tokenizer.eos_id is None
+    assert corpus.tokenizer.vocab_size == len(characters)
+    assert corpus.tokenizer.eos_id is None
     assert [row["text"] for row in shown(capsys, cfg)] == [text[:900], text[900:]]
     assert open_corpus(cfg, from_characters(characters)).fingerprint == corpus.fingerprint
     with pytest.raises(UserError, match="another tokenizer"):
@@ -350,7 +382,8 @@ def test_a_pickle_that_names_code_is_refused(tmp_path):
 
 @pytest.mark.parametrize(("magic", "dtype"), foreign.LLMC.items())
 def test_llmc_shards_are_used_as_they_are(tmp_path, magic, dtype):
-    folder, ids = tmp_path / "data" / "web", np.arange(300) % 260
+    folder = tmp_path / "data" / "web"
+    ids = np.arange(300) % 260
     make_tokenizer("byte").save(tmp_path / "tokenizer")
     folder.mkdir(parents=True)
     for name, part in zip(["train_000001", "train_000002", "val_000000"], np.split(ids, 3), strict=True):
@@ -369,7 +402,8 @@ def test_llmc_shards_are_used_as_they_are(tmp_path, magic, dtype):
 
 @pytest.mark.slow
 def test_nanogpts_gpt2_bins_suit_the_imported_gpt2(tmp_path):
-    imported, text = make_tokenizer("openai-community/gpt2"), prose(1000)
+    imported = make_tokenizer("openai-community/gpt2")
+    text = prose(1000)
     (tmp_path / "data" / "owt").mkdir(parents=True)
     for split in ("train", "val"):
         np.array(imported.encode(text), np.uint16).tofile(tmp_path / "data" / "owt" / f"{split}.bin")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, events, finish, flags, losses, saved_steps, start, tensors, wait_until
+from helpers import TINY, assert_same_run, events, finish, flags, losses, saved_steps, start, tensors, wait_until
 
 from harness import files
 from harness.errors import UserError
@@ -108,18 +108,28 @@ def test_two_sharded_ranks_then_one_then_two_see_the_same_batches(tiny):
 @pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
 def test_what_one_rank_alone_meets_all_ranks_act_on(fsdp):
     script = with_fault("""
-loss, fixed, passes, batches = model.Transformer.loss, data.FixedRows.batch, [], []
-def spoilt_loss(self, *args):
-    passes.extend([1] * self.training)
-    return loss(self, *args) * (torch.nan if rank == 1 and self.training and len(passes) == 6 else 1)
-def signalled_batch(self, indexes):
+import sample
+forward = model.Transformer.forward
+fixed_batch = data.FixedRows.batch
+passes = []
+batches = []
+def spoilt_forward(self, *args, **options):
+    output = forward(self, *args, **options)
+    if self.training:
+        passes.append(1)
+        if rank == 1 and len(passes) == 6:
+            output["loss"] = output["loss"] * torch.nan
+    return output
+def signalled_batch(self, numbers):
     batches.append(1)
     if rank == 1 and len(batches) == 5:  # the first batch of the evaluation at step 10
         signal.raise_signal(signal.SIGTERM)
-    return fixed(self, indexes)
-model.Transformer.loss, data.FixedRows.batch = spoilt_loss, signalled_batch
-import sample
-sample.sample_next = lambda logits, *rest: torch.tensor([3 if rank == 1 else 9])  # rank 1 alone draws the stop token
+    return fixed_batch(self, numbers)
+def pick_tokens(self, logits, context):  # rank 1 alone draws the stop token
+    return torch.tensor([self.tokenizer.eos_id if rank == 1 else 9])
+model.Transformer.forward = spoilt_forward
+data.FixedRows.batch = signalled_batch
+sample.Sampler.pick_tokens = pick_tokens
 """)
     output = finish(start(*flags(fsdp=fsdp, **SHARED | WATCHED), ranks=2, script=script), status=1)
     assert "stopped by SIGTERM" in output and [row["step"] for row in events("run", "skip")] == [2]
@@ -129,19 +139,18 @@ sample.sample_next = lambda logits, *rest: torch.tensor([3 if rank == 1 else 9])
 def test_ddp_exchanges_gradients_once_a_step():
     script = with_fault("""
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-replicate = train.distributed.replicate
-def counting(module):
-    ddp = replicate(module)
+def counting(module, **options):
+    ddp = torch.nn.parallel.DistributedDataParallel(module, **options)
     def hook(state, bucket):
         if rank == 0 and bucket.is_last():
             print("exchange", flush=True)
         return allreduce_hook(state, bucket)
     ddp.register_comm_hook(None, hook)
     return ddp
-train.distributed.replicate = counting
+train.DistributedDataParallel = counting
 """)
     output = finish(start(*flags(max_iters=5, gradient_accumulation_steps=6), ranks=2, script=script))
-    assert output.count("exchange") == 1 + 5  # the discarded pass, then the steps
+    assert output.splitlines().count("exchange") == 1 + 5  # the discarded pass, then the steps
 
 
 def test_the_threads_of_the_last_exchange_end_before_python_does():
@@ -150,9 +159,11 @@ def test_the_threads_of_the_last_exchange_end_before_python_does():
 import atexit, gc, psutil
 gc.disable()
 threads = lambda: {thread.id for thread in psutil.Process().threads()}
-new_group, started = torch.distributed.new_group, []
+new_group = torch.distributed.new_group
+started = []
 def watched(**options):
-    before, group = threads(), new_group(**options)
+    before = threads()
+    group = new_group(**options)
     started.append(threads() - before)
     return group
 torch.distributed.new_group = watched
@@ -181,3 +192,10 @@ def test_a_signal_to_the_launcher_resumes_bit_for_bit(ranks, changes):
     finish(start(*flags(**changes), ranks=ranks))
     assert_same_run("run", "whole")
     assert events("run", "start")[-1]["settings"]["compile"] == changes.get("compile", False)
+
+
+def test_a_script_trains_twice_under_torchrun(workspace):
+    calls = "\n".join(f"train({TINY!r}, max_iters=2, out_dir={name!r})" for name in ("first", "second"))
+    Path("twice.py").write_text(f"from train import train\n{calls}\n")
+    finish(start(script=workspace / "twice.py", ranks=2))
+    assert_same_run("second", "first")

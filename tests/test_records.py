@@ -14,9 +14,13 @@ def part(kind, **more):
     return {"type": kind, **more}
 
 
-S, Q, A = turn("system", "S"), turn("user", "Q"), turn("assistant", "A")
+S = turn("system", "S")
+Q = turn("user", "Q")
+A = turn("assistant", "A")
 THOUGHT = turn("assistant", "A", thinking="T")
-W, SEEN, RESULT = turn("assistant", "W"), turn("assistant", "W", weight=0), turn("tool", "42")
+W = turn("assistant", "W")
+SEEN = turn("assistant", "W", weight=0)
+RESULT = turn("tool", "42")
 PICK = [turn("user", "Q\n\nA. 1\nB. 0"), turn("assistant", "B. 0")]
 TOOL = {"type": "function", "function": {"name": "weigh", "description": "Weighs a sack."}}
 CALL = {"name": "weigh", "arguments": {"sack": "rye"}}
@@ -171,7 +175,8 @@ def test_a_lone_surrogate_is_replaced_and_a_nul_dropped(tmp_path):
 
 def test_text_field_picks_a_field_or_follows_a_path(tmp_path):
     record = {"text": "usual", "Body": "body", "doc": {"Pages": [{"en": "one"}, {"en": "two"}]}, "log": [Q, A]}
-    lines, table = save(tmp_path / "a.jsonl", jsonl([record])), save(tmp_path / "a.parquet", parquet([record]))
+    lines = save(tmp_path / "a.jsonl", jsonl([record]))
+    table = save(tmp_path / "a.parquet", parquet([record]))
     for path in (lines, table):
         assert read(path, text_field="body") == ["body"]
         assert read(path, text_field="doc.pages.1.en") == ["two"]
@@ -269,10 +274,3 @@ def test_nested_records_keep_what_lies_beside_them(tmp_path, capsys):
     squad = {"test": [{"text": "secret"}], "train": [{"title": "Mills", "paragraphs": [paragraph]}]}
     assert read(save(tmp_path / "a.json", json.dumps(squad))) == [[turn("user", "C\n\nQ"), A]] * 2
     assert "unused in test[], title" in capsys.readouterr().err
-
-
-def test_a_released_run_sees_no_calls_and_takes_every_part_as_text(tmp_path):
-    parts = turn("assistant", [part("reasoning", text="T"), part("text", text="A")])
-    chats = [[Q, parts], [Q, A | {"function_call": CALL}], CALLING[:2], CALLING, [Q, SEEN]]
-    path = save(tmp_path / "a.jsonl", jsonl({"messages": chat} for chat in chats))
-    assert read(path, as_released=True, on_bad_record="skip") == [[Q, turn("assistant", "T\nA")], [Q, A], [Q, W]]

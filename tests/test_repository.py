@@ -3,98 +3,98 @@
 import ast
 import json
 import os
-import re
 import shutil
 import site
 import subprocess
 import sys
 import venv
-from graphlib import CycleError, TopologicalSorter
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
+from itertools import chain
 from pathlib import Path
 
 import pytest
 from helpers import LOOPBACK, ROOT, finish, flags, start
 
-ROOT_FILES = {"data", "model", "optim", "sample", "train"}
-MAY_IMPORT = {  # besides itself
-    "harness": [],
-    "model": ["harness.kernels", "harness.errors"],
-    "optim": ["harness"],
-    "data": ["harness"],
-    "prepare": ["harness", "data"],
-    "sample": ["harness", "model"],
-    "train": ["harness", "prepare", *ROOT_FILES],
-    "tools": ["harness", "prepare", *ROOT_FILES],
-}
+# From the top down. Each row may import only those below it.
+LAYOUT = [["tools"], ["train"], ["sample"], ["prepare"], ["optim", "data"], ["harness"], ["model"]]
 ORACLES = {"transformers", "peft", "lm_eval"}
-COMPAT = "harness.compat"
 
 
-def within(module, package):
-    return f"{module}.".startswith(f"{package}.")
+def top_level(module):
+    return module.partition(".")[0]
 
 
-def import_faults(root):
-    """Each import, those inside functions too, that breaks the design's directions or closes a cycle."""
-    paths = [path for name in MAY_IMPORT for path in [*root.glob(f"{name}.py"), *root.glob(f"{name}/**/*.py")]]
-    files = {".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
-    graph, faults = {}, []
-    for module, path in files.items():
-        if within(module, COMPAT):
-            continue
-        nodes, imported, top = list(ast.walk(ast.parse(path.read_bytes()))), set(), module.partition(".")[0]
-        for node in nodes:
-            if isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                package = module if path.stem == "__init__" else module.rpartition(".")[0]
-                origin = resolve_name("." * node.level + (node.module or ""), package)
-                imported |= {name if (name := f"{origin}.{alias.name}") in files else origin for alias in node.names}
-        uses = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute | ast.Call)]
-        uses = [use for use in uses if re.match(r"(harness\.)?compat\.", use)]
-        if uses not in ([], ["compat.keep_old_names(globals())", "compat.keep_old_names"]):
-            faults.append(f"{module} uses {uses[0]}")
-        for name in sorted(imported - {COMPAT}):
-            ours = name.partition(".")[0] in MAY_IMPORT
-            if ours and (name not in files or within(name, COMPAT)):
-                faults.append(f"{module} imports the old name {name}")
-            elif ours and path.stem != "__main__" and not any(within(name, p) for p in [top, *MAY_IMPORT[top]]):
-                faults.append(f"{module} imports {name}")
-            elif name.partition(".")[0] in ORACLES and not within(module, "tools.bench"):
-                faults.append(f"{module} imports the oracle {name}")
-        graph[module] = imported & files.keys()
-    try:
-        TopologicalSorter(graph).prepare()
-    except CycleError as error:
-        faults.append(f"a cycle: {', '.join(sorted(set(error.args[1])))}")
-    return faults
+def source_files():
+    """Each module of the layout, by its dotted name."""
+    files = {}
+    for name in chain(*LAYOUT):
+        for path in [*ROOT.glob(f"{name}.py"), *ROOT.glob(f"{name}/**/*.py")]:
+            parts = path.relative_to(ROOT).with_suffix("").parts
+            files[".".join(parts).removesuffix(".__init__")] = path
+    return files
 
 
-def test_imports_point_one_way_and_the_root_has_five_files():
-    assert {path.stem for path in ROOT.glob("*.py")} == ROOT_FILES
-    assert import_faults(ROOT) == []
+def imported_by(module, files):
+    """The modules that one imports, inside its functions too."""
+    path = files[module]
+    package = module if path.stem == "__init__" else module.rpartition(".")[0]
+    imported = set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            imported.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                submodule = f"{origin}.{alias.name}"
+                imported.add(submodule if submodule in files else origin)
+    return imported
 
 
-@pytest.mark.parametrize(
-    ("file", "addition", "fault"),
-    [
-        ("model.py", "from harness import files", "model imports harness.files"),
-        ("harness/errors.py", "def f():\n    from .files import sync", "a cycle: harness.errors, harness.files"),
-        ("data.py", "from harness.cli import parse_args", "data imports the old name harness.cli"),
-        ("data.py", "from harness.compat import moved", "data imports the old name harness.compat.moved"),
-        ("optim.py", "from harness import compat; compat.PREFIX", "optim uses compat.PREFIX"),
-        ("sample.py", "import transformers", "sample imports the oracle transformers"),
-    ],
-)
-def test_a_wrong_import_would_be_noticed(tmp_path, file, addition, fault):
-    (tmp_path / "harness/compat").mkdir(parents=True)
-    (tmp_path / "harness/compat/__init__.py").touch()
-    (tmp_path / "harness/compat/moved.py").touch()
-    (tmp_path / "harness/errors.py").touch()
-    (tmp_path / "harness/files.py").write_text("from harness.errors import UserError")
-    (tmp_path / file).write_text(addition)
-    assert import_faults(tmp_path) == [fault]
+@pytest.fixture(scope="module")
+def imports():
+    files = source_files()
+    return {module: imported_by(module, files) for module in files}
+
+
+def test_the_root_holds_the_five_files_that_a_user_edits():
+    assert {path.stem for path in ROOT.glob("*.py")} == {"data", "model", "optim", "sample", "train"}
+
+
+def test_the_layout_names_every_package(imports):
+    packages = {path.parent.name for path in ROOT.glob("*/__init__.py")}
+    assert packages <= {top_level(module) for module in imports}
+
+
+@pytest.mark.parametrize("row", LAYOUT, ids="+".join)
+def test_a_row_of_the_layout_imports_only_those_below_it(imports, row):
+    not_below = set(chain(*LAYOUT[: LAYOUT.index(row) + 1]))
+    modules = [module for module in imports if top_level(module) in row]
+    assert modules
+    for module in modules:
+        others = {top_level(name) for name in imports[module]} - {top_level(module)}
+        assert not others & not_below, module
+
+
+def test_model_py_imports_only_torch_and_the_standard_library(imports):
+    assert {top_level(name) for name in imports["model"]} - sys.stdlib_module_names == {"torch"}
+
+
+def test_no_imports_form_a_cycle(imports):
+    order = list(TopologicalSorter(imports).static_order())  # a CycleError names the modules
+    assert order.index("model") < order.index("optim") < order.index("train")
+
+
+def test_every_module_of_ours_that_is_imported_exists(imports):
+    ours = set(chain(*LAYOUT))
+    for module, names in imports.items():
+        assert {name for name in names if top_level(name) in ours} <= imports.keys(), module
+
+
+def test_only_the_benchmark_imports_the_tests_oracles(imports):
+    for module, names in imports.items():
+        if not module.startswith("tools.bench"):
+            assert not {top_level(name) for name in names} & ORACLES, module
 
 
 def test_a_mistake_exits_2_without_a_traceback(workspace):
@@ -115,11 +115,12 @@ import model
 from nanomill.train import train
 from nanomill.sample import load
 from nanomill.harness.added import FOUND
-from nanomill.harness.cli import parse_args  # a released name
+from nanomill.harness.runs.command import parse_train_args
 
 import data, tools.mine, train as theirs
 
-assert train(parse_args(sys.argv[1:]))["steps"] == 20
+arguments = parse_train_args(sys.argv[1:])
+assert train(*arguments.words, **arguments.flags)["steps"] == 20
 result = train("config/shakespeare_char.py", source="corpus.txt", max_iters=2, n_layer=1, eval_iters=1, device="cpu")
 assert len(load(result["out_dir"]).generate("the mi", max_new_tokens=3, temperature=0)) == 3
 assert model.OWNER == data.OWNER == theirs.OWNER == tools.mine.OWNER == "the user"

@@ -9,15 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, events, losses, saved_steps, snapshot, tensors, write_corpus
+from helpers import assert_same_run, events, losses, saved_steps, snapshot, tensors, write_corpus
 
 import data
 import model
 from harness import files
-from harness.checkpoints import folders
+from harness.checkpoints import migrate
 from harness.checkpoints import tensors as tensor_files
 from harness.checkpoints.models import find_model
-from harness.checkpoints.runs import parse_run_args
 from harness.errors import RunError, Stopped, UserError, explain
 from train import train
 
@@ -41,24 +40,27 @@ def terminate():
 
 def stop_at(step, cfg, monkeypatch, passes=1):
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        after_calls(patch, data.Corpus, "batch", step * (cfg.gradient_accumulation_steps or passes) + 1, terminate)
+        after_calls(
+            patch, data.Corpus, "batch", step * (cfg.get("gradient_accumulation_steps") or passes) + 1, terminate
+        )
         train(cfg)
-    assert saved_steps(cfg.out_dir)[-1] == step
+    assert saved_steps(cfg["out_dir"])[-1] == step
 
 
 def poison(monkeypatch, positions):
     """Make the loss of the batches that start at these rows NaN."""
-    batch, loss, state = data.Corpus.batch, model.Transformer.loss, {}
+    batch, forward, state = data.Corpus.batch, model.Transformer.forward, {}
 
     def noted_batch(self, start, size):
         state["bad"] = start in positions
         return batch(self, start, size)
 
-    def spoilt_loss(self, *args):
-        return loss(self, *args) * (torch.nan if self.training and state["bad"] else 1)
+    def spoilt_loss(self, *args, **options):
+        output = forward(self, *args, **options)
+        return {"loss": output["loss"] * torch.nan} if self.training and state["bad"] else output
 
     monkeypatch.setattr(data.Corpus, "batch", noted_batch)
-    monkeypatch.setattr(model.Transformer, "loss", spoilt_loss)
+    monkeypatch.setattr(model.Transformer, "forward", spoilt_loss)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +196,7 @@ def test_a_finished_run_says_so_and_changes_nothing_until_it_is_lengthened(tiny,
 def test_init_from_resume_needs_only_the_folder(tiny, monkeypatch):
     train(tiny(out_dir="whole"))
     stop_at(7, tiny(), monkeypatch)
-    train(parse_run_args(["--out_dir=run", "--init_from=resume", "--device=cpu"]))
+    train(out_dir="run", init_from="resume", device="cpu")
     assert_same_run("run", "whole")
 
 
@@ -255,11 +257,11 @@ def test_overwrite_removes_only_what_nanomill_wrote(tiny):
 
 def test_flags_beat_the_settings_that_resume_inherits(tiny):
     train(tiny(max_iters=2, dropout=0.1, activation_checkpointing=True))
-    resume = ["--out_dir=run", "--init_from=resume", "--device=cpu", "--max_iters=3", "--dropout=0"]
-    params = train(parse_run_args(resume))["params"]
+    resume = {"out_dir": "run", "init_from": "resume", "device": "cpu", "max_iters": 3, "dropout": 0}
+    params = train(**resume)["params"]
     settings = events("run", "start")[-1]["settings"]
     assert (settings["dropout"], settings["activation_checkpointing"]) == (0, True)
-    assert train(parse_run_args([*resume, "--dry_run", "--vocab_size=27"]))["params"] == params
+    assert train(**resume, dry_run=True, vocab_size=27)["params"] == params
 
 
 def test_overwrite_spares_the_model_it_starts_from_and_folders_of_the_users(tiny):
@@ -282,8 +284,8 @@ def test_a_run_that_died_before_its_first_checkpoint_keeps_its_best_model(tiny, 
 
 
 def test_an_evaluation_that_fails_costs_no_steps(tiny, monkeypatch):
-    after_calls(monkeypatch, data.FixedRows, "batch", 5, lambda: bytearray(2**60))
-    with pytest.raises(MemoryError):
+    after_calls(monkeypatch, data.FixedRows, "batch", 5, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
         train(tiny())
     assert saved_steps("run") == [10]
 
@@ -328,17 +330,9 @@ def test_weights_that_are_not_finite_are_never_saved(tiny):
 def test_a_later_format_is_refused_by_name(tiny):
     train(tiny(max_iters=1))
     config = Path("run/final/config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"format": folders.FORMAT + 1}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format": migrate.FORMAT + 1}))
     with pytest.raises(UserError, match="Upgrade nanomill"):
         find_model("run/final")
-
-
-def test_a_run_folder_of_format_1_resumes(workspace):
-    """tests/fixtures/format_1 holds a run stopped at step 4 of 8, its bins, and the losses of the whole run."""
-    shutil.copytree(ROOT / "tests/fixtures/format_1", workspace, dirs_exist_ok=True)
-    train(parse_run_args(["--out_dir=run", "--init_from=resume", "--device=cpu"]))
-    assert [row["step"] for row in events("run", "resume")] == [4]
-    assert losses("run") == pytest.approx(json.loads(Path("losses.json").read_text()), abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Adafactor", "NAdam", "RMSprop", "Adagrad", "Rprop", "ASGD"])
@@ -354,16 +348,3 @@ def test_a_stock_optimizer_is_scheduled_and_resumes_exactly(tiny, monkeypatch, n
     train(tiny(max_iters=10))
     assert_same_run("run", "whole")
     assert made[-1].param_groups[0]["lr"] == pytest.approx(0.01 / 6)  # the last of six steps of decay
-
-
-@pytest.mark.parametrize("name", ["chat", "sharded"])
-@pytest.mark.parametrize("with_source", [True, False])
-def test_released_runs_go_on_from_their_own_bins(workspace, name, with_source):
-    """Each was stopped at step 4 of 8, the sharded one on two processes. NAME.json has the whole run's losses."""
-    shutil.copytree(ROOT / "tests/fixtures/format_1_more", workspace, dirs_exist_ok=True)
-    if not with_source:
-        Path("chats.jsonl").unlink()
-        Path("corpus.txt").unlink()
-    train(out_dir=name, init_from="resume", device="cpu")
-    assert [row["step"] for row in events(name, "resume")] == [4]
-    assert losses(name) == pytest.approx(json.loads(Path(f"{name}.json").read_text()), abs=1e-4)

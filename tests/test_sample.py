@@ -8,18 +8,20 @@ import torch
 from helpers import TINY, random_model
 
 import sample
-from harness.errors import UserError
-from harness.settings import Config
+from harness.errors import RunError, UserError
+from harness.settings import SamplingSettings
 from harness.tokenizer.vocabularies import make_tokenizer
 from train import train
 
-
-def seeded():
-    return torch.Generator().manual_seed(0)
+BYTES = make_tokenizer("byte", [])
 
 
-def generated(model, prompt, vocab_size=50, **settings):
-    return [token for [token] in sample.generate(model, prompt, Config(**settings), seeded(), vocab_size)]
+def sampler_of(model=None, **settings):
+    return sample.Sampler(model, BYTES, SamplingSettings(**settings), torch.Generator().manual_seed(0))
+
+
+def generated(model, prompt, **settings):
+    return [token for [token] in sampler_of(model, **settings).generate(prompt)]
 
 
 def run_sample(monkeypatch, capsys, *args):
@@ -31,7 +33,9 @@ def run_sample(monkeypatch, capsys, *args):
 
 @pytest.mark.parametrize("arch", ["gpt", "gpt2"])
 def test_greedy_decoding_goes_on_past_the_context_over_the_latest_tokens(arch):
-    model, tokens, context = random_model(arch, block_size=8), list(range(20)), list(range(12, 20))
+    model = random_model(arch, block_size=8)
+    tokens = list(range(20))
+    context = tokens[-8:]
     for _ in range(30):
         tokens.append(model(torch.tensor([context]))[0, -1].argmax().item())
         context = [*context, tokens[-1]] if len(context) < 8 else tokens[-6:]
@@ -47,27 +51,38 @@ def test_greedy_decoding_goes_on_past_the_context_over_the_latest_tokens(arch):
         ({"top_k": 2}, [0, 0.5, 0, 0.3]),
         ({"top_p": 0.9}, [0.15, 0.5, 0, 0.3]),
         ({"top_p": 0.01}, [0, 1, 0, 0]),
+        ({"min_p": 0.2}, [0.15, 0.5, 0, 0.3]),
+        ({"repetition_penalty": 2}, [0.15, 0.25, 0.05, 0.3]),
     ],
 )
 def test_tokens_are_drawn_with_the_right_probabilities(settings, expected):
     logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log().expand(20_000, 4)
-    shares = (
-        sample.sample_next(logits, Config(**{"temperature": 1} | settings), seeded()).bincount(minlength=4) / 20_000
-    )
+    tokens = sampler_of(**{"temperature": 1} | settings).pick_tokens(logits, context=torch.ones(20_000, 1).long())
+    shares = tokens.bincount(minlength=4) / 20_000
     assert shares.tolist() == pytest.approx([p / sum(expected) for p in expected], abs=0.015)
     assert [share == 0 for share in shares] == [p == 0 for p in expected]
 
 
 def test_padding_ids_are_never_sampled():
-    assert set(generated(random_model(), [1], vocab_size=5, temperature=100, max_new_tokens=100)) == set(range(5))
+    model = random_model(vocab_size=4 * BYTES.vocab_size)
+    tokens = generated(model, [1], temperature=100, top_k=0, max_new_tokens=100)
+    assert 0.9 * BYTES.vocab_size < max(tokens) < BYTES.vocab_size
+
+
+def test_logits_that_are_not_finite_are_named():
+    model = random_model()
+    model.head.data[3] = torch.nan
+    with pytest.raises(RunError, match="not finite"):
+        generated(model, [1])
 
 
 def test_samples_stream_whole_characters_and_each_stops_at_its_stop_token(monkeypatch):
-    tokenizer = make_tokenizer("byte", [])
-    rows = [tokenizer.encode(text) + [tokenizer.eos_id] + tokenizer.encode("x" * 30) for text in ("é ไทย 🤗", "à")]
-    monkeypatch.setattr(sample, "generate", lambda *args: map(list, zip(*rows, strict=False)))
-    deltas = list(sample.continue_text(None, tokenizer, [tokenizer.bos_id], Config(), seeded(), count=2))
-    assert [[piece for piece in pieces if piece] for pieces in zip(*deltas, strict=True)] == [list("é ไทย 🤗"), ["à"]]
+    rows = [BYTES.encode(text) + [BYTES.eos_id] + BYTES.encode("x" * 30) for text in ("é ไทย 🤗", "à")]
+    monkeypatch.setattr(sample.Sampler, "generate", lambda *args: map(list, zip(*rows, strict=False)))
+    steps = list(sampler_of().stream([BYTES.bos_id], count=2))
+    first, second = zip(*steps, strict=True)
+    assert [piece for piece in first if piece] == list("é ไทย 🤗")
+    assert [piece for piece in second if piece] == ["à"]
 
 
 def test_the_command_finds_the_newest_run_and_reads_its_prompt(tiny, monkeypatch, capsys):
@@ -106,7 +121,8 @@ def test_a_chat_model_answers_each_turn_and_stops(tiny, monkeypatch, capsys):
 def test_train_and_load_from_python_do_what_the_commands_do(workspace, monkeypatch, capsys):
     settings = TINY | {"out_dir": None, "max_iters": 40, "block_size": 64, "tokenizer": "byte"}
     result = train("config/shakespeare_char.py", **settings)
-    model, folder = sample.load(result["out_dir"], device="cpu"), result["out_dir"]
+    folder = result["out_dir"]
+    model = sample.load(folder, device="cpu")
     printed = run_sample(monkeypatch, capsys, folder, "--start=the ", "--max_new_tokens=30")
     assert printed == f"the {model.generate('the ', max_new_tokens=30)}\n"
     assert model.generate("the ", max_new_tokens=30) != model.generate("the ", max_new_tokens=30, seed=1337)
@@ -126,7 +142,7 @@ def test_train_and_load_from_python_do_what_the_commands_do(workspace, monkeypat
         (lambda: train("config/nope.py"), "no config file"),
         (lambda: train(norm="batch"), "one of rms, layer"),
         (lambda: sample.load("./nowhere"), "no folder"),
-        (lambda: sample.conversation([("user", "hi")], None), "not messages"),
+        (lambda: sampler_of().encode_chat([("user", "hi")]), "not messages"),
     ],
 )
 def test_a_mistake_in_python_raises(workspace, call, message):

@@ -2,19 +2,25 @@ import re
 from pathlib import Path
 
 import pytest
+from helpers import config_of
 
-from harness.checkpoints.runs import parse_run_args
 from harness.errors import UserError
-from harness.settings import Config, cli
-from harness.settings.defaults import micro_batches, model_settings, planned_steps
-from model import PRESETS, ModelConfig
-from train import blank_model
+from harness.fitting import largest_microbatch
+from harness.runs.command import parse_train_args, read_command
+from harness.settings import cli
+from harness.settings.keys import flatten
+from harness.sizes import model_size
+from prepare.__main__ import PrepareSettings
+from sample import SampleSettings
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
 
-def model_config(cfg):
-    return ModelConfig(**model_settings(cfg, PRESETS))
+TABLE = cli.command_table(SampleSettings) | cli.command_table(PrepareSettings)
+
+
+def given(*args):
+    return cli.read_given(cli.split_args(args, TABLE), TABLE)
 
 
 def config_file(text, name="mine.py"):
@@ -33,11 +39,11 @@ def config_file(text, name="mine.py"):
         (["--compile=false"], "compile", False),
         (["--compile", "False"], "compile", False),
         (["--total_tokens=3e9"], "total_tokens", 3_000_000_000),
-        (["--quick"], "quick", True),
-        (["--quick", "config/gpt2.py"], "n_layer", 12),
+        (["--stream"], "stream", True),
+        (["--stream", "config/gpt2.py"], "n_layer", 12),
         (["--show", "-1"], "show", -1),
-        (["--schemes=char,bpe512"], "schemes", ["char", "bpe512"]),
-        (["--schemes=['a,b', 'c']"], "schemes", ["a,b", "c"]),
+        (["--val_source=a,b"], "val_source", ["a", "b"]),
+        (["--val_source=['a,b', 'c']"], "val_source", ["a,b", "c"]),
         (["--prompts=Well, then"], "prompts", ["Well, then"]),
         (["--prompts=[sic] he said"], "prompts", ["[sic] he said"]),
         (["--eval_texts="], "eval_texts", []),
@@ -47,7 +53,7 @@ def config_file(text, name="mine.py"):
     ],
 )
 def test_flags_are_parsed_by_their_keys_type(args, key, value):
-    parsed = getattr(cli.parse_args(args), key)
+    parsed = given(*args)[key]
     assert parsed == value and type(parsed) is type(value)
 
 
@@ -72,13 +78,25 @@ def test_flags_are_parsed_by_their_keys_type(args, key, value):
 )
 def test_a_mistaken_flag_is_refused_with_its_cure(arg, message):
     with pytest.raises(UserError, match=message):
-        cli.parse_args(arg.split())
+        given(*arg.split())
 
 
 def test_flags_beat_files_and_later_files_beat_earlier_ones():
     first = config_file("import math\nfrom os import sep\n_half = 4\nn_layer = n_head = n_embd = 2 * _half", "a.py")
-    cfg = cli.parse_args(["--n_embd=32", first, config_file("\ufeffn_head = 2\r\nn_embd = 16\r\n")])
-    assert (cfg.n_layer, cfg.n_head, cfg.n_embd) == (8, 2, 32)
+    values = given("--n_embd=32", first, config_file("\ufeffn_head = 2\r\nn_embd = 16\r\n"))
+    assert values == {"n_layer": 8, "n_head": 2, "n_embd": 32}
+
+
+def test_none_unsets_a_key_and_for_top_k_means_all():
+    assert given(config_file("max_iters = 9\ntop_k = 5"), "--max_iters=None", "--top_k=None") == {"top_k": 0}
+
+
+def test_a_tools_own_flag_is_refused_elsewhere_but_may_share_a_config():
+    with pytest.raises(UserError, match="num_samples is a setting of sample.py"):
+        parse_train_args(["--num_samples=3"])
+    shared = config_file("num_samples = 3\nseed = 1")
+    assert cli.read_config(shared) == {"seed": 1}
+    assert given(shared) == {"seed": 1, "num_samples": 3}
 
 
 @pytest.mark.parametrize(
@@ -91,20 +109,19 @@ def test_flags_beat_files_and_later_files_beat_earlier_ones():
 )
 def test_a_mistake_in_a_file_is_located(text, message):
     with pytest.raises(UserError, match=message):
-        cli.parse_args([config_file(text)])
+        given(config_file(text))
 
 
 def test_a_flag_gets_what_it_says_whatever_the_file_derived():
-    cfg = cli.parse_args(["config/fineweb.py", "--max_iters=10", "--n_embd=64", "--n_head=2"])
-    assert planned_steps(cfg, 512, 1024, 10**9) == 10
-    assert (model_config(cfg).n_kv_head, model_config(cfg).n_hidden) == (2, 192)
-    plain = model_config(cli.parse_args(["config/phimind_tiny.py", "--arch=gpt"]))
+    cfg = config_of("config/fineweb.py", max_iters=10, n_embd=64, n_head=2)
+    assert (cfg.max_iters, cfg.model.n_kv_head, cfg.model.n_hidden) == (10, 2, 192)
+    plain = config_of("config/phimind_tiny.py", arch="gpt").model
     assert (plain.window, plain.soliton_n_modes, plain.rg_period) == (0, 0, 0)
 
 
 def test_a_trial_gets_a_folder_of_its_own():
     def folder(*args):
-        return Path(parse_run_args(["config/gpt2.py", "config/fineweb.py", *args]).out_dir)
+        return read_command(["config/gpt2.py", "config/fineweb.py"], parse_train_args(args).flags).run.folder
 
     assert folder() == Path("out/fineweb")
     assert folder("--batch_size=1", "--compile=False", "--n_layer=12", "--init_from=resume", "--overwrite") == folder()
@@ -119,16 +136,16 @@ def test_a_trial_gets_a_folder_of_its_own():
 
 def test_help_gives_every_key(capsys):
     with pytest.raises(SystemExit) as exit:
-        cli.parse_args(["--help"])
+        parse_train_args(["--help"])
     assert exit.value.code == 0
-    assert re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE) == list(vars(Config()))
+    assert sorted(re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE)) == sorted(flatten(config_of()))
 
 
 def test_rows_in_a_step_do_not_depend_on_the_number_of_processes():
-    assert micro_batches(Config(batch_size=16), 4) == (4, 4)
-    assert micro_batches(Config(batch_size=16, gradient_accumulation_steps=8), 4) == (16, 8)
+    assert largest_microbatch(config_of(batch_size=16), 4) == 4
+    assert largest_microbatch(config_of(batch_size=16, gradient_accumulation_steps=8), 4) == 16
     with pytest.raises(UserError, match="Try --gradient_accumulation_steps=9"):
-        micro_batches(Config(gradient_accumulation_steps=8), 3)
+        largest_microbatch(config_of(gradient_accumulation_steps=8), 3)
 
 
 @pytest.mark.parametrize("path", sorted(cli.BUNDLED.glob("*.py")), ids=lambda path: path.stem)
@@ -149,5 +166,4 @@ def test_bundled_configs_leave_the_machine_and_the_folders_alone(path):
     ],
 )
 def test_bundled_models_have_their_stated_sizes(name, vocab_size, millions):
-    config = model_config(cli.parse_args([name]))
-    assert round(blank_model(Config(), config, vocab_size).count_parameters() / 1e6) == millions
+    assert round(model_size(config_of(name, vocab_size=vocab_size, dry_run=True)).params / 1e6) == millions

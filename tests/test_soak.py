@@ -27,7 +27,7 @@ def command(args, env):
     os.environ.update(env)
     os.dup2(os.open("log.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     sys.argv = ["train.py", *args]
-    train.run_command(lambda: train.train(train.runs.parse_run_args()))
+    train.run_command(train.main)
 
 
 def start_ranks(ranks, **changes):

@@ -115,13 +115,12 @@ def test_the_standard_library_reads_quietly_as_one_document_a_file(capsys):
     assert sum(not document.more for document in documents) == len(source.files) > 300
     assert not source.left_out and not capsys.readouterr().err
     root = Path(os.__file__).parent
-    assert not {"test", "site-packages", "encodings"} & {
-        part for name in names(STDLIB, root) for part in name.split("/")
-    }
+    for name in names(STDLIB, root):
+        assert {"test", "site-packages", "encodings"}.isdisjoint(name.split("/"))
 
 
-def test_reading_local_text_imports_nothing_heavy():
-    code = "import sys, prepare.readers.documents; sys.exit(bool({'torch', 'pyarrow', 'requests'} & set(sys.modules)))"
+def test_reading_local_text_imports_neither_pyarrow_nor_requests():
+    code = "import sys, prepare.readers.documents; sys.exit(bool({'pyarrow', 'requests'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent.parent).returncode == 0
 
 

@@ -10,8 +10,8 @@ import pytest
 from corpora import chats, documents_of, jsonl, prose, save, settings, split_documents, texts
 from server import Server
 
-from data import IGNORE
 from harness.errors import RunError, UserError
+from model import IGNORE
 from prepare import open_corpus
 from prepare.__main__ import main
 from prepare.bins.stream import AHEAD
@@ -32,18 +32,26 @@ def wait_for(corpus, start):
 
 
 def batches(corpus, steps):
+    """Returns the bytes of each step's batch, waiting for its shards as the training loop does."""
     result = []
     for step in steps:
         wait_for(corpus, step * STEP)
-        result.append(np.stack(corpus.batch(step * STEP, STEP)).tobytes())
+        batch = corpus.batch(step * STEP, STEP)
+        tensors = [batch.inputs, batch.targets]
+        if batch.documents is not None:
+            tensors.append(batch.documents.positions)
+        result.append(np.stack(tensors).tobytes())
     return result
 
 
 def all_shards(corpus):
-    feed, bins, tokens = corpus.parts[0].feed, 0, []
+    feed = corpus.parts[0].feed
+    tokens = []
+    index = 0
     while not feed.ended:
-        bin = feed.shard(bins)
-        tokens, bins = tokens + bin.read(0, bin.tokens).tolist(), bins + 1
+        bin = feed.shard(index)
+        tokens += bin.read(0, bin.tokens).tolist()
+        index += 1
     return tokens
 
 
@@ -53,7 +61,8 @@ def reference(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
     with closing(open_corpus(streamed(folder, save(folder / "rows.jsonl", ROWS)))) as corpus:
         result = corpus.fingerprint, batches(corpus, range(90))
-    assert corpus.parts[0].feed.ended and corpus.epoch_rows() < 80 * STEP
+    assert corpus.parts[0].feed.ended
+    assert corpus.epoch_rows() < 80 * STEP
     return result
 
 
@@ -61,13 +70,15 @@ def test_a_stream_has_every_document_once_and_none_that_is_held_out(tmp_path):
     with closing(open_corpus(streamed(tmp_path, save(tmp_path / "rows.jsonl", ROWS + ROWS[:100])))) as corpus:
         val = documents_of(corpus, "val")
         train = split_documents(all_shards(corpus), corpus.tokenizer)
-    assert val and train == [row for row in ROWS + ROWS[:100] if row not in val]
+    assert val
+    assert train == [row for row in ROWS + ROWS[:100] if row not in val]
 
 
 def test_one_huge_text_streams_and_its_length_is_estimated(tmp_path):
     text = prose(1_500_000)
     with closing(open_corpus(streamed(tmp_path, save(tmp_path / "book.txt", text), shard_tokens=2**17))) as corpus:
-        estimate, [val] = corpus.epoch_rows(), documents_of(corpus, "val")
+        estimate = corpus.epoch_rows()
+        [val] = documents_of(corpus, "val")
         before, after = split_documents(all_shards(corpus), corpus.tokenizer)
         assert before + val + after == text
         assert estimate == pytest.approx(corpus.epoch_rows(), rel=0.25)
@@ -76,8 +87,10 @@ def test_one_huge_text_streams_and_its_length_is_estimated(tmp_path):
 def test_a_book_that_the_first_part_ends_in_is_not_on_both_sides(tmp_path):
     books = texts(12, 100_000)
     with closing(open_corpus(streamed(tmp_path, save(tmp_path / "books.jsonl", books), shard_tokens=2**17))) as corpus:
-        val, train = documents_of(corpus, "val"), split_documents(all_shards(corpus), corpus.tokenizer)
-    assert val and sorted(map(hash, val + train)) == sorted(map(hash, books))
+        val = documents_of(corpus, "val")
+        train = split_documents(all_shards(corpus), corpus.tokenizer)
+    assert val
+    assert sorted(map(hash, val + train)) == sorted(map(hash, books))
 
 
 def test_a_small_corpus_is_prepared_whole(tmp_path):
@@ -90,7 +103,10 @@ def test_a_small_corpus_is_prepared_whole(tmp_path):
 @pytest.mark.parametrize("ignore_range", [False, True])
 def test_batches_do_not_depend_on_a_faulty_server(tmp_path, reference, ignore_range):
     with Server({"rows.jsonl": jsonl(ROWS)}) as server:
-        server.ignore_range, server.drop_after, server.drops, server.busy = ignore_range, 100_000, 2, 2
+        server.ignore_range = ignore_range
+        server.drop_after = 100_000
+        server.drops = 2
+        server.busy = 2
         with closing(open_corpus(streamed(tmp_path, server.url("rows.jsonl")))) as corpus:
             assert (corpus.fingerprint, batches(corpus, range(90))) == reference
         assert server.drops == server.busy == 0
@@ -101,7 +117,8 @@ def test_the_disk_holds_only_a_few_shards(tmp_path):
         for step in range(90):
             wait_for(corpus, step * STEP)
             names = [path.name for path in tmp_path.rglob("0*.bin")]
-            assert "000000.bin" in names and len(names) <= AHEAD + 5
+            assert "000000.bin" in names
+            assert len(names) <= AHEAD + 5
 
 
 @pytest.mark.parametrize("step", [0, 41, 85])
@@ -112,7 +129,8 @@ def test_a_run_resumes_in_an_empty_data_dir_without_starting_over(tmp_path, refe
         bookmarks = json.loads(json.dumps(old.bookmarks(step * STEP)))
     with closing(open_corpus(streamed(tmp_path / "new", source), old.tokenizer, bookmarks)) as new:
         assert (new.fingerprint, batches(new, range(step, step + 5))) == (reference[0], reference[1][step : step + 5])
-        assert step != 41 or not list((tmp_path / "new").rglob("000005.json"))
+        if step == 41:  # in the middle of the first epoch: no earlier shard was made again
+            assert not list((tmp_path / "new").rglob("000005.json"))
     with closing(open_corpus(streamed(tmp_path / "old", source))) as earlier:  # a checkpoint whose shards are gone
         assert batches(earlier, range(10, 14)) == reference[1][10:14]
 
@@ -124,7 +142,8 @@ def test_runs_and_ranks_share_a_folder(tmp_path, reference):
         for step in range(50):
             wait_for(first, step * STEP)
             assert batches(second, [step + 40]) == [reference[1][step + 40]]
-            assert rank.ready(step * STEP, STEP) and batches(rank, [step]) == [reference[1][step]]
+            assert rank.ready(step * STEP, STEP)
+            assert batches(rank, [step]) == [reference[1][step]]
             assert not rank.parts[0].feed.ended  # although the second run has found the end
 
 
@@ -161,10 +180,11 @@ def test_chats_stream_packed_and_can_be_mixed_with_text(tmp_path):
         batches(corpus, range(40))
         bookmarks = corpus.bookmarks(40 * STEP)
         expected = batches(corpus, range(40, 44))
-        chat, answers = corpus.parts[0], 0
+        chat = corpus.parts[0]
+        answers = 0
         all_shards(corpus)
-        for bin in chain(chat.val, map(chat.feed.shard, range(chat.feed.end["index"] + 1))):
-            targets = np.stack([bin.row(i, 500)[1] for i in range(bin.rows(500))])
+        for bin in chain(chat.val, map(chat.feed.shard, range(chat.feed.end.index + 1))):
+            targets = np.stack([bin.row(i, 500).targets for i in range(bin.rows(500))])
             assert (targets != IGNORE).any(axis=1).all()
             answers += (targets != IGNORE).sum()
         assert answers == pytest.approx(sum(len(row["answer"].encode()) + 1 for row in rows), rel=0.001)

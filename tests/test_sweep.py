@@ -5,25 +5,32 @@ import math
 import os
 import shutil
 import signal
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
-from helpers import ROOT, assert_same_run, events, snapshot, write_corpus
-from matplotlib.image import imread
+from helpers import ROOT, assert_same_run, events, losses, snapshot, write_corpus
+from matplotlib.figure import Figure
 from server import Server
 
-from harness.checkpoints import runs, saving
 from harness.checkpoints.models import find_model
+from harness.checkpoints.saving import Saver
 from harness.errors import RunError, Stopped, UserError
 from harness.report.logger import Report
-from harness.settings import Config
-from sample import generate, load_model
+from harness.runs import code
+from harness.settings import SamplingSettings
+from sample import Sampler, load_model
 from tools import sweep
-from tools.sweep import cell as sweep_cell
-from tools.sweep.report import draw_heatmap, format_table, ranked, width
+from tools.sweep.grid import make_grid, named
+from tools.sweep.heatmap import draw_heatmap
+from tools.sweep.ranking import Result, ranked
+from tools.sweep.settings import read_settings
+from tools.sweep.table import format_table, width
+from train import train
 
+RELEASE = ROOT / "tests/fixtures/format_1_f687d67"
 TINY = {
     "corpora": "corpus.txt", "schemes": "char,byte", "out_dir": "grid", "device": "cpu", "compile": False,
     "n_layer": 1, "n_head": 2, "n_embd": 16, "block_size": 16, "batch_size": 16,
@@ -35,7 +42,7 @@ TINY = {
 def no_pictures(workspace, monkeypatch):
     """Drawing takes longer than these runs do."""
     monkeypatch.setattr(Report, "plot", lambda self: None)
-    monkeypatch.setattr(sweep, "draw_heatmap", lambda results, to: to.write_text(json.dumps(results)))
+    monkeypatch.setattr("tools.sweep.results.draw_heatmap", lambda results, to: to.write_text(ascii(results)))
 
 
 def run(**changes):
@@ -44,7 +51,8 @@ def run(**changes):
 
 
 def results(folder="grid"):
-    return {(cell["corpus"], cell["scheme"]): cell for cell in json.loads(Path(folder, "results.json").read_bytes())}
+    cells = json.loads(Path(folder, "results.json").read_bytes())
+    return {(cell["corpus"], cell["scheme"]): cell for cell in cells}
 
 
 def times(folder):
@@ -62,54 +70,117 @@ def signal_at(monkeypatch, owner, method, when=lambda self: True):
     monkeypatch.setattr(owner, method, signalling)
 
 
+def write_books():
+    Path("books").mkdir()
+    for letter in "abc":
+        Path(f"books/{letter}.txt").write_text(" ".join(f"{letter}{n}" for n in range(3000)))
+
+
+# ---- Scores ----
+
+
+def total_loss(model, ids, block_size):
+    """The summed loss of every token but the first, a window at a time."""
+    total = 0
+    for start in range(0, len(ids) - 1, block_size):
+        window = torch.tensor([ids[start : start + block_size + 1]])
+        total += model(window[:, :-1], window[:, 1:])["loss"].item()
+    return total
+
+
 def test_every_scheme_is_scored_on_all_the_same_characters():
     text = Path("corpus.txt").read_text("utf-8")
     held = text[int(len(text) * 0.9) :]
-    cells = run(schemes="char,byte,bpe270", eval_iters=1, batch_size=2, learning_rate=0.03)
-    for (_, scheme), cell in cells.items():
-        saved = find_model(f"grid/corpus/{scheme}/best")
-        model, tokenizer = load_model(saved), saved.tokenizer()
-        ids = torch.tensor([tokenizer.bos_id, *tokenizer.encode(held), tokenizer.eos_id])
-        windows = [ids[None, start : start + 17] for start in range(0, len(ids) - 1, 16)]
-        loss_sum = sum(model(window[:, :-1], window[:, 1:]).item() for window in windows)
-        assert cell["val_loss"] == pytest.approx(loss_sum / (len(ids) - 1), rel=1e-5)
-        assert cell["bits_per_char"] == pytest.approx(loss_sum / math.log(2) / len(held), rel=1e-5)
-        assert cell["bpb"] == pytest.approx(loss_sum / math.log(2) / len(held.encode()), rel=1e-5)
-        assert (cell["tokens_per_char"], cell["vocab_size"]) == ((len(ids) - 2) / len(held), tokenizer.vocab_size)
-    assert [cell["rank"] for cell in sorted(cells.values(), key=lambda cell: cell["bits_per_char"])] == [1, 2, 3]
+    cells = run(schemes="char,byte,bpe270", eval_iters=1, batch_size=2, learning_rate=0.03, val_fraction=0.1)
+    for cell in cells.values():
+        saved = find_model(f"grid/corpus/{cell['scheme']}/best")
+        tokenizer = saved.tokenizer()
+        ids = tokenizer.encode(held)
+        nats = total_loss(load_model(saved), [tokenizer.bos_id, *ids, tokenizer.eos_id], TINY["block_size"])
+        assert cell["val_loss"] == pytest.approx(nats / (len(ids) + 1), rel=1e-5)
+        assert cell["bits_per_char"] == pytest.approx(nats / math.log(2) / len(held), rel=1e-5)
+        assert cell["bpb"] == pytest.approx(nats / math.log(2) / len(held.encode()), rel=1e-5)
+        assert cell["tokens_per_char"] == len(ids) / len(held)
+        assert cell["vocab_size"] == tokenizer.vocab_size
+    fewest_bits_first = sorted(cells.values(), key=lambda cell: cell["bits_per_char"])
+    assert [cell["rank"] for cell in fewest_bits_first] == [1, 2, 3]
+
+
+def test_a_cell_is_the_run_that_train_makes_of_the_same_settings():
+    run(schemes="char")
+    shared = {key: value for key, value in TINY.items() if key not in ("corpora", "schemes")}
+    train("config/sweep.py", shared, source="corpus.txt", tokenizer="char", out_dir="alone")
+    assert_same_run("grid/corpus/char", "alone")
 
 
 def test_an_overfitted_cell_is_scored_and_sampled_at_its_best():
     Path("corpus.txt").write_text("ab" * 450 + "cdefghijkl" * 10)  # what it learns is of no use on the last tenth
-    [cell] = run(schemes="char", max_iters=20, eval_interval=10, learning_rate=0.03, max_new_tokens=200).values()
+    sampling = {"max_new_tokens": 200, "temperature": 1.1, "top_k": 5}
+    [cell] = run(schemes="char", max_iters=20, eval_interval=10, learning_rate=0.03, seed=7, **sampling).values()
     best = min(events("grid/corpus/char", "eval"), key=lambda row: row["val_loss"])
     assert cell["best_step"] == best["step"] < cell["steps"]
     assert cell["val_loss"] == pytest.approx(best["val_loss"])
-    saved, cfg = find_model("grid/corpus/char/best"), Config(max_new_tokens=200, temperature=0.8, top_k=40)
-    tokenizer, generator = saved.tokenizer(), torch.Generator().manual_seed(cfg.seed)
-    drawn = generate(load_model(saved), [tokenizer.bos_id], cfg, generator, tokenizer.vocab_size)
-    assert cell["sample"] == tokenizer.decode(token for [token] in drawn)
+
+    saved = find_model("grid/corpus/char/best")
+    tokenizer = saved.tokenizer()
+    sampler = Sampler(load_model(saved), tokenizer, SamplingSettings(**sampling), torch.Generator().manual_seed(7))
+    drawn = [tokens[0] for tokens in sampler.generate([tokenizer.bos_id])]
+    assert cell["sample"] == tokenizer.decode(drawn)
 
 
 def test_a_scheme_that_loses_text_is_marked_and_not_ranked(capsys):
     Path("corpus.txt").write_text("the wheel turns.\n" * 100)
     Path("odd.txt").write_text("the wheel turns.\n" * 99 + "the zebra naps..\n")
     cells = run(corpora="corpus.txt,odd.txt", schemes="word,char")
-    word, char = cells["odd", "word"], cells["odd", "char"]
+    word = cells["odd", "word"]
+    char = cells["odd", "char"]
     assert word["bits_per_char"] < char["bits_per_char"]
-    assert (word["lossy"], word["lost_chars"], word["rank"], char["rank"]) == (True, len("zebranaps"), None, 1)
+    assert word["lossy"]
+    assert word["lost_chars"] == len("zebranaps")
+    assert word["rank"] is None
+    assert char["rank"] == 1
     assert cells["corpus", "word"]["rank"] == 1  # there it knows every word
-    assert [" lossy " in line for line in capsys.readouterr().out.splitlines()[1:5]] == [False, False, True, False]
+    [marked] = [line for line in capsys.readouterr().out.splitlines() if " lossy " in line]
+    assert marked.split()[:2] == ["odd", "word"]
+
+
+def test_a_row_that_was_begun_without_an_excerpt_gives_new_cells_its_own_text(monkeypatch, capsys):
+    write_books()
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep, "write_excerpt", lambda cfg: None)
+        run(corpora="books", schemes="char", max_chars=6000)
+    run(corpora="books", schemes="char,word", max_chars=6000)
+    assert "b" not in find_model("grid/books/word/best").tokenizer().vocabulary
+    assert "go on as they began" in capsys.readouterr().err
+
+
+def test_a_cap_draws_on_every_book(capsys):
+    write_books()
+    [char] = run(corpora="books", schemes="char", max_chars=6000).values()
+    assert set("abc") <= set(find_model("grid/books/char/best").tokenizer().vocabulary)
+    assert char["source"] == "books"
+    assert 500 < char["val_chars"] <= 600
+    assert "all over" in capsys.readouterr().err
+
+    cells = run(corpora="books", schemes="char,byte", max_chars=6000)
+    assert cells["books", "byte"]["val_chars"] == char["val_chars"]
+    assert not any(cell["stale"] for cell in cells.values())
+
+
+# ---- Running it again ----
 
 
 def test_a_second_run_prints_the_same_without_loading_or_changing_anything(monkeypatch, capsys):
     run()
-    first, before = capsys.readouterr(), times("grid")
-    assert "val loss" not in first.err and "val loss" in Path("grid/corpus/char/log.txt").read_text("utf-8")
-    for name in "train", "load_model", "make_plans":
-        monkeypatch.delattr(sweep_cell, name)
+    first = capsys.readouterr()
+    before = times("grid")
+    assert "val loss" not in first.err
+    assert "val loss" in Path("grid/corpus/char/log.txt").read_text("utf-8")
+    for name in ("cell.train", "cell.load_model", "texts.make_plans"):
+        monkeypatch.delattr(f"tools.sweep.{name}")
     run()
-    assert (capsys.readouterr().out, times("grid")) == (first.out, before)
+    assert capsys.readouterr().out == first.out
+    assert times("grid") == before
 
 
 def test_a_signal_stops_the_sweep_and_the_cut_cell_resumes(monkeypatch):
@@ -117,7 +188,8 @@ def test_a_signal_stops_the_sweep_and_the_cut_cell_resumes(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         signal_at(patch, Report, "step", lambda report: report.progress.step == 3)
         run()
-    assert not results() and not Path("grid/corpus/byte").exists()
+    assert not results()
+    assert not Path("grid/corpus/byte").exists()
     with pytest.raises(UserError, match="max_iters 4 → 6"):
         run(max_iters=6)
     assert run() == reference
@@ -126,83 +198,102 @@ def test_a_signal_stops_the_sweep_and_the_cut_cell_resumes(monkeypatch):
 
 
 def test_a_signal_while_a_cell_finishes_stops_the_sweep_too(monkeypatch):
-    signal_at(monkeypatch, saving, "finish_run")
-    with pytest.raises(Stopped):
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        signal_at(patch, Saver, "finish")
         run()
     assert not Path("grid/corpus/byte").exists()
-
-
-def test_mistakes_are_reported_and_the_rest_go_on(capsys):
-    chats = (json.dumps({"question": f"{n} + 1?", "answer": f"{n + 1}"}) for n in range(30))
-    Path("chats.jsonl").write_text("\n".join(chats))
-    with Server() as server, pytest.raises(UserError, match="for gone, missing, chats, corpus × bpe2\\."):
-        run(corpora=[server.url("gone.txt"), "missing.txt", "chats.jsonl", "corpus.txt"], schemes="bpe2,char")
-    assert len(server.log) == 1 and list(results()) == [("corpus", "char")]
-    output = capsys.readouterr()
-    assert "bits/char" in output.out
-    assert all(cause in output.err for cause in ("HTTP 404", "no file or folder", "holds chats", "out of range"))
-
-
-@pytest.mark.parametrize("failure", [RunError("diverged"), ZeroDivisionError("a bug")])
-def test_a_failed_cell_fails_the_sweep_at_its_end_and_is_tried_again(monkeypatch, capsys, failure):
-    def train(cfg, real=sweep_cell.train):
-        if cfg.tokenizer == "char":
-            raise failure
-        return real(cfg)
-
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="corpus × char"):
-        patch.setattr(sweep_cell, "train", train)
-        run()
-    assert str(failure) in capsys.readouterr().err and list(results()) == [("corpus", "byte")]
     assert list(run()) == [("corpus", "char"), ("corpus", "byte")]
+
+
+def test_a_sweep_of_the_release_keeps_its_finished_cell_and_finishes_its_stopped_one(workspace):
+    for name in ("sweep", "data"):
+        shutil.copytree(RELEASE / name, workspace / name)
+    shutil.copy(RELEASE / "corpus.txt", workspace)
+    finished = snapshot("sweep/corpus/char")
+    command = (
+        "--corpora=corpus.txt --schemes=char,byte --n_layer=1 --n_head=1 --n_embd=8 --n_hidden=8 --block_size=16 "
+        "--batch_size=2 --eval_interval=4 --eval_iters=1 --log_interval=1 --keep_last=1 --compile=False "
+        "--max_iters=8 --max_new_tokens=5 --out_dir=sweep --device=cpu"
+    )
+    sweep.main(command.split())
+
+    assert snapshot("sweep/corpus/char") == finished
+    assert [row["step"] for row in events("sweep/corpus/byte", "resume")] == [4]
+    uninterrupted = json.loads((RELEASE / "losses.json").read_bytes())["sweep/corpus/byte"]
+    assert losses("sweep/corpus/byte") == pytest.approx(uninterrupted, rel=1e-6)
+    cells = results("sweep").values()
+    assert [cell["bits_per_char"] for cell in cells] == pytest.approx([4.768, 8.142], abs=5e-4)
+    assert [cell["rank"] for cell in cells] == [1, 2]
 
 
 def test_only_and_force_touch_the_chosen_cells_and_keep_the_others():
     write_corpus(Path("other.txt"), seed=1)
     both = {"corpora": "corpus.txt,other.txt"}
     assert list(run(**both, only_corpus="other", only_scheme="byte")) == [("other", "byte")]
-    cells, before = run(**both, only_scheme="char"), times("grid")
+    cells = run(**both, only_scheme="char")
     assert list(cells) == [("corpus", "char"), ("other", "char"), ("other", "byte")]
+
+    before = {(corpus, scheme): times(f"grid/{corpus}/{scheme}/final") for corpus, scheme in cells}
     assert run(**both, only_corpus="other.txt", only_scheme="char", force=True) == cells
-    changed = {path for path, time in times("grid").items() if before[path] != time and len(path.parts) > 2}
-    assert {path.parts[1:3] for path in changed} == {("other", "char")}
-    assert Path("grid/other/char/final/config.json") in changed
+    for corpus, scheme in cells:
+        was_trained_again = times(f"grid/{corpus}/{scheme}/final") != before[corpus, scheme]
+        assert was_trained_again == ((corpus, scheme) == ("other", "char"))
 
 
 def test_other_settings_or_another_text_are_refused_or_marked_but_never_reused():
-    run(quick=True)
+    run(max_chars=5000)
     before = times("grid")
-    with pytest.raises(UserError, match="max_chars 400000 → 1500000"):
-        run()
+    with pytest.raises(UserError, match="max_chars 5000 → 6000"):
+        run(max_chars=6000)
+    with pytest.raises(UserError, match="eval_interval 2 → 3"):  # it picks the step that is scored
+        run(max_chars=5000, eval_interval=3)
     assert times("grid") == before
-    char, byte = run(force=True, only_scheme="char").values()
-    assert [(cell["quick"], cell["stale"], cell["rank"]) for cell in (char, byte)] == [
-        (False, False, 1),
-        (True, True, None),
-    ]
+
+    cells = run(max_chars=6000, force=True, only_scheme="char").values()
+    assert [cell["stale"] for cell in cells] == [False, True]
+    assert [cell["rank"] for cell in cells] == [1, None]
     write_corpus(Path("corpus.txt"), seed=1)
     with pytest.raises(UserError, match=r"trained otherwise \(text "):
-        run(only_scheme="char")
+        run(max_chars=6000, only_scheme="char")
 
 
-def test_an_edit_of_the_code_never_gets_the_old_scores(workspace, monkeypatch):
-    for name in runs.CODE:
-        shutil.copy(ROOT / name, workspace)
-    monkeypatch.setattr(runs, "ROOT", workspace)
-    first, source = run(), Path("model.py").read_text("utf-8")
-    Path("model.py").write_text(f"{source}# a comment\n", "utf-8")
+def test_a_corpus_that_has_moved_or_a_default_that_is_spelled_out_is_no_edit():
+    first = run(schemes="char")
+    Path("elsewhere").mkdir()
+    Path("corpus.txt").rename("elsewhere/corpus.txt")
+    assert run(schemes="char", corpora="elsewhere/corpus.txt", n_kv_head=TINY["n_head"]) == first
+
+
+def test_an_edit_of_the_code_never_gets_the_old_scores(monkeypatch):
+    read_source = code.read_source
+
+    def append_to_model(line):
+        edited = read_source("model.py") + line
+        monkeypatch.setattr(code, "read_source", lambda name: edited if name == "model.py" else read_source(name))
+
+    first = run()
+    append_to_model(b"# a comment\n")
     assert run() == first
-    Path("model.py").write_text(f"{source}IGNORE = -2\n", "utf-8")
+    append_to_model(b"IGNORE = -2\n")
     with pytest.raises(UserError, match=r"trained otherwise \(the code of model.py\)"):
         run()
     assert [cell["stale"] for cell in run(force=True, only_scheme="char").values()] == [False, True]
+
+
+def test_a_cell_without_its_checkpoint_is_not_taken_on_trust():
+    run(schemes="char")
+    shutil.rmtree("grid/corpus/char/checkpoints")
+    with pytest.raises(UserError, match="no checkpoint is left"):
+        run(schemes="char")
+    assert run(schemes="char", overwrite=True)["corpus", "char"]["rank"] == 1
 
 
 def test_other_sampling_settings_draw_again_without_training():
     [first] = run(schemes="char").values()
     before = times("grid/corpus/char/best")
     [second] = run(schemes="char", start="the mi").values()
-    assert second["sample"].startswith("the mi") and second | {"sample": ""} == first | {"sample": ""}
+    assert second["sample"].startswith("the mi")
+    assert second | {"sample": ""} == first | {"sample": ""}
     assert times("grid/corpus/char/best") == before
 
 
@@ -216,6 +307,37 @@ def test_a_tokenizer_file_is_a_scheme_known_by_its_contents():
         run(schemes="mine/tokenizer.json")
 
 
+# ---- Failures and mistakes ----
+
+
+def test_mistakes_are_reported_and_the_rest_go_on(capsys):
+    chats = [json.dumps({"question": f"{n} + 1?", "answer": f"{n + 1}"}) for n in range(30)]
+    Path("chats.jsonl").write_text("\n".join(chats))
+    with Server() as server, pytest.raises(UserError, match="for gone, missing, chats, corpus × bpe2\\."):
+        run(corpora=[server.url("gone.txt"), "missing.txt", "chats.jsonl", "corpus.txt"], schemes="bpe2,char")
+    assert len(server.log) == 1
+    assert list(results()) == [("corpus", "char")]
+    output = capsys.readouterr()
+    assert "bits/char" in output.out
+    for cause in ("HTTP 404", "no file or folder", "holds chats", "out of range"):
+        assert cause in output.err
+
+
+@pytest.mark.parametrize("failure", [RunError("diverged"), ZeroDivisionError("a bug")])
+def test_a_failed_cell_fails_the_sweep_at_its_end_and_is_tried_again(monkeypatch, capsys, failure):
+    def fail_on_char(given):
+        if given["tokenizer"] == "char":
+            raise failure
+        return train(given)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="corpus × char"):
+        patch.setattr("tools.sweep.cell.train", fail_on_char)
+        run()
+    assert str(failure) in capsys.readouterr().err
+    assert list(results()) == [("corpus", "byte")]
+    assert list(run()) == [("corpus", "char"), ("corpus", "byte")]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -227,10 +349,10 @@ def test_a_tokenizer_file_is_a_scheme_known_by_its_contents():
         ({"val_fraction": 0}, "held-out"),
     ],
 )
-def test_a_mistake_in_the_settings_is_refused_before_anything_is_written(changes, message):
+def test_a_mistake_in_the_settings_is_refused_before_anything_is_written(workspace, changes, message):
     with pytest.raises(UserError, match=message):
         run(**changes)
-    assert os.listdir() == ["corpus.txt"]  # noqa: PTH208
+    assert list(workspace.iterdir()) == [workspace / "corpus.txt"]
 
 
 def test_two_sweeps_cannot_share_a_folder():
@@ -238,19 +360,43 @@ def test_two_sweeps_cannot_share_a_folder():
         run()
 
 
-def test_flags_beat_quick_which_beats_config_files_and_a_trial_has_its_own_folder():
+@pytest.mark.parametrize("name", ["results.json", "heatmap.png"])
+def test_the_users_own_results_are_never_replaced(name):
+    Path(name).write_text("mine")
+    with pytest.raises(UserError, match=name):
+        run(out_dir=".", force=True)
+    assert Path(name).read_text() == "mine"
+
+
+# ---- Settings and names ----
+
+
+def test_flags_beat_quick_which_beats_config_files():
     Path("mine.py").write_text("max_iters = 900\nn_layer = 2\n")
-    lines = ["", "--quick", "mine.py", "mine.py --quick", "--quick --max_iters=5", "--only_scheme=char --force"]
-    settings = [sweep.read_settings(line.split()) for line in lines]
-    assert [(cfg.max_iters, cfg.max_chars, cfg.n_layer, Path(cfg.out_dir).name) for cfg in settings] == [
-        (3000, 1_500_000, 4, "sweep"),
-        (200, 400_000, 4, "sweep-quick"),
-        (900, 1_500_000, 2, "sweep-mine"),
-        (200, 400_000, 2, "sweep-mine-quick"),
-        (5, 400_000, 4, "sweep-max_iters=5-quick"),
-        (3000, 1_500_000, 4, "sweep"),
-    ]
-    assert list(sweep.named(settings[0].corpora)) == ["shakespeare", "proust", "python"]
+    mine = read_settings(["mine.py"]).training
+    quick = read_settings(["mine.py", "--quick"]).training
+    flagged = read_settings(["--max_iters=5", "mine.py", "--quick"]).training
+    assert mine["max_iters"] == 900
+    assert quick["max_iters"] < mine["max_iters"]
+    assert quick["max_chars"] < mine["max_chars"]
+    assert quick["n_layer"] == 2
+    assert flagged == quick | {"max_iters": 5}
+
+
+@pytest.mark.parametrize(
+    ("line", "folder"),
+    [
+        ("", "sweep"),
+        ("--quick", "sweep-quick"),
+        ("mine.py", "sweep-mine"),
+        ("mine.py --quick", "sweep-mine-quick"),
+        ("--quick --max_iters=5", "sweep-max_iters=5-quick"),
+        ("--corpora=a.txt --only_scheme=char --force --start=Once --batch_size=2", "sweep"),
+    ],
+)
+def test_a_trial_has_a_folder_of_its_own(line, folder):
+    Path("mine.py").write_text("n_layer = 2\n")
+    assert make_grid(read_settings(line.split())).folder == Path("out", folder)
 
 
 @pytest.mark.parametrize(
@@ -268,75 +414,66 @@ def test_flags_beat_quick_which_beats_config_files_and_a_trial_has_its_own_folde
     ],
 )
 def test_an_entry_is_named_after_its_file_or_folder(entry, name):
-    assert list(sweep.named([entry])) == [name]
+    assert list(named([entry])) == [name]
 
 
 def test_names_stay_apart_even_where_case_is_ignored():
     entries = ["a/book.txt", "b/book.txt", "c/Book.md", "results.json.txt"]
-    names = sweep.named([*entries, entries[0]])
-    assert list(names.values()) == entries and len({"results.json", *map(str.lower, names)}) == 5
+    names = named([*entries, entries[0]])
+    assert list(names.values()) == entries
+    lower_case = {name.lower() for name in names}
+    assert len(lower_case) == len(entries)
+    assert "results.json" not in lower_case
 
 
-def example(corpus, scheme, bits, sample="", lossy=False):
-    figures = dict.fromkeys(["vocab_size", "tokens_per_char", "val_loss", "bpb", "steps", "best_step", "val_chars"], 1)
-    marks = {"lossy": lossy, "lost_chars": int(lossy), "stale": False, "quick": False}
-    return {"corpus": corpus, "scheme": scheme, "bits_per_char": bits, "sample": sample} | figures | marks
+# ---- The table and the heatmap ----
+
+
+def example(corpus, scheme, bits, **changes):
+    values = {field.name: 1 for field in fields(Result)}
+    values |= {"sample": "", "lossy": False, "stale": False, "quick": False}
+    values |= {"corpus": corpus, "scheme": scheme, "bits_per_char": bits}
+    return Result(**values | changes)
 
 
 def test_the_table_lines_up_in_any_script_and_shows_control_codes_as_text():
-    assert (width("西遊記"), width("ที่นี่")) == (6, 2)
-    cells = ranked([example(name, "char", 1.0, f"@\n\x1b[2J{name * 90}") for name in ("西遊記", "ที่นี่", "en")])
-    lines = format_table(cells, 110).split("\n")
-    assert len(lines) == 4 and all("@\\n\\x1b[2J" in line and width(line) in (109, 110) for line in lines[1:])
-    assert {width(line.split("@")[0]) for line in lines[1:]} == {lines[0].index("sample")}
+    assert width("西遊記") == 6
+    assert width("ที่นี่") == 2
+    cells = ranked([example(name, "char", 1.0, sample=f"@\n\x1b[2J{name * 90}") for name in ("西遊記", "ที่นี่", "en")])
+    headings, *lines = format_table(cells, columns=110).split("\n")
+    assert len(lines) == len(cells)
+    for line in lines:
+        assert "@\\n\\x1b[2J" in line
+        assert width(line) in (109, 110)  # a wide character may not fit in the last column
+        assert width(line.partition("@")[0]) == headings.index("sample")
     assert "西遊記" * 90 in format_table(cells)
 
 
-def test_heatmap_colours_compare_within_a_corpus_and_leave_out_a_lossy_cell():
-    def colours(scale=1.0, second=2.2, lossy=1.0):
-        cells = [example("$x_$", "a", 2.0), example("$x_$", "b", second), example("$x_$", "c", lossy, lossy=True)]
-        draw_heatmap(ranked([*cells, example("西遊記", "a", 3 * scale), example("西遊記", "b", 3.6 * scale)]), to)
-        pixels, counts = torch.from_numpy(imread(to)[::4, ::4]).flatten(0, 1).unique(dim=0, return_counts=True)
-        return pixels[counts > 200].tolist()  # those that fill a cell
+def test_the_heatmap_compares_within_a_corpus_and_leaves_out_marked_cells(monkeypatch):
+    figures = []
+    save = Figure.savefig
 
-    to = Path("heatmap.png")
-    assert colours() == colours(scale=3.0, lossy=9.0) != colours(second=2.1)
+    def keep_and_save(figure, *args, **keywords):
+        figures.append(figure)
+        save(figure, *args, **keywords)
 
+    monkeypatch.setattr(Figure, "savefig", keep_and_save)
+    cells = [
+        example("$x_$", "a", 2.0),
+        example("$x_$", "b", 2.2),
+        example("$x_$", "c", 1.0, lossy=True, lost_chars=5, val_chars=20),
+        example("西遊記", "a", 6.6),
+        example("西遊記", "b", 6.0),
+        example("西遊記", "c", 3.0, stale=True),
+    ]
+    draw_heatmap(ranked(cells), Path("heatmap.png"))
+    assert Path("heatmap.png").read_bytes().startswith(b"\x89PNG")
 
-def test_heatmap_colours_tell_apart_both_close_cells_and_very_poor_ones():
-    draw_heatmap(ranked([example("a", str(bits), bits) for bits in (2.0, 2.01, 2.04, 2.8, 3.2)]), to := Path("a.png"))
-    pixels, counts = torch.from_numpy(imread(to)[::4, ::4]).flatten(0, 1).unique(dim=0, return_counts=True)
-    assert len(filled := pixels[counts > 200]) == 6 and torch.pdist(filled).min() > 0.15  # with the white around them
-
-
-def write_books():
-    Path("books").mkdir()
-    for letter in "abc":
-        Path(f"books/{letter}.txt").write_text(" ".join(f"{letter}{n}" for n in range(3000)))
-
-
-def test_a_cap_draws_on_every_book(capsys):
-    write_books()
-    [cell] = run(corpora="books", schemes="char", max_chars=6000).values()
-    assert set("abc") <= set(find_model("grid/books/char/best").tokenizer().vocabulary)
-    assert cell["source"] == "books" and 500 < cell["val_chars"] <= 600 and "all over" in capsys.readouterr().err
-    assert run(corpora="books", schemes="char,byte", max_chars=6000)["books", "byte"]["val_chars"] == cell["val_chars"]
-
-
-def test_a_released_sweep_opens_and_its_new_cells_get_its_text(monkeypatch, capsys):
-    write_books()
-    with monkeypatch.context() as patch:
-        patch.setattr(sweep, "write_excerpt", lambda cfg: None)
-        first = run(corpora="books", schemes="char", max_chars=6000)
-    assert run(corpora="books", schemes="char", max_chars=6000) == first
-    run(corpora="books", schemes="char,word", max_chars=6000)
-    assert "b" not in find_model("grid/books/word/best").tokenizer().vocabulary
-    assert "go on as they began" in capsys.readouterr().err and not Path("grid/books", sweep_cell.EXCERPT).exists()
-
-
-@pytest.mark.parametrize("name", ["results.json", "heatmap.png"])
-def test_the_users_own_results_are_never_replaced(name):
-    Path(name).write_text("mine")
-    with pytest.raises(UserError, match=name):
-        run(out_dir=".", force=True)
-    assert Path(name).read_text() == "mine"
+    panel = figures[0].axes[0]
+    assert [text.get_text() for text in panel.texts] == [
+        "2.00\nbest", "2.20\n+10.0%", "(1.00)\nlossy, 25.0% lost",
+        "6.60\n+10.0%", "6.00\nbest", "(3.00)\nstale",
+    ]  # fmt: skip
+    first_row, second_row = panel.images[0].get_array().tolist()  # what is coloured
+    assert first_row == pytest.approx([0, 0.1, None])
+    assert second_row == pytest.approx([0.1, 0, None])

@@ -130,7 +130,11 @@ def test_stray_nuls_are_dropped_and_binary_is_refused(tmp_path):
 def test_pieces_split_into_the_same_words_as_the_whole(tmp_path, text):
     split = re.compile(r" ?\w+| ?[^\s\w]+|\s+(?!\S)|\s+").findall  # GPT-2's rule
     pieces = pieces_of(save(tmp_path / "a.txt", text))
-    assert len(pieces) > 3 and [word for piece in pieces for word in split(piece)] == split(text)
+    words = []
+    for piece in pieces:
+        words += split(piece)
+    assert len(pieces) > 3
+    assert words == split(text)
 
 
 @pytest.mark.parametrize("unit", [" ", "x", "ที่"])

@@ -14,7 +14,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from harness.errors import UserError
 from harness.hf import hub
 from harness.tokenizer import PIECE, cut_text, load_tokenizer
-from harness.tokenizer.vocabularies import GPT2_PATTERN, from_characters, from_encoding, kind_of, make_tokenizer
+from harness.tokenizer.spec import GPT2_PATTERN
+from harness.tokenizer.vocabularies import from_characters, from_encoding, kind_of, make_tokenizer
 
 CORPUS = prose(20_000)
 SUBWORDS = ["bpe330", "unigram300", "wordpiece330"]
@@ -32,7 +33,8 @@ def toy_encoding():
 
 def sentencepiece_style(folder):
     """As Llama 2's: a space before the text, bytes for what it lacks, and a start token."""
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abehilmt", "▁t", "he", "▁the"]
+    byte_tokens = [f"<0x{byte:02X}>" for byte in range(256)]
+    tokens = ["<unk>", "<s>", "</s>"] + byte_tokens + list("▁abehilmt") + ["▁t", "he", "▁the"]
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he")]
     model = models.BPE({token: id for id, token in enumerate(tokens)}, merges, unk_token="<unk>", byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
@@ -48,36 +50,54 @@ def sentencepiece_style(folder):
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    makers = {
-        "tiktoken": lambda: from_encoding("gpt2-toy", toy_encoding()),
-        "nanogpt": lambda: from_characters(sorted(set(CORPUS))),
-        "sentencepiece": lambda: sentencepiece_style(tmp_path_factory.mktemp("llama")),
-    }
-    return cache(lambda kind: makers[kind]() if kind in makers else make_tokenizer(kind, [CORPUS]))
+    """Makes each of KINDS, once."""
+
+    @cache
+    def make(kind):
+        if kind == "tiktoken":
+            return from_encoding("gpt2-toy", toy_encoding())
+        if kind == "nanogpt":
+            return from_characters(sorted(set(CORPUS)))
+        if kind == "sentencepiece":
+            return sentencepiece_style(tmp_path_factory.mktemp("llama"))
+        return make_tokenizer(kind, [CORPUS])
+
+    return make
 
 
 def random_texts(count):
+    """Texts of ASCII, spaces, Thai, combining marks, Chinese and emoji."""
     rng = random.Random(0)
     ranges = [(0, 128), (0x20, 0x21), (0xE00, 0xE60), (0x300, 0x370), (0x4E00, 0x4F00), (0x1F600, 0x1F650)]
-    return ["".join(chr(rng.randrange(*rng.choice(ranges))) for _ in range(rng.randrange(60))) for _ in range(count)]
+    texts = []
+    for _ in range(count):
+        text = ""
+        for _ in range(rng.randrange(60)):
+            start, stop = rng.choice(ranges)
+            text += chr(rng.randrange(start, stop))
+        texts.append(text)
+    return texts
 
 
 @pytest.mark.parametrize("kind", LOSSLESS)
 def test_any_text_comes_back_and_never_as_a_special_token(made, kind):
-    tokenizer, texts = made(kind), AWKWARD + random_texts(100)
+    tokenizer = made(kind)
+    texts = AWKWARD + random_texts(100)
     assert tokenizer.lossless
     for text, ids in zip(texts, tokenizer.encode_batch(texts), strict=True):
         assert tokenizer.decode(ids) == text
         assert ids == tokenizer.encode(text, strict=True)
         assert not {tokenizer.bos_id, tokenizer.eos_id, tokenizer.pad_id, tokenizer.unk_id} & set(ids)
-        assert tokenizer.token_bytes()[ids].sum() == len(text.encode()) + (tokenizer.adds_space and text != "")
+        added_space = " " if text and tokenizer.adds_space else ""
+        assert tokenizer.token_bytes()[ids].sum() == len((added_space + text).encode())
     assert tokenizer.decode(tokenizer.encode("a\ud800b")) == "a\ufffdb"
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_decoding_token_by_token_equals_the_whole(made, kind):
-    tokenizer, rng = made(kind), random.Random(0)
-    noise = [[rng.randrange(tokenizer.vocab_size + 5) for _ in range(30)] for _ in range(50)]
+    tokenizer = made(kind)
+    rng = random.Random(0)
+    noise = [rng.choices(range(tokenizer.vocab_size + 5), k=30) for _ in range(50)]
     for ids in [tokenizer.encode(CORPUS[:300]), *noise]:
         decoder = tokenizer.decoder()
         assert "".join(map(decoder.step, ids)) + decoder.flush() == tokenizer.decode(ids)
@@ -89,11 +109,15 @@ def test_decoding_token_by_token_equals_the_whole(made, kind):
 def test_a_saved_tokenizer_is_the_same_here_and_in_transformers(made, kind, tmp_path):
     from transformers import AutoTokenizer
 
-    tokenizer, text = made(kind), CORPUS[:2000]
+    tokenizer = made(kind)
+    text = CORPUS[:2000]
     tokenizer.save(tmp_path / "ours")
     tokenizer.save_for_transformers(tmp_path / "theirs")
-    loaded, oracle = load_tokenizer(tmp_path / "ours"), AutoTokenizer.from_pretrained(tmp_path / "theirs")
-    assert (loaded.fingerprint, loaded.encode(text)) == (tokenizer.fingerprint, tokenizer.encode(text))
+    loaded = load_tokenizer(tmp_path / "ours")
+    assert loaded.fingerprint == tokenizer.fingerprint
+    assert loaded.encode(text) == tokenizer.encode(text)
+
+    oracle = AutoTokenizer.from_pretrained(tmp_path / "theirs")
     text = text.rpartition(" ")[0]
     assert oracle(text).input_ids == tokenizer.encode_prompt(text)
     assert oracle(text, add_special_tokens=False).input_ids == tokenizer.encode(text)
@@ -117,7 +141,8 @@ def test_training_again_gives_the_same_tokenizer(made, kind):
 
 
 def test_tiktokens_ranks_become_merges_with_the_same_ids(made):
-    oracle, tokenizer = toy_encoding(), made("tiktoken")
+    oracle = toy_encoding()
+    tokenizer = made("tiktoken")
     assert tokenizer.vocab_size == oracle.n_vocab
     for text in [CORPUS, *random_texts(50)]:
         assert tokenizer.backend.encode(text).ids == tokenizer.encode(text) == oracle.encode_ordinary(text)
@@ -153,8 +178,10 @@ def test_cutting_a_long_text_changes_no_token(made, kind):
 
 
 def test_a_published_unigram_does_not_find_its_special_tokens_in_text(tmp_path):
-    backend = tokenizers.Tokenizer(models.Unigram([("<unk>", 0), ("</s>", 0), *((c, -5) for c in "▁</s>a")], 0))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    characters = [(character, -5) for character in "▁</s>a"]
+    backend = tokenizers.Tokenizer(models.Unigram([("<unk>", 0), ("</s>", 0)] + characters, 0))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.decoder = decoders.Metaspace()
     backend.save(str(tmp_path / "mine.json"))
     tokenizer = make_tokenizer(str(tmp_path / "mine.json"))
     assert (tokenizer.eos_id, tokenizer.unk_id) == (1, 0)
@@ -165,7 +192,8 @@ def test_tokens_listed_only_in_the_config_get_the_ids_of_transformers(made, tmp_
     from transformers import AutoTokenizer
 
     made("bpe330").save_for_transformers(tmp_path)
-    before, config = load_tokenizer(tmp_path), json.loads((tmp_path / "tokenizer_config.json").read_text())
+    before = load_tokenizer(tmp_path)
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text())
     listed = {"3": {"content": "<eos>", "special": True, "normalized": False}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"added_tokens_decoder": listed}))
     assert load_tokenizer(tmp_path).fingerprint == before.fingerprint
@@ -175,7 +203,8 @@ def test_tokens_listed_only_in_the_config_get_the_ids_of_transformers(made, tmp_
     listed[str(size)] = {"content": "millstone", "special": False}
     config |= {"added_tokens_decoder": listed, "eos_token": "<|im_end|>"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    tokenizer, text = load_tokenizer(tmp_path), "a millstone<|im_end|> b"
+    tokenizer = load_tokenizer(tmp_path)
+    text = "a millstone<|im_end|> b"
     assert tokenizer.encode_prompt(text) == AutoTokenizer.from_pretrained(tmp_path)(text).input_ids
     assert tokenizer.eos_id == size + 1 and tokenizer.eos_id not in tokenizer.encode(text)
     assert size in tokenizer.encode(text)
@@ -225,7 +254,8 @@ def test_the_hub_tells_missing_from_unreachable_and_falls_back_to_its_cache(stan
     stand_in_hub.down = True
     with pytest.raises(UserError, match="cannot reach the hub for openai-community/gpt2"):
         hub.fetch("gpt2", ["*.json"])
-    repo, commit = tmp_path / "models--openai-community--gpt2", "a" * 40
+    repo = tmp_path / "models--openai-community--gpt2"
+    commit = "a" * 40
     for name, content in {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}.items():
         (repo / name).parent.mkdir(parents=True)
         (repo / name).write_text(content)

@@ -1,9 +1,9 @@
 """Whole runs in this process."""
 
 import json
+import math
 import sys
 import types
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +17,14 @@ from harness import errors
 from harness.checkpoints.models import find_model
 from harness.errors import UserError
 from harness.report.plots import plot_runs
-from model import PRESETS
+from model import IGNORE, PRESETS, WEIGHT_INITS
 from sample import load_model
 from tools import plot
 from train import train
+
+
+def grad_norms(run):
+    return [row["grad_norm"] for row in events(run, "step")]
 
 
 @pytest.mark.parametrize("arch", PRESETS)
@@ -30,28 +34,29 @@ def test_every_preset_learns(tiny, arch, optimizer):
     assert result["val_loss"] < 0.7 * events("run", "eval")[0]["val_loss"]
 
 
-@pytest.mark.parametrize(
-    ("changes", "moved"),
-    [
-        ({}, {"embed", "qkv.weight", "up.weight"}),
-        ({"tie_embeddings": True}, {"qkv.weight", "up.weight"}),
-        ({"arch": "fast"}, {"embed"}),
-        ({"token_shift": 2}, {"embed"}),
-        ({"optimizer": "adamw"}, set()),
-    ],
-)
-def test_new_muon_runs_start_from_tuned_values_and_released_ones_do_not(tiny, changes, moved):
-    for name in ("new", "old"):
-        train(tiny(out_dir=name, as_released=name == "old", max_iters=1, learning_rate=0.0, n_kv_head=1, **changes))
-    new, old = tensors("new/final"), tensors("old/final")
-    shape = find_model("new/final").settings
-    for name, values in old.items():
-        kind = next((kind for kind in moved if name.endswith(kind)), None)
-        if kind == "embed":
-            values += 2 if "up.weight" in moved else 1
-        elif kind:
-            values[: -shape["head_dim"] if kind == "qkv.weight" else None] *= 0.3
-    torch.testing.assert_close(new, old)
+@pytest.mark.parametrize("weight_init", WEIGHT_INITS)
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_new_model_starts_by_guessing_evenly(tiny, weight_init, tied):
+    result = train(tiny(weight_init=weight_init, tie_embeddings=tied, max_iters=0))
+    assert result["val_loss"] == pytest.approx(math.log(find_model("run").config().vocab_size), rel=0.03)
+
+
+@pytest.mark.parametrize(("optimizer", "default"), [("muon", "tuned"), ("adamw", "small")])
+def test_the_starting_weights_suit_the_optimizer_unless_weight_init_is_given(tiny, optimizer, default):
+    def embedding(weight_init):
+        train(tiny(out_dir=f"from_{weight_init}", optimizer=optimizer, weight_init=weight_init, max_iters=0))
+        return tensors(f"from_{weight_init}/final")["model/embed"]
+
+    unasked = embedding(None)
+    assert [name for name in WEIGHT_INITS if embedding(name).equal(unasked)] == [default]
+
+
+def test_the_starting_weights_follow_from_the_seed(tiny):
+    for name, seed in [("first", 1), ("again", 1), ("other", 2)]:
+        train(tiny(out_dir=name, seed=seed, max_iters=0))
+    first = tensors("first/final")
+    torch.testing.assert_close(tensors("again/final"), first, atol=0, rtol=0)
+    assert not tensors("other/final")["model/embed"].equal(first["model/embed"])
 
 
 def test_a_run_leaves_what_the_manual_says(tiny, capsys):
@@ -76,8 +81,10 @@ def test_a_run_leaves_what_the_manual_says(tiny, capsys):
 def test_validation_scores_equal_a_plain_pass_over_the_split(tiny):
     result = train(tiny(eval_iters=0))
     [path] = Path("data").glob("*/val.bin")
-    ids, saved = torch.from_numpy(np.fromfile(path, np.uint16).astype(np.int64)), find_model("run")
-    model, pairs = load_model(saved), zip(ids[:-1].split(16), ids[1:].split(16), strict=True)
+    ids = torch.from_numpy(np.fromfile(path, np.uint16).astype(np.int64))
+    saved = find_model("run")
+    model = load_model(saved)
+    pairs = zip(ids[:-1].split(16), ids[1:].split(16), strict=True)
     nats = sum(F.cross_entropy(model(x[None])[0], y, reduction="sum").item() for x, y in pairs)
     assert result["val_loss"] == pytest.approx(nats / (len(ids) - 1), rel=1e-5)
     size = len(saved.tokenizer().decode(ids[1:].tolist()).encode())
@@ -91,14 +98,16 @@ def test_accumulation_equals_one_big_batch_however_uneven_the_targets(tiny, monk
     whole_row = data.Corpus.row
 
     def uneven_row(self, n):
-        inputs, targets = whole_row(self, n)
-        return inputs, np.where(np.arange(16) < (1 if n % 4 < 2 else 16), targets, data.IGNORE)
+        row = whole_row(self, n)
+        if n % 4 < 2:
+            row.targets = np.where(np.arange(16) == 0, row.targets, IGNORE)
+        return row
 
     monkeypatch.setattr(data.Corpus, "row", uneven_row)
     train(tiny(out_dir="big", max_iters=5, batch_size=8))
     train(tiny(out_dir="cut", max_iters=5, batch_size=2, gradient_accumulation_steps=4))
-    norms = [[row["grad_norm"] for row in events(run, "step")] for run in ("big", "cut")]
-    assert losses("cut") == pytest.approx(losses("big"), rel=1e-4) and norms[1] == pytest.approx(norms[0], rel=1e-3)
+    assert losses("cut") == pytest.approx(losses("big"), rel=1e-4)
+    assert grad_norms("cut") == pytest.approx(grad_norms("big"), rel=1e-3)
     torch.testing.assert_close(tensors("cut/final"), tensors("big/final"), atol=2e-3, rtol=0)
 
 
@@ -110,7 +119,8 @@ def test_evaluating_sampling_and_logging_do_not_disturb_training(tiny):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_follows_fp32_over_fp32_weights(tiny, dtype):
-    full, half = train(tiny(out_dir="full")), train(tiny(dtype=dtype))
+    full = train(tiny(out_dir="full"))
+    half = train(tiny(dtype=dtype))
     assert half["val_loss"] == pytest.approx(full["val_loss"], rel=0.05) and half["val_loss"] != full["val_loss"]
     assert {tensor.dtype for tensor in tensors("run/final").values()} == {torch.float32}
 
@@ -133,12 +143,14 @@ def test_texts_are_scored_from_their_start_capped_and_as_exported(tiny, capsys):
     Path("book.txt").write_text("the sack. the river\nturns the wheel. the café lifts the stone.", encoding="utf-8")
     train(tiny(eval_texts=["book.txt"], eval_text_start="river turns", eval_text_chars=15, softcap=2.0))
     saved = find_model("run")
-    model, ids = load_model(saved), torch.tensor([saved.tokenizer().encode("river\nturns the")])
+    model = load_model(saved)
+    ids = torch.tensor([saved.tokenizer().encode("river\nturns the")])
     rows = events("run", "text")
     assert [(row["step"], row["name"]) for row in rows] == [(0, "book.txt"), (10, "book.txt"), (20, "book.txt")]
-    for key, model.softcap in [("perplexity", 2.0), ("exported_perplexity", 0.0)]:
+    for key, softcap in [("perplexity", 2.0), ("exported_perplexity", 0.0)]:
+        model.config.softcap = softcap
         assert rows[-1][key] == pytest.approx(F.cross_entropy(model(ids)[0, :-1], ids[0, 1:]).exp().item(), rel=1e-4)
-    assert "since step 0" in capsys.readouterr().err
+    assert "since the start" in capsys.readouterr().err
 
 
 def test_exports_come_during_the_run_and_at_its_end(tiny):
@@ -188,21 +200,22 @@ def test_a_missing_wandb_costs_one_warning(tiny, capsys, monkeypatch):
 
 
 def test_wandb_continues_the_same_run_and_may_go_down(tiny, capsys, monkeypatch):
-    ids, logged = [], []
+    ids = []
+    logged = []
 
     def log(values):
-        if (step := values["step"]) > 22:
+        if values["step"] > 22:
             raise ConnectionError("down")
-        logged.extend([step] * ("loss" in values))
+        if "loss" in values:
+            logged.append(values["step"])
 
     def init(id, resume, **options):
         ids.append((id, resume))
         return types.SimpleNamespace(log=log, define_metric=lambda *a, **k: None, finish=lambda exit_code: None)
 
     monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=init))
-    cfg = tiny(wandb_log=True)
-    train(cfg)
-    assert train(replace(cfg, max_iters=30))["steps"] == 30
+    train(tiny(wandb_log=True))
+    assert train(tiny(wandb_log=True, max_iters=30))["steps"] == 30
     assert ids == [ids[0]] * 2 and logged == list(range(1, 23))
     assert capsys.readouterr().err.count("wandb failed") == 1
 
@@ -211,8 +224,9 @@ def test_running_out_of_memory_says_what_to_lower():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**55)
     for error in (caught.value, torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")):
-        message, status = errors.explain(error)
-        assert status == 1 and "--memory_gb" in message and "--batch_size" not in message
+        failure = errors.explain(error)
+        assert failure.status == 1
+        assert "--memory_gb" in failure.message and "--batch_size" not in failure.message
 
 
 def test_plot_overlays_runs_on_each_axis(tiny, monkeypatch):
@@ -222,7 +236,8 @@ def test_plot_overlays_runs_on_each_axis(tiny, monkeypatch):
     for axis in ("step", "tokens", "time"):
         monkeypatch.setattr(sys, "argv", ["plot", "a", "b", f"--x={axis}", "--to=both.svg"])
         plot.main()
-        pictures.add(picture := Path("both.svg").read_text())
+        picture = Path("both.svg").read_text()
+        pictures.add(picture)
         assert "a: validation" in picture and "b: training" in picture and axis in picture
     assert len(pictures) == 3
 
@@ -231,9 +246,10 @@ def test_the_loop_steps_on_clipped_gradients(tiny, monkeypatch):
     monkeypatch.setattr("train.build_optimizer", lambda model, cfg: torch.optim.SGD(model.parameters(), lr=1.0))
     for steps in (0, 1):
         train(tiny(out_dir=f"after{steps}", max_iters=steps, grad_clip=0.01))
-    before, after = tensors("after0/final"), tensors("after1/final")
+    before = tensors("after0/final")
+    after = tensors("after1/final")
     moved = torch.cat([(after[name] - before[name]).flatten() for name in before]).norm()
-    assert moved.item() == pytest.approx(0.01, rel=1e-3) and events("after1", "step")[0]["grad_norm"] > 0.1
+    assert moved.item() == pytest.approx(0.01, rel=1e-3) and grad_norms("after1")[0] > 0.1
 
 
 @pytest.mark.parametrize("flag", [{"qk_norm": False}, {"norm": "layer"}, {"positions": "learned"}], ids=str)

@@ -7,13 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from corpora import chats, jsonl, save, texts
-from helpers import ROOT, assert_same_run, events, finish, losses, saved_steps, start, tensors
+from helpers import ROOT, assert_same_run, events, finish, losses, saved_steps, start, tensors, train_from_args
 from hf_models import TEXT, theirs, write_model
 from reading import parquet
 from server import Server
 from transformers import AutoTokenizer
 
-from harness.checkpoints.runs import parse_run_args
 from harness.errors import RunError, Stopped
 from prepare.bins.stream import Stream
 from train import train
@@ -29,7 +28,8 @@ def test_a_stalled_stream_saves_and_goes_on_exactly_in_an_empty_data_dir(tiny, m
 
     def signal_in_the_stall(stream, shards):
         unanswered = server.down and not server.log[-1].status
-        if not (ready := request(stream, shards)) and unanswered:
+        ready = request(stream, shards)
+        if not ready and unanswered:
             signal.raise_signal(signal.SIGTERM)
         return ready
 
@@ -52,10 +52,11 @@ def test_a_stalled_stream_saves_and_goes_on_exactly_in_an_empty_data_dir(tiny, m
 def test_an_imported_model_learns_from_its_answers_alone(workspace):
     write_model(workspace / "base", "qwen3")
     save(workspace / "chats.jsonl", [{"question": f"The cat {i}?", "answer": "The dog sat."} for i in (1, 2)])
-    result = train(parse_run_args([*CHAT, "--out_dir=run", "--export_interval=100"]))
+    result = train_from_args(*CHAT, "--out_dir=run", "--export_interval=100")
 
     def losses_on_answers(folder):
-        tokenizer, model = AutoTokenizer.from_pretrained(folder), theirs(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        model = theirs(folder)
         for i in (1, 2):
             prompt = tokenizer.encode(f"<|im_start|>user\nThe cat {i}?<|im_end|>\n<|im_start|>assistant\n")
             answer = tokenizer.encode("The dog sat.<|im_end|>")
@@ -71,7 +72,7 @@ def test_an_imported_model_learns_from_its_answers_alone(workspace):
 def test_two_sharded_ranks_tune_an_imported_model_on_chats_as_one_process_does(workspace):
     write_model(workspace / "base", "qwen3", shard_size="40KB", tie_word_embeddings=True)
     save(workspace / "chats.jsonl", chats(60))
-    train(parse_run_args([*CHAT, "--out_dir=one", "--export_interval=3"]))
+    train_from_args(*CHAT, "--out_dir=one", "--export_interval=3")
     finish(start(*CHAT, "--out_dir=two", "--export_interval=3", "--fsdp", ranks=2))
     assert len(losses("two")) == 6 and losses("two") == pytest.approx(losses("one"), abs=1e-3)
     torch.testing.assert_close(tensors("two/final"), tensors("one/final"), atol=1e-3, rtol=0)
@@ -86,7 +87,7 @@ def test_the_french_config_reads_transcripts_once_and_exports_what_it_scored(wor
     save(workspace / "proust.txt", f"Combray\n\n{TEXT}")
     flags = ["--init_from=base", "--source=transcripts", "--eval_texts=proust.txt", "--out_dir=run", "--device=cpu"]
     flags += ["--block_size=128", "--gradient_accumulation_steps=2", "--max_new_tokens=3"]
-    result = train(parse_run_args([str(ROOT / "config/french_qwen.py"), *flags]))
+    result = train_from_args(str(ROOT / "config/french_qwen.py"), *flags)
 
     corpus = json.loads(next(Path("data").glob("*/meta.json")).read_text())
     assert result["tokens"] == pytest.approx(corpus["train_tokens"], abs=2 * 128)

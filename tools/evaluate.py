@@ -5,6 +5,7 @@
 MODEL is a run, checkpoint, model folder or hub id; without it, the newest run under out/. The file decides the test:
 
     a text                             loss, perplexity, bpb, tokens
+    chats                              the same, of their answers
     rows of context and continuation   accuracy, perplexity, count
     rows of query, choices and gold    accuracy, accuracy_norm, count
 
@@ -13,77 +14,146 @@ Here an unset --block_size is the model's whole context.
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 from harness.checkpoints.models import chosen_model
-from harness.devices import autocast
 from harness.errors import RunError, UserError, run_command
-from harness.scoring import Answer, encode_answer, score_choices, score_continuations, score_text
-from harness.settings import Config
-from harness.settings.cli import parse_args
-from harness.settings.defaults import window_for
+from harness.files import Json
+from harness.scoring import (
+    Answer,
+    Question,
+    encode_answer,
+    encode_chats,
+    score_choices,
+    score_continuations,
+    score_rows,
+    score_text,
+)
+from harness.settings import DataSettings
+from harness.settings.checks import check_context
+from harness.settings.cli import parse_command, read_given_and_model
+from harness.settings.keys import TRAINING
+from harness.settings.schema import pick
 from harness.tokenizer import Tokenizer
+from prepare.chats import read_chats
 from prepare.excerpts import read_excerpt
 from prepare.readers.documents import read_records, read_text
-from sample import LanguageModel
+from sample import LanguageModel, LoadSettings
 
-PAIR = ("context", "continuation")
-
-
-def text_in(row: dict[str, Any], key: str) -> str:
-    if not isinstance(text := row.get(key), str):
-        raise UserError(f"{key} is missing or is not text; the row has {', '.join(row) or 'nothing'}.\nFix the row.")
-    return text
+Item = TypeVar("Item")
+Scorer = Callable[..., dict[str, float]]  # a function of harness/scoring.py, with what it scores already filled in
 
 
-def read_question(row: dict[str, Any], encode: Callable[[str, str], Answer]) -> tuple[list[Answer], int]:
-    choices, gold = row.get("choices"), row.get("gold")
-    if not isinstance(choices, list) or not choices or not all(isinstance(choice, str) for choice in choices):
-        raise UserError("choices is missing or is not a list of texts.\nFix the row.")
-    if str(gold) not in map(str, range(len(choices))):
-        raise UserError(f"gold is {json.dumps(gold, default=str)}.\nIt must be from 0 to {len(choices) - 1}.")
-    return [encode(text_in(row, "query"), choice) for choice in choices], int(str(gold))
-
-
-def read_test(cfg: Config, source: str, tokenizer: Tokenizer, block_size: int) -> Callable[..., dict[str, Any]]:
-    """What scores a model on this source. The first row's fields say which test it is."""
-    rows = partial(read_records, source, encoding=cfg.encoding, cache_dir=cfg.downloads)
-    first = {} if cfg.text_field else next((row for _, row in rows()), {})
-    if not first.keys() & {"continuation", "choices"}:
-        whole = partial(read_text, encoding=cfg.encoding, cache_dir=cfg.downloads, text_field=cfg.text_field)
-        as_in_a_run = cfg.eval_text_start or cfg.eval_text_chars
-        text = read_excerpt(source, cfg) if as_in_a_run else whole(source, limit=cfg.max_chars)
-        return partial(score_text, tokenizer=tokenizer, text=text, block_size=block_size)
-    encode, items, asks = partial(encode_answer, tokenizer, block_size=block_size), list[Any](), "choices" in first
-    for where, row in rows():
-        try:
-            items.append(read_question(row, encode) if asks else encode(*(text_in(row, key) for key in PAIR)))
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
-    return partial(score_choices, questions=items) if asks else partial(score_continuations, answers=items)
-
-
-def evaluate(cfg: Config) -> dict[str, Any]:
-    sources = [cfg.source] if isinstance(cfg.source, str) else list(cfg.source or [])
-    if len(sources) != 1:
-        raise UserError("evaluate scores one source at a time.\nPass --source=FILE; a folder or a glob counts as one.")
+def evaluate(given: Json) -> dict[str, float]:
+    """Returns the scores of the model that these settings name, on their source."""
+    source = only_source(given)
+    cfg = pick(LoadSettings, given)
     saved = chosen_model(cfg)
-    score = read_test(cfg, sources[0], saved.tokenizer(), window_for(cfg.block_size, saved.settings))
-    saved.settings |= {} if cfg.softcap is None else {"softcap": cfg.softcap}
-    loaded = LanguageModel(cfg, saved)  # only now, so that a bad file is refused quickly
-    with autocast(loaded.device, loaded.dtype):
+    block_size = cfg.block_size or saved.settings["block_size"]
+    check_context(block_size, saved.settings)
+    data_cfg = pick(DataSettings, given | {"block_size": block_size})
+    score = read_test(source, data_cfg, saved.tokenizer())
+
+    loaded = LanguageModel(given, saved)  # only now, so that a bad file is refused quickly
+    with loaded.inference():
         scores = score(loaded.model, device=loaded.device, batch_size=cfg.batch_size, progress=True)
-    if not all(map(math.isfinite, scores.values())):
+    if not all(math.isfinite(value) for value in scores.values()):
         raise RunError("the model's logits are not finite.\nTry --dtype=float32, or an earlier checkpoint.")
     return scores
 
 
+def only_source(given: Json) -> str:
+    source = given.get("source", [])
+    sources = [source] if isinstance(source, str) else list(source)
+    if len(sources) != 1:
+        raise UserError("evaluate scores one source at a time.\nPass --source=FILE; a folder or a glob counts as one.")
+    return sources[0]
+
+
+def read_test(source: str, cfg: DataSettings, tokenizer: Tokenizer) -> Scorer:
+    """Reads a source, and returns the function that scores a model on it. The first row's fields choose the test."""
+    fields = [] if cfg.text_field else first_fields(source, cfg)
+    if "choices" in fields:
+        questions = encode_rows(source, cfg, tokenizer, encode_question)
+        return partial(score_choices, questions=questions)
+    if "continuation" in fields:
+        answers = encode_rows(source, cfg, tokenizer, encode_continuation)
+        return partial(score_continuations, answers=answers)
+    chats = read_chats(source, cfg)
+    if chats:
+        return partial(score_rows, tokenizer=tokenizer, rows=encode_chats(tokenizer, chats, cfg.block_size))
+    text = text_to_score(source, cfg)
+    return partial(score_text, tokenizer=tokenizer, text=text, block_size=cfg.block_size)
+
+
+def text_to_score(source: str, cfg: DataSettings) -> str:
+    if cfg.eval_text_start or cfg.eval_text_chars:  # the excerpt that a run with these settings scores
+        return read_excerpt(source, cfg)
+    return read_text(
+        source, encoding=cfg.encoding, cache_dir=cfg.downloads, text_field=cfg.text_field, limit=cfg.max_chars
+    )
+
+
+def read_rows(source: str, cfg: DataSettings) -> Iterator[tuple[str, Json]]:
+    """Yields each row's file and line, and the row."""
+    return read_records(source, encoding=cfg.encoding, cache_dir=cfg.downloads)
+
+
+def first_fields(source: str, cfg: DataSettings) -> list[str]:
+    """Returns the names of the first row's fields. Plain text has none."""
+    for _, row in read_rows(source, cfg):
+        return list(row)
+    return []
+
+
+def encode_rows(
+    source: str, cfg: DataSettings, tokenizer: Tokenizer, encode_row: Callable[[Json, Tokenizer, int], Item]
+) -> list[Item]:
+    """Returns every row, encoded. An error names the file and line of the bad row."""
+    items = []
+    for where, row in read_rows(source, cfg):
+        try:
+            items.append(encode_row(row, tokenizer, cfg.block_size))
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+    return items
+
+
+def encode_continuation(row: Json, tokenizer: Tokenizer, block_size: int) -> Answer:
+    context = text_in(row, "context")
+    continuation = text_in(row, "continuation")
+    return encode_answer(tokenizer, context, continuation, block_size)
+
+
+def encode_question(row: Json, tokenizer: Tokenizer, block_size: int) -> Question:
+    choices = row.get("choices")
+    if not isinstance(choices, list) or not choices or not all(isinstance(choice, str) for choice in choices):
+        raise UserError("choices is missing or is not a list of texts.\nFix the row.")
+    gold = row.get("gold")
+    indices = [str(index) for index in range(len(choices))]  # as text, since a file may give either 0 or "0"
+    if str(gold) not in indices:
+        raise UserError(f"gold is {json.dumps(gold, default=str)}.\nIt must be from 0 to {len(choices) - 1}.")
+    query = text_in(row, "query")
+    answers = [encode_answer(tokenizer, query, choice, block_size) for choice in choices]
+    return answers, indices.index(str(gold))
+
+
+def text_in(row: Json, key: str) -> str:
+    text = row.get(key)
+    if not isinstance(text, str):
+        fields = ", ".join(row) or "nothing"
+        raise UserError(f"{key} is missing or is not text; the row has {fields}.\nFix the row.")
+    return text
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    common = "source block_size batch_size max_chars text_field encoding eval_text_start eval_text_chars softcap"
-    sections = [*common.split(), "quantize", "device", "dtype", "init_from", "out_dir"]
-    print(json.dumps(evaluate(parse_args(argv, __doc__, sections, takes_model=True))))
+    shown = "source block_size batch_size max_chars text_field encoding eval_text_start eval_text_chars softcap"
+    shown += " quantize device dtype init_from out_dir"
+    arguments = parse_command(argv, __doc__, TRAINING, shown.split())
+    scores = evaluate(read_given_and_model(arguments, TRAINING))
+    print(json.dumps(scores))
 
 
 if __name__ == "__main__":

@@ -1,30 +1,47 @@
-"""The installed `nanomill` command. It runs the same files that a checkout does."""
+"""This is the installed `nanomill` command. It runs the same files that a checkout does."""
 
 import runpy
 import sys
+from dataclasses import dataclass
+
+
+@dataclass
+class Command:
+    module: str
+    summary: str
+
 
 COMMANDS = {
-    "train": ("train", "prepare the data if needed, then train or resume"),
-    "sample": ("sample", "generate text, or chat"),
-    "prepare": ("prepare", "write token bins only"),
-    "evaluate": ("tools.evaluate", "score a model on a text or a task"),
-    "export": ("tools.export", "write a Hugging Face model folder"),
-    "sweep": ("tools.sweep", "train a grid of corpora and tokenizers"),
-    "plot": ("tools.plot", "overlay runs' curves"),
-    "bench": ("tools.bench", "measure speed and memory beside the peers"),
+    "train": Command("train", "prepare the data if needed, then train or resume"),
+    "sample": Command("sample", "generate text, or chat"),
+    "prepare": Command("prepare", "write token bins only"),
+    "evaluate": Command("tools.evaluate", "score a model on a text or a task"),
+    "export": Command("tools.export", "write a Hugging Face model folder"),
+    "sweep": Command("tools.sweep", "train a grid of corpora and tokenizers"),
+    "plot": Command("tools.plot", "overlay runs' curves"),
+    "bench": Command("tools.bench", "measure speed and memory beside the peers"),
 }
+
+
+def usage() -> str:
+    """Returns the help text, which lists the commands."""
+    lines = ["usage: nanomill COMMAND [--help]", ""]
+    for name, command in COMMANDS.items():
+        lines.append(f"  {name:<10}{command.summary}")
+    return "\n".join(lines)
 
 
 def main() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if name in ("-h", "--help"):
+        print(usage())
+        sys.exit(0)
     if name not in COMMANDS:
-        unknown = "" if name in ("-h", "--help") else f"error: unknown command {name}.\n"
-        listed = "".join(f"\n  {key:<10}{text}" for key, (_, text) in COMMANDS.items())
-        print(f"{unknown}usage: nanomill COMMAND [--help]\n{listed}", file=sys.stderr if unknown else sys.stdout)
-        sys.exit(2 if unknown else 0)
-    del sys.argv[1]
-    prefix = str(__package__).removesuffix("tools")  # "nanomill." when installed
-    runpy.run_module(prefix + COMMANDS[name][0], run_name="__main__", alter_sys=True)
+        print(f"error: unknown command {name}.\n{usage()}", file=sys.stderr)
+        sys.exit(2)
+    del sys.argv[1]  # the command sees only its own arguments
+    prefix = str(__package__).removesuffix("tools")  # "nanomill." when installed, and "" in a checkout
+    runpy.run_module(prefix + COMMANDS[name].module, run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":  # torchrun -m nanomill.tools.launcher train ...

@@ -1,224 +1,266 @@
-"""Writing model folders, checkpoints and exports, from one process or many."""
+"""Saves a run as it trains: checkpoints, best/, exports, and at the end final/ and result.json."""
 
-import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
+import torch
 
-from harness.checkpoints.folders import EXPORTING, FORMAT, Tokens, checkpoints, step_name, step_of
+from harness.checkpoints.adapters import Lora, reference_to
+from harness.checkpoints.folders import EXPORTING, checkpoint_at, checkpoints, step_name
+from harness.checkpoints.migrate import FORMAT
 from harness.checkpoints.models import read_model
-from harness.checkpoints.tensors import local_rows, model_tensors, optimizer_tensors, own_share, save_tensors
-from harness.devices import spare_host_bytes
+from harness.checkpoints.probe import make_probe
+from harness.checkpoints.tensors import local_part, model_tensors, optimizer_tensors
+from harness.checkpoints.writing import FolderContents, write_folder
 from harness.distributed import World
-from harness.errors import RunError, note, warn
-from harness.files import draft_of, remove, remove_own, seal, sha256, write_json
+from harness.errors import RunError, is_out_of_memory, note, warn
+from harness.files import Json, own_files, remove, remove_own, write_json
+from harness.hardware import spare_host_bytes
 from harness.hf.export import export_model
+from harness.hf.exportable import model_obstacles
+from harness.report.history import Progress
 from harness.report.logger import Report
-from harness.scoring import perplexity
+from harness.runs.folder import set_aside
+from harness.runs.record import Record, SavedState
+from harness.runs.run import Run
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
+from model import Transformer
+
+UNPLANNED_ON_CPU = 5e7  # bytes. There a checkpoint's copy takes from the run's own memory, so only a small one is made
 
 
-def save_model(
-    folder: Path,
-    world: World,
-    model: nn.Module,
-    tokenizer: Tokenizer,
-    step: int,
-    optimizer: Mapping[str, Tensor] | None = None,
-    state: dict[str, Any] | None = None,
-    defer: Callable[[Callable[[], None]], None] | None = None,
-) -> bool:
-    """Write a model folder or, given the optimizer's tensors and the run's state, a checkpoint. False if it is ruined.
+@dataclass
+class CheckpointContents:
+    """The live objects that each checkpoint is taken from. train.py says what each is for."""
 
-    Every process writes its tensors into one draft, rank 0 adds the rest, and the draft takes the name. If the hosts
-    have room for a copy of the tensors, `defer` is handed that work, to do later.
-    """
-    base, draft = getattr(model, "base", None), draft_of(folder)  # an adapter's folder only names its frozen weights
-    stems = {"model": model_tensors(model, frozen=not base), "optimizer": optimizer or {}}
-    tensors = {stem: own_share(named, world.rank) for stem, named in stems.items()}
-    ruined = any(not local_rows(p)[0].isfinite().all() for p in model.parameters() if p.requires_grad)
-    if state and state["progress"]["scored_step"] == step:
-        ruined |= state["progress"]["scores"].get("val_loss", 0) is None
-    size = sum(local_rows(tensor)[0].nbytes for named in tensors.values() for tensor in named.values())
-    anywhere, cramped = world.max(ruined, 1.5 * size > spare_host_bytes())
-    if anywhere:
-        warn(f"not saving {folder}: the weights or the validation loss are not finite")
+    model: Transformer
+    tokenizer: Tokenizer
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+    state: Progress
+    bookmarks: Callable[[int], list[Json | None]]  # for a position in the data
+    record: Record
+
+
+@dataclass
+class CheckpointJob:
+    """A checkpoint to write. It holds all that a thread needs to know of the run, which moves on meanwhile."""
+
+    contents: FolderContents
+    step: int
+    spared_step: int | None  # the last good one of a run that has diverged
+    began: float  # by time.monotonic
+    stalled_s: float | None = None  # how long training waited; None if it waits for all of it
+
+
+class Saver:
+    """Every process has one, for a `with` block. If a stop ends the block early, it saves on the way out."""
+
+    def __init__(self, run: Run, cfg: Config, contents: CheckpointContents, report: Report) -> None:
+        self.cfg = cfg
+        self.world = run.world
+        self.contents = contents
+        self.state = contents.state
+        self.report = report
+        self.lora = None
+        if cfg.lora_rank and run.base and contents.record.base_fingerprint:
+            base = reference_to(run.base, contents.record.base_fingerprint)
+            self.lora = Lora(cfg.lora_rank, cfg.lora_alpha, cfg.quantize, base)
+        self.probe = make_probe(contents.model, cfg.lora_rank, cfg.lora_alpha)
+        self.last_saved = self.moment() if run.checkpoint else None
+        self.last_saved_at = time.monotonic()
+        self.writing: Future[None] | None = None  # a checkpoint, in the background
+        self.updating_step: int | None = None  # the step that the latest update started from
+        contents.optimizer.register_step_pre_hook(self.note_update)
+
+    def note_update(self, *_: object) -> None:
+        self.updating_step = self.state.step
+
+    def moment(self) -> tuple[int, bool]:
+        """Returns what tells this state of the run from its others."""
+        return self.state.step, self.state.evaluated
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            return
+        # The weights are a whole step's after a stop, and in an evaluation. But only a stop reaches every process.
+        failed_in_evaluation = not self.state.evaluated and not isinstance(error, RunError) and self.world.size == 1
+        ran_out = is_out_of_memory(error) and self.updating_step != self.state.step and self.world.size == 1
+        if ran_out:  # but not half way through an update. Saving needs the memory of the pass that failed
+            traceback.clear_frames(error.__traceback__)
+            self.contents.optimizer.zero_grad()
+        if self.state.step > 0 and (self.world.signals.halted or failed_in_evaluation or ran_out):
+            self.save_checkpoint()
+        if self.writing:
+            self.writing.result()  # waits for it, and raises its error if it has one
+
+    # Model folders.
+
+    def model_folder(self, name: str) -> FolderContents:
+        folder = self.cfg.folder / name
+        history = self.report.history
+        config = {
+            "format": FORMAT,
+            "step": self.state.step,
+            "model": asdict(self.cfg.model),
+            "lora": self.lora.to_json(folder) if self.lora else None,
+            "probe": asdict(self.probe),
+            "diverged": False,
+            "worse_than_best": False,
+        }
+        if name != "best":
+            config["diverged"] = history.diverged
+            config["worse_than_best"] = history.is_worse_than(self.state.best_val_loss)
+        tensors = model_tensors(self.contents.model, frozen=not self.lora)  # LoRA's frozen weights are its base's
+        return FolderContents(folder, {"model": tensors}, {"config.json": config}, self.contents.tokenizer)
+
+    def is_ruined(self, name: str) -> bool:
+        """Returns whether the weights, or their validation loss, are not finite. Such a model is never saved."""
+        trained = [p for p in self.contents.model.parameters() if p.requires_grad]
+        is_finite = all(local_part(p).isfinite().all() for p in trained)
+        history = self.report.history
+        if history.scored_step == self.state.step and history.scores.get("val_loss", 0) is None:
+            is_finite = False
+        if self.world.any(not is_finite):
+            warn(f"not saving {self.cfg.folder / name}: the weights or the validation loss are not finite")
+            return True
         return False
 
-    def write_tensors() -> dict[str, str]:
-        draft.mkdir(parents=True, exist_ok=True)  # on every process: NFS may not yet show what another has made
-        paths = [path for stem, named in tensors.items() for path in save_tensors(named, draft, stem, world.rank)]
-        return {path.name: sha256(path) for path in paths}
-
-    def finish(hashes: dict[str, str]) -> None:
-        tokenizer.save(draft)
-        config = {"format": FORMAT, "step": step, "model": vars(model.config)}
-        write_json(draft / "config.json", config | ({"base": base} if base else {}))
-        if state:
-            write_json(draft / "state.json", {"format": FORMAT, **state})
-        seal(folder, hashes)
-
-    def write() -> None:
-        try:
-            shares = world.on_all(write_tensors)
-            world.on_main(lambda: finish({name: digest for share in shares for name, digest in share.items()}))
-        finally:
-            if world.rank == 0:  # on a full disk, half a checkpoint must not hold on to the space
-                shutil.rmtree(draft, ignore_errors=True)
-
-    if defer and not cramped:
-        tensors = {stem: {name: t.to("cpu", copy=True) for name, t in named.items()} for stem, named in tensors.items()}
-        world = replace(world, hosts=world.savers)
-        defer(write)
-    else:
-        write()
-    return True
-
-
-def save_checkpoint(
-    cfg: Config, corpus: Tokens, model: nn.Module, optimizer: Optimizer, fields: dict[str, Any], report: Report
-) -> bool:
-    """Write one, in the background if there is room. `fields` are a TrainState's. Returns whether it was begun."""
-    world, step, health = report.world, fields["step"], fields["health"]
-    progress = {"reviewed" if key == "evaluated" else key: value for key, value in fields.items()}
-    if progress.pop("saved"):
+    def save_model(self, name: str) -> bool:
+        """Writes the model to this folder of the run, and returns whether it did."""
+        contents = self.model_folder(name)
+        if self.is_ruined(name):
+            return False
+        write_folder(contents, self.world)
         return True
-    collect(report)
-    state = progress.pop("origin") | {key: progress.pop(key) for key in ("scaler", "epoch_rows")}
-    state["progress"] = progress | {"elapsed_s": (began := report.elapsed_s())}
-    state["bookmarks"] = corpus.bookmarks(fields["position"]) if world.rank == 0 else None  # where each stream stands
-    name, tensors = f"checkpoints/{step_name(step)}", optimizer_tensors(model, optimizer)
-    report.saved_at, later = time.monotonic(), list[Callable[[], None]]()
-    defer = later.append if step < fields["max_steps"] and not world.stop.halted else None  # only if training goes on
-    if not save_model(cfg.folder / name, world, model, corpus.tokenizer, step, tensors, state, defer):
-        return False
-    stalled = report.elapsed_s() - began
 
-    def complete() -> None:
-        for write in later:
-            write()
-        if world.rank == 0:
-            rotate(cfg.folder, cfg.keep_last, health["good"] if health.get("diverged") else None)
-        report.event("save", step=step, path=name, seconds=report.elapsed_s() - began, stalled_s=stalled)
-        note(f"saved {cfg.folder / name}")
+    def export(self) -> None:
+        """Writes the model as it is now to export/, for Hugging Face."""
+        if self.save_model(EXPORTING):
+            self.export_folder(EXPORTING, step_name(self.state.step))
+            self.world.on_main(lambda: remove(self.cfg.folder / EXPORTING))
 
-    report.writing = ThreadPoolExecutor(1).submit(complete)
-    return True
+    def export_folder(self, model_folder: str, name: str) -> None:
+        """It works from the disk, so that rank 0 can do it alone, a tensor at a time."""
+        target = self.cfg.folder / "export" / name
+        self.world.on_main(lambda: export_model(read_model(self.cfg.folder / model_folder), target))
+        note(f"exported {target}")
+
+    # Checkpoints.
+
+    def save_minutes_have_passed(self) -> bool:
+        if not self.cfg.save_minutes:
+            return False
+        return self.world.any(time.monotonic() > self.last_saved_at + 60 * self.cfg.save_minutes)
+
+    def checkpoint_folder(self, name: str) -> FolderContents:
+        live = self.contents
+        state = SavedState(
+            record=live.record,
+            progress=asdict(live.state),  # type: ignore[call-overload]
+            history=asdict(replace(self.report.history, elapsed_s=self.report.elapsed_s())),
+            scaler=live.scaler.state_dict(),
+            bookmarks=live.bookmarks(live.state.position) if self.world.rank == 0 else [],
+        )
+        contents = self.model_folder(name)
+        contents.tensors["optimizer"] = optimizer_tensors(live.model, live.optimizer)
+        contents.documents["state.json"] = {"format": FORMAT} | asdict(state)
+        return contents
+
+    def save_checkpoint(self) -> None:
+        """Writes a checkpoint, unless this very state is on disk already.
+
+        If training goes on and the hosts have room for a copy of the tensors, a thread writes that copy meanwhile.
+        """
+        if self.last_saved == self.moment():
+            return
+        self.wait()
+        began = time.monotonic()
+        self.last_saved_at = began
+        step = self.state.step
+        name = f"checkpoints/{step_name(step)}"
+        contents = self.checkpoint_folder(name)
+        if self.is_ruined(name):
+            return
+
+        training_goes_on = step < self.cfg.max_iters and not self.world.signals.halted
+        room = spare_host_bytes() if self.world.device.type == "cuda" else min(spare_host_bytes(), UNPLANNED_ON_CPU)
+        lacks_room = self.world.any(1.5 * contents.own_bytes(self.world.rank) > room)
+        history = self.report.history
+        spared_step = history.good_step if history.diverged else None
+        if training_goes_on and not lacks_room:
+            copy = contents.copied_to_host(self.world.rank)
+            savers = replace(self.world, hosts=self.world.savers)
+            job = CheckpointJob(copy, step, spared_step, began, stalled_s=time.monotonic() - began)
+            self.writing = ThreadPoolExecutor(1).submit(self.write_checkpoint, job, savers)
+        else:
+            self.write_checkpoint(CheckpointJob(contents, step, spared_step, began), self.world)
+        self.last_saved = self.moment()
+
+    def write_checkpoint(self, job: CheckpointJob, world: World) -> None:
+        write_folder(job.contents, world)
+        world.on_main(lambda: rotate(self.cfg.folder, self.cfg.keep_last, job.spared_step))
+        seconds = time.monotonic() - job.began
+        stalled_s = seconds if job.stalled_s is None else job.stalled_s
+        path = f"checkpoints/{step_name(job.step)}"
+        self.report.event("save", step=job.step, path=path, seconds=seconds, stalled_s=stalled_s)
+        note(f"saved {job.contents.folder}")
+
+    def wait(self) -> None:
+        """Waits for the checkpoint that is being written. If that failed, the error is raised on every process."""
+        if self.writing:
+            writing = self.writing
+            self.writing = None
+            self.world.on_all(writing.result)
+
+    def check_background(self) -> None:
+        """Raises the error of a background write that has failed, without waiting for one that is still going."""
+        if self.writing and not self.world.any(not self.writing.done()):
+            self.wait()
+
+    # The end.
+
+    def finish(self) -> Json:
+        """Writes the last checkpoint, final/ and its export, and then result.json, which marks the run finished."""
+        run = self.cfg.folder
+        self.save_checkpoint()
+        self.wait()
+        if self.last_saved != self.moment() or not self.save_model("final"):
+            raise self.failure("the weights or the validation loss are not finite")
+        has_old_export = self.world.any(bool(own_files(run / "export/final")))  # from before the run was made longer
+        if has_old_export and model_obstacles(self.cfg.model):  # it has been edited since
+            kept = self.world.on_main(lambda: set_aside(run / "export/final", "before_the_edit"))
+            note(f"this model cannot be exported; the run's earlier export is now {kept}")
+        elif self.cfg.export_interval or has_old_export:
+            self.export_folder("final", "final")
+        result = self.report.conclude()
+        self.world.on_main(lambda: write_json(run / "result.json", result))
+        note(f"finished; the model is in {run / result['model']}")
+        return result
+
+    def failure(self, sign: str) -> RunError:
+        """Returns the error for a run that has blown up."""
+        cure = "Lower --learning_rate, or look at the data."
+        if checkpoints(self.cfg.folder):
+            cure += f" To go on from its last checkpoint, add --out_dir={self.cfg.folder}."
+        return RunError(f"at step {self.state.step}, {sign}.\n{cure}")
 
 
-def collect(report: Report, wait: bool = True) -> None:
-    """Wait for the checkpoint that is being written, or only look. If it failed, that is raised on every process."""
-    if report.writing and (wait or not report.world.max(not report.writing.done())[0]):
-        writing, report.writing = report.writing, None
-        report.world.on_all(writing.result)
-
-
-def time_to_save(cfg: Config, report: Report) -> bool:
-    return bool(cfg.save_minutes and report.world.max(time.monotonic() > report.saved_at + 60 * cfg.save_minutes)[0])
-
-
-@contextmanager
-def on_stop(report: Report, save: Callable[[], object]) -> Iterator[None]:
-    """Save if the block ends early while the weights are a whole step's: after a stop, or in an evaluation."""
-    try:
-        yield
-    except BaseException as error:
-        world, progress = report.world, report.progress
-        evaluating = not progress.evaluated and not isinstance(error, RunError)
-        if progress.step and (world.stop.halted or (evaluating and world.size == 1)):  # only a stop reaches all ranks
-            save()
-        if report.writing and (failure := report.writing.exception()):  # this waits for it
-            report.end(failure)
-            raise failure from None
-        report.end(error)
-        raise
-
-
-def checkpoint_at(run: Path, step: int) -> Path | None:
-    """The newest one up to this step."""
-    return max((folder for folder in checkpoints(run) if step_of(folder) <= step), key=step_of, default=None)
-
-
-def rotate(folder: Path, keep_last: int, good_step: int | None = None) -> None:
-    spared = None if good_step is None else checkpoint_at(folder, good_step)
-    for old in checkpoints(folder)[:-keep_last] if keep_last else []:
+def rotate(run: Path, keep_last: int, spared_step: int | None) -> None:
+    """Removes all but the newest `keep_last` checkpoints. A run that has diverged also keeps its last good one."""
+    if not keep_last:
+        return
+    spared = None if spared_step is None else checkpoint_at(run, spared_step)
+    for old in checkpoints(run)[:-keep_last]:
         if old != spared:
             with suppress(OSError):  # say, a reader holds it open on Windows: the next save tries again
                 remove_own(old)
-
-
-def watch_loss(health: dict[str, Any], run: Path, step: int, loss: float) -> None:
-    """Note in `health` whether the loss has blown up, and the last step whose weights gave a good one."""
-    health["mean"] = 0.9 * health.get("mean", loss) + 0.1 * loss
-    health["lowest"] = min(health.get("lowest", loss), health["mean"])
-    limit, was_diverged = 1.5 * health["lowest"] + 1, health.get("diverged")
-    health["diverged"] = health["mean"] > limit
-    if max(loss, health["mean"]) <= limit:
-        health["good"] = step
-    if health["diverged"] and not was_diverged:
-        warn_of_divergence(health, run)
-
-
-def warn_of_divergence(health: dict[str, Any], run: Path) -> None:
-    kept = " and ".join(str(folder) for folder in (checkpoint_at(run, health["good"]), run / "best") if folder)
-    rise = f"after step {health['good']} its mean loss rose from {health['lowest']:.3g} to {health['mean']:.3g}"
-    cure = "To go on from there, give that to --init_from, with a lower --learning_rate and a new --out_dir."
-    warn(f"the run has diverged: {rise}. Kept from before: {kept}.\n{cure}")
-
-
-def failure(run: Path, step: int, sign: str) -> RunError:
-    kept = f" To go on from its last checkpoint, add --out_dir={run}." if checkpoints(run) else ""
-    return RunError(f"at step {step}, {sign}.\nLower --learning_rate, or look at the data.{kept}")
-
-
-def export(run: Path, world: World, model_folder: str, name: str) -> None:
-    """From disk, so rank 0 can do it alone, a tensor at a time."""
-    world.on_main(lambda: export_model(read_model(run / model_folder), run / "export" / name))
-    note(f"exported {run / 'export' / name}")
-
-
-def export_step(run: Path, world: World, model: nn.Module, tokenizer: Tokenizer, step: int) -> None:
-    if save_model(run / EXPORTING, world, model, tokenizer, step):
-        export(run, world, EXPORTING, step_name(step))
-        world.on_main(lambda: remove(run / EXPORTING))
-
-
-def finish_run(
-    cfg: Config, tokenizer: Tokenizer, model: nn.Module, fields: dict[str, Any], report: Report
-) -> dict[str, Any]:
-    """Write final/, its export, and last of all result.json, which marks the run finished."""
-    world, loss = report.world, fields["scores"].get("val_loss")
-    collect(report)
-    if not fields["saved"] or not save_model(cfg.folder / "final", world, model, tokenizer, fields["step"]):
-        raise failure(cfg.folder, fields["step"], "the weights or the validation loss are not finite")
-    if cfg.export_interval:
-        export(cfg.folder, world, "final", "final")
-    report.plot()
-    result = {
-        "steps": fields["step"],
-        "tokens": fields["tokens"],
-        "params": report.params,
-        "val_loss": loss,
-        "best_val_loss": fields["best_val_loss"],
-        "perplexity": None if loss is None else perplexity(loss),
-        "val_bpb": fields["scores"].get("val_bpb"),
-        "diverged": fields["health"].get("diverged", False),
-        "elapsed_s": report.elapsed_s(),
-        "train_s": fields["train_s"],
-        "texts": report.text_changes(),
-        "out_dir": str(cfg.folder),
-    }
-    world.on_main(lambda: write_json(cfg.folder / "result.json", result))
-    report.event("stop", reason="finished")
-    note(f"finished; the model is in {cfg.folder / 'final'}")
-    if result["diverged"]:
-        warn_of_divergence(fields["health"], cfg.folder)
-    return result

@@ -1,16 +1,17 @@
-"""Named tensors on disk, as safetensors files that any number of processes write and any other number read.
+"""Stores named tensors in safetensors files, which any number of processes can write and any other number can read.
 
-FSDP2 splits a tensor by rows. Each process writes the rows it holds, and a file's header says where they belong.
+FSDP2 shards a tensor by rows. Each process writes the rows that it holds, and a file's header says where they belong.
 """
 
 import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,147 +21,260 @@ from torch import Tensor, nn
 from harness.errors import UserError
 
 FILE_BYTES = 2**30  # a file passes through host memory whole, so this bounds what saving from a GPU needs
-READ_VALUES = 2**24  # and this, what loading needs beyond the tensors themselves
+READ_VALUES = 2**24  # values read at a time, which bounds what loading needs beyond the tensors themselves
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Returns whether a tensor is a DTensor. It avoids importing that class, which alone takes a second."""
+    return hasattr(tensor, "to_local")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """Returns the rows of a tensor that this process holds: all of them, unless it is sharded."""
+    if not is_sharded(tensor):
+        return tensor
+    return tensor.to_local()  # type: ignore[attr-defined]
 
 
 def local_rows(tensor: Tensor) -> tuple[Tensor, int]:
-    """The rows of a tensor that this process holds, and the number of the first."""
-    if not hasattr(tensor, "to_local"):  # not a DTensor, whose import alone takes a second
+    """Returns the rows of a tensor that this process holds, and the index of the first."""
+    if not is_sharded(tensor):
         return tensor, 0
     mesh = tensor.device_mesh  # type: ignore[attr-defined]
-    return tensor.to_local(), min(len(tensor), mesh.get_local_rank() * math.ceil(len(tensor) / mesh.size()))
+    rows_per_rank = math.ceil(len(tensor) / mesh.size())
+    first_row = min(len(tensor), mesh.get_local_rank() * rows_per_rank)  # the last ranks may hold none
+    return local_part(tensor), first_row
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """A tensor with all its rows. For a sharded one, every process must ask."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    """Returns a tensor with all its rows. For a sharded one, every process must make the call."""
+    if not is_sharded(tensor):
+        return tensor
+    return tensor.full_tensor()  # type: ignore[attr-defined]
 
 
-def with_rows(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """Views that can be stored: a scalar as one row, a tied tensor once, and an empty one not at all."""
-    first_names: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in tensors:
-        first_names.setdefault(id(tensor), (name, tensor))
-    return {name: t.detach() if t.ndim else t.detach()[None] for name, t in first_names.values() if t.numel()}
+def storable_views(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns detached views that all have rows: a scalar as one row, a tied tensor once, and no empty tensor."""
+    views = {}
+    seen = set()
+    for name, tensor in tensors.items():
+        if id(tensor) in seen or tensor.numel() == 0:
+            continue
+        seen.add(id(tensor))
+        view = tensor.detach()
+        if view.ndim == 0:
+            view = view.unsqueeze(0)
+        views[name] = view
+    return views
 
 
 def model_tensors(model: nn.Module, frozen: bool = True) -> dict[str, Tensor]:
-    """Its buffers and parameters: with `frozen`, even those that do not learn."""
-    tensors = model.state_dict(keep_vars=True).items()
-    return with_rows((name, t) for name, t in tensors if frozen or t.requires_grad or not isinstance(t, nn.Parameter))
+    """Returns a model's buffers and parameters. With `frozen=False`, it leaves out parameters that are not trained."""
+    tensors = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        if frozen or not is_frozen:
+            tensors[name] = tensor
+    return storable_views(tensors)
 
 
 def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """Any optimizer's state, under its parameters' names. A plain number becomes a tensor."""
-    return with_rows(
-        (f"{name}.{key}", value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64))
-        for name, p in model.state_dict(keep_vars=True).items()  # which also has FSDP2 put back its shards
-        for key, value in optimizer.state.get(p, {}).items()
-        if value is not None
-    )
+    """Returns any optimizer's state, under its parameters' names. A plain number becomes a tensor."""
+    parameters = model.state_dict(keep_vars=True)  # this call also makes FSDP2 put back its shards
+    tensors = {}
+    for name, parameter in parameters.items():
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                tensors[f"{name}.{key}"] = value
+            elif value is not None:
+                tensors[f"{name}.{key}"] = torch.tensor(value, dtype=torch.float64)
+    return storable_views(tensors)
 
 
 def in_files(sizes: Mapping[str, int], file_bytes: int) -> list[list[str]]:
-    """The names in order, in groups of about `file_bytes`."""
-    numbers = dict(zip(sizes, (end // file_bytes for end in accumulate(sizes.values())), strict=True))
-    return [[name for name in sizes if numbers[name] == number] for number in sorted(set(numbers.values()))]
+    """Returns the names in order, in groups whose sizes add up to about `file_bytes`."""
+    groups = defaultdict(list)
+    total_bytes = 0
+    for name, size in sizes.items():
+        total_bytes += size
+        groups[total_bytes // file_bytes].append(name)
+    return list(groups.values())
 
 
 def own_share(tensors: Mapping[str, Tensor], rank: int) -> dict[str, Tensor]:
-    """Those that this process saves: the sharded ones and, on rank 0, all the others."""
-    return {name: tensor for name, tensor in tensors.items() if rank == 0 or hasattr(tensor, "to_local")}
+    """Returns the tensors that this process saves: the sharded ones and, on rank 0, all the others."""
+    if rank == 0:
+        return dict(tensors)
+    return {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
 
 
 def save_tensors(tensors: Mapping[str, Tensor], folder: Path, stem: str, rank: int = 0) -> list[Path]:
-    mine = {name: local_rows(tensor) for name, tensor in own_share(tensors, rank).items()}
-    groups = in_files({name: rows.nbytes for name, (rows, _) in mine.items() if len(rows)}, FILE_BYTES)
-    paths = [folder / f"{stem}-{rank:03d}-{number:03d}.safetensors" for number in range(len(groups))]
-    for path, names in zip(paths, groups, strict=True):
-        first_rows = json.dumps({name: mine[name][1] for name in names})
-        write_safetensors({name: mine[name][0] for name in names}, path, {"first_rows": first_rows})
+    """Writes this process's rows of the tensors to files named STEM-RANK-NUMBER.safetensors, and returns the paths."""
+    rows_of = {}
+    first_row_of = {}
+    for name, tensor in own_share(tensors, rank).items():
+        rows, first_row = local_rows(tensor)
+        if len(rows) > 0:
+            rows_of[name] = rows
+            first_row_of[name] = first_row
+
+    sizes = {name: rows.nbytes for name, rows in rows_of.items()}
+    paths = []
+    for number, names in enumerate(in_files(sizes, FILE_BYTES)):
+        path = folder / f"{stem}-{rank:03d}-{number:03d}.safetensors"
+        contents = {name: rows_of[name] for name in names}
+        first_rows = {name: first_row_of[name] for name in names}
+        write_safetensors(contents, path, {"first_rows": json.dumps(first_rows)})
+        paths.append(path)
     return paths
 
 
 def write_safetensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
-    """`save_file`, with a full disk raised as the OSError that it is, and the permissions of an ordinary file."""
+    """Writes one safetensors file, with the permissions of an ordinary file. A full disk raises an OSError."""
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     try:
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path, metadata)
+        save_file(on_cpu, path, metadata)
     except SafetensorError as error:
-        if code := re.search(r"os error (\d+)|Os \{ code: (\d+)", str(error)):
-            raise OSError(number := int(code[1] or code[2]), os.strerror(number), str(path)) from None
-        raise
-    path.chmod(path.parent.stat().st_mode & 0o666)
+        # safetensors gives the operating system's error number only in its message, in one of two forms.
+        match = re.search(r"(?:os error|Os \{ code:) (\d+)", str(error))
+        if match is None:
+            raise
+        number = int(match[1])
+        raise OSError(number, os.strerror(number), str(path)) from None
+    folder_mode = path.parent.stat().st_mode
+    path.chmod(folder_mode & 0o666)  # the folder's permissions, without the right to execute
+
+
+class Piece(NamedTuple):
+    """A piece is a run of a tensor's rows that is stored in one file."""
+
+    path: Path
+    name: str  # its name in that file
+    n_rows: int
 
 
 @dataclass
 class StoredTensor:
-    """A tensor that lies in pieces of rows, in one file or several. Slicing reads just the rows asked for."""
+    """A stored tensor lies on disk in pieces, in one file or several. Slicing it reads just the rows asked for."""
 
-    pieces: list[tuple[Path, str, int]]  # the file, the name there, and how many rows; in order
+    pieces: list[Piece]  # in the order of their rows
     row_shape: tuple[int, ...]
-    transposed: bool = False  # the files hold its columns as their rows
-    added: tuple[tuple[Tensor, Tensor], ...] = ()  # pairs of thin matrices, whose products are added to it
+    transposed: bool = False  # the files hold its columns as their rows, so any slice reads all of it
+    changes: tuple[Callable[[Tensor], Tensor], ...] = ()  # made to all of it as it is read, such as merging an adapter
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (sum(count for _, _, count in self.pieces), *self.row_shape)[:: -1 if self.transposed else 1]
+        n_rows = sum(piece.n_rows for piece in self.pieces)
+        stored_shape = (n_rows, *self.row_shape)
+        if self.transposed:
+            return stored_shape[::-1]
+        return stored_shape
 
     def __getitem__(self, rows: slice) -> Tensor:
-        if self.added:
-            return replace(self, added=())[rows] + sum(b[rows] @ a for b, a in self.added)
-        if self.transposed:
-            return StoredTensor(self.pieces, self.row_shape)[:].T[rows]
-        start, stop, _ = rows.indices(self.shape[0])
+        if not self.transposed and not self.changes:
+            start, stop, _ = rows.indices(self.shape[0])
+            return self.read(start, stop)
+        whole = self.read(0, self.shape[-1]).T if self.transposed else self.read(0, self.shape[0])
+        for change in self.changes:
+            whole = change(whole)
+        return whole[rows].clone()  # a view would keep all of it alive
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """Returns the rows from `start` up to `stop`, as the files hold them."""
         parts = []
-        for path, name, count in self.pieces:
-            if start < count and stop > 0:
-                with safe_open(path, "pt") as file:  # opened for each read, so that mapped pages do not pile up
-                    parts.append(file.get_slice(name)[max(start, 0) : min(stop, count)])
-            start, stop = start - count, stop - count
+        offset = 0  # how many rows come before this piece
+        for piece in self.pieces:
+            if start < offset + piece.n_rows and stop > offset:
+                piece_start = max(start - offset, 0)
+                piece_stop = min(stop - offset, piece.n_rows)
+                with safe_open(piece.path, "pt") as file:  # opened for each read, so that mapped pages do not pile up
+                    parts.append(file.get_slice(piece.name)[piece_start:piece_stop])
+            offset += piece.n_rows
         return torch.cat(parts)
 
 
-Rows = Tensor | StoredTensor  # either gives a slice of its rows when asked
+Rows = Tensor | StoredTensor  # either one has a shape, and can be sliced by rows
+
+
+@dataclass(order=True)
+class HeaderEntry:
+    """An entry describes one piece of a tensor. Entries sort by the tensor's name, and then by their rows."""
+
+    name: str
+    first_row: int
+    path: Path
+    shape: list[int]
+
+
+def read_header(path: Path) -> list[HeaderEntry]:
+    """Returns an entry for each tensor in a safetensors file, apart from scalars."""
+    entries = []
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            first_rows = json.loads(metadata.get("first_rows", "{}"))  # other programs' files have none
+            names = file.keys()
+            for name in names:
+                shape = file.get_slice(name).get_shape()
+                if shape:
+                    entries.append(HeaderEntry(name, first_rows.get(name, 0), path, shape))
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"cannot read {path}: {error}.\nRestore the file, or download it again.") from None
+    return entries
 
 
 def index_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
-    """What these files hold, from their headers alone. Scalars are passed over."""
-    found = []
+    """Returns the tensors in these files by name, apart from scalars. Only the headers are read."""
+    entries = []
     for path in paths:
-        try:
-            with safe_open(path, "pt") as file:
-                first_rows = json.loads((file.metadata() or {}).get("first_rows", "{}"))
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    if shape := file.get_slice(name).get_shape():
-                        found.append((name, first_rows.get(name, 0), path, shape))
-        except (SafetensorError, OSError) as error:
-            raise UserError(f"cannot read {path}: {error}.\nRestore the file, or download it again.") from None
-    tensors: dict[str, StoredTensor] = {}
-    for name, _, path, shape in sorted(found):
-        tensors.setdefault(name, StoredTensor([], tuple(shape[1:]))).pieces.append((path, name, shape[0]))
+        entries.extend(read_header(path))
+
+    tensors = {}
+    for entry in sorted(entries):
+        if entry.name not in tensors:
+            tensors[entry.name] = StoredTensor(pieces=[], row_shape=tuple(entry.shape[1:]))
+        piece = Piece(entry.path, entry.name, n_rows=entry.shape[0])
+        tensors[entry.name].pieces.append(piece)
     return tensors
 
 
 def stored_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Rows]]:
-    yield from index_tensors(folder.glob(f"{stem}-*.safetensors")).items()
+    """Yields, with its name, each tensor that `save_tensors` wrote to a folder under this stem."""
+    paths = folder.glob(f"{stem}-*.safetensors")
+    yield from index_tensors(paths).items()
 
 
 @torch.no_grad()
 def load_tensors(
     targets: Mapping[str, Tensor], sources: Iterable[tuple[str, Rows]], partial: bool = False
 ) -> list[str]:
-    """Fill targets, sharded or not, in place. Shapes must match. With `partial`, some may be left: it names those."""
-    missing, cure = dict(targets), "The folder is incomplete, or was written for another model or another model.py."
+    """Fills each target, sharded or not, in place from the source of the same name. Their shapes must match.
+
+    A target without a source is an error, unless `partial` is set. The names of such targets are returned.
+    """
+    cure = "The folder is incomplete, or was written for another model or another model.py."
+    unfilled = dict(targets)
     for name, source in sources:
-        target = missing.pop(name, None)
-        if target is None or tuple(source.shape) != target.shape:
-            expected = "no such tensor" if target is None else tuple(target.shape)
-            raise UserError(f"the saved {name} has shape {tuple(source.shape)}; the model has {expected}.\n{cure}")
-        rows, first = local_rows(target)
-        step = max(1, READ_VALUES // math.prod(target.shape[1:]))
-        for start in range(0, len(rows), step):
-            stop = min(start + step, len(rows))
-            rows[start:stop] = source[first + start : first + stop]
+        shape = tuple(source.shape)
+        if name not in unfilled:
+            raise UserError(f"the saved {name} has shape {shape}; the model has no such tensor.\n{cure}")
+        target = unfilled.pop(name)
+        if shape != target.shape:
+            raise UserError(f"the saved {name} has shape {shape}; the model has {tuple(target.shape)}.\n{cure}")
+        copy_rows(target, source)
+
+    missing = list(unfilled)
     if missing and not partial:
-        raise UserError(f"the saved tensors lack {', '.join(list(missing)[:3])}.\n{cure}")
-    return list(missing)
+        raise UserError(f"the saved tensors lack {', '.join(missing[:3])}.\n{cure}")
+    return missing
+
+
+def copy_rows(target: Tensor, source: Rows) -> None:
+    """Copies from `source` the rows of `target` that this process holds, about READ_VALUES values at a time."""
+    rows, first_row = local_rows(target)
+    values_per_row = math.prod(target.shape[1:])
+    rows_per_read = max(1, READ_VALUES // values_per_row)
+    for start in range(0, len(rows), rows_per_read):
+        stop = min(start + rows_per_read, len(rows))
+        rows[start:stop] = source[first_row + start : first_row + stop]

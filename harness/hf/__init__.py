@@ -1,1 +1,6 @@
-"""Hugging Face models: fetching, importing and exporting them."""
+"""Fetches, imports and exports Hugging Face models.
+
+architectures.py and layout.py describe their config.json and their tensors, and both directions read that description.
+importing.py reads a model. export.py, peft_adapter.py and gguf_file.py each write one format, and exportable.py says
+which of them a model can take.
+"""

@@ -1,104 +1,175 @@
-"""Writing one of our models as a GGUF file, which llama.cpp and Ollama run."""
+"""Writes one of our models as a GGUF file, which llama.cpp and Ollama run."""
 
 import errno
 import math
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType as Type
+from gguf import GGMLQuantizationType as StorageType
+from torch import Tensor
 
 from harness.checkpoints.folders import SavedModel
-from harness.errors import UserError, note, warn
-from harness.files import drafting, sync
-from harness.hf.export import MARK, Part, their_tensors
-from harness.tokenizer.gguf_vocabulary import add_vocabulary
+from harness.errors import UserError, note
+from harness.files import Json, drafting, sync
+from harness.hf.conversion import Part, convert
+from harness.hf.export import MARK
+from harness.hf.exportable import gguf_context, gguf_obstacles
+from harness.hf.gguf_vocabulary import add_vocabulary
+from harness.tokenizer.trimming import trimmed
+from model import ModelConfig
 
-TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
+FLOAT_TYPES = {torch.float32: StorageType.F32, torch.float16: StorageType.F16, torch.bfloat16: StorageType.BF16}
+FILE_TYPES = {  # by the type of the matrices
+    StorageType.F32: gguf.LlamaFileType.ALL_F32,
+    StorageType.F16: gguf.LlamaFileType.MOSTLY_F16,
+    StorageType.BF16: gguf.LlamaFileType.MOSTLY_BF16,
+    StorageType.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
+}
+SAMPLING_KEYS = {  # those of generation_config.json that hold a float, and their names in GGUF
+    "temperature": "general.sampling.temp",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
 
 
 def is_export(path: Path) -> bool:
-    """Ours begin with these keys. In a copy made by llama-quantize, the file's type has moved to the end."""
+    """Returns whether `export_gguf` wrote this file, by the keys that it begins with.
+
+    A copy that llama-quantize has made is the user's. There, the file's type has moved to the end.
+    """
     with path.open("rb") as file:
         start = file.read(160)
     return all(word.encode() in start for word in ("GGUF", gguf.Keys.General.FILE_TYPE, MARK, "nanomill"))
 
 
 def export_gguf(saved: SavedModel, to: Path, dtype: torch.dtype | None = None, eight_bits: bool = False) -> None:
-    """Write the file `to`, in place of whatever is there, with one tensor in memory at a time."""
-    model_type, parts, dtype = their_tensors(saved, dtype)
-    arch, settings, tokenizer = model_type.replace("mistral", "llama"), saved.settings, saved.tokenizer()
-    writer, matrices = gguf.GGUFWriter(None, arch), Type.Q8_0 if eight_bits else TYPES[dtype]
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if matrices == Type.F32 else f"MOSTLY_{matrices.name}"])
+    """Writes the file `to`, in place of whatever is there, with one tensor in memory at a time."""
+    converted = convert(saved, dtype)
+    config = saved.config()
+    tokenizer = trimmed(saved.tokenizer(), config.vocab_size)
+    reasons = gguf_obstacles(config, tokenizer)
+    if reasons:
+        raise UserError(f"this model cannot be exported to GGUF: {'; '.join(reasons)}.\nExport it to a folder.")
+    if gguf_context(config) < config.block_size:
+        note(f"llama.cpp has no window, so the file's context is {config.window} tokens. Run it with no longer one.")
+    arch = "llama" if converted.model_type == "mistral" else converted.model_type
+    float_type = FLOAT_TYPES[converted.dtype]
+    matrix_type = StorageType.Q8_0 if eight_bits else float_type
+
+    # The header: what the file is, the model's shape, the tokenizer, and the list of tensors.
+    writer = gguf.GGUFWriter(None, arch)
+    writer.add_file_type(FILE_TYPES[matrix_type])
     writer.add_string(f"general.{MARK}", "nanomill")
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_name(to.stem)
-    add_settings(writer, settings)
+    add_shape(writer, config)
+    add_sampling(writer, tokenizer.generation)
     add_vocabulary(writer, tokenizer)
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], settings["n_layer"])
-    parts = {str(names.get_name(name, (".weight", ".bias"))): part for name, part in parts.items()}
-    for name in parts.keys() & {"token_embd.weight", "output.weight"}:  # llama.cpp would sample the padding
-        parts[name] = parts[name]._replace(shape=(tokenizer.vocab_size, settings["n_embd"]))
-    if settings.get("rope_scaling"):
-        parts["rope_freqs.weight"] = Part(divisors := rope_divisors(settings), 0, divisors.shape)
-    types = {name: Type.F32 if len(part.shape) == 1 or "position" in name else matrices for name, part in parts.items()}
-    if ragged := [name for name, part in parts.items() if types[name] == Type.Q8_0 and part.shape[1] % 32]:
-        note(f"{len(ragged)} matrices stay {TYPES[dtype].name}: Q8_0 needs rows whose length is a multiple of 32")
-        types |= dict.fromkeys(ragged, TYPES[dtype])
+    parts = gguf_parts(converted.parts, arch, config, tokenizer.vocab_size)
+    types = storage_types(parts, matrix_type, float_type)
     for name, part in parts.items():
-        size = math.prod(gguf.quant_shape_to_byte_shape(part.shape, types[name]))
-        writer.add_tensor_info(name, part.shape, np.dtype(np.float32), size, types[name])
+        n_bytes = math.prod(gguf.quant_shape_to_byte_shape(part.shape, types[name]))
+        writer.add_tensor_info(name, part.shape, np.dtype(np.float32), n_bytes, types[name])
 
-    with drafting(to) as draft, closing(writer):
-        writer.write_header_to_file(file := draft / to.name)
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for name, part in parts.items():
-            tensor = part.read(name, torch.float16 if types[name] == Type.F16 else torch.float32)
-            if arch == "llama" and (".attn_q." in name or ".attn_k." in name):  # its RoPE pairs channels 2i and 2i + 1
-                tensor = tensor.unflatten(0, (-1, 2, settings["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
-            try:
-                writer.write_tensor_data(gguf.quantize(tensor.contiguous().numpy(), types[name]))
-            except OSError as error:  # numpy reports a short write without its cause
-                raise OSError(error.errno or errno.ENOSPC, str(error), str(to)) from None
-        writer.close()
+    with drafting(to) as draft:
+        file = draft / to.name
+        with closing(writer):
+            writer.write_header_to_file(file)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for name, part in parts.items():
+                tensor = part.read(name, torch.float16 if types[name] == StorageType.F16 else torch.float32)
+                if arch == "llama" and (".attn_q." in name or ".attn_k." in name):
+                    tensor = interleave_halves(tensor, config.head_dim)
+                write_tensor(writer, tensor, types[name], to)
         sync(file)
         file.replace(to)
     sync(to.parent)
 
 
-def add_settings(writer: gguf.GGUFWriter, settings: dict[str, Any]) -> None:
-    lacking = ["rope_scaling"] if writer.arch != "llama" and settings.get("rope_scaling") else []
-    if writer.arch == "qwen2" and settings["head_dim"] * settings["n_head"] != settings["n_embd"]:
-        lacking.append(f"head_dim={settings['head_dim']}")
-    if lacking:
-        raise UserError(f"llama.cpp cannot run a {writer.arch} with {', '.join(lacking)}.\nExport to a folder.")
-    if 0 < (window := settings["window"]) < settings["block_size"]:
-        warn(f"llama.cpp ignores window={window}: beyond that many tokens, it will give other results")
-    writer.add_context_length(settings["block_size"])
-    writer.add_block_count(settings["n_layer"])
-    writer.add_embedding_length(settings["n_embd"])
-    writer.add_feed_forward_length(settings["n_hidden"])
-    writer.add_head_count(settings["n_head"])
-    writer.add_head_count_kv(settings["n_kv_head"])
-    writer.add_key_length(settings["head_dim"])
-    writer.add_value_length(settings["head_dim"])
+def add_sampling(writer: gguf.GGUFWriter, generation: Json) -> None:
+    """Writes the sampling settings that the model was published with, which llama.cpp takes as its defaults."""
+    if generation.get("top_k") is not None:
+        writer.add_int32("general.sampling.top_k", int(generation["top_k"]))
+    for key, gguf_key in SAMPLING_KEYS.items():
+        if generation.get(key) is not None:
+            writer.add_float32(gguf_key, generation[key])
+
+
+def add_shape(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
+    writer.add_context_length(gguf_context(config))
+    writer.add_block_count(config.n_layer)
+    writer.add_embedding_length(config.n_embd)
+    writer.add_feed_forward_length(config.n_hidden)
+    writer.add_head_count(config.n_head)
+    writer.add_head_count_kv(config.n_kv_head)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
     if writer.arch == "gpt2":
-        writer.add_layer_norm_eps(settings["norm_eps"])
+        writer.add_layer_norm_eps(config.norm_eps)
     else:
-        writer.add_layer_norm_rms_eps(settings["norm_eps"])
-        writer.add_rope_freq_base(settings["rope_theta"])
+        writer.add_layer_norm_rms_eps(config.norm_eps)
+        writer.add_rope_freq_base(config.rope_theta)
 
 
-def rope_divisors(settings: dict[str, Any]) -> torch.Tensor:
-    """Llama 3's scaling, as what each of RoPE's frequencies is divided by."""
-    scaling, size = settings["rope_scaling"], settings["head_dim"]
-    speed = settings["rope_theta"] ** -(torch.arange(0, size, 2) / size)
-    turns = speed * scaling["original_max_position_embeddings"] / (2 * math.pi)
-    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return 1 / (kept + (1 - kept) / scaling["factor"])
+def gguf_parts(hf_parts: dict[str, Part], arch: str, config: ModelConfig, n_tokens: int) -> dict[str, Part]:
+    """Returns the tensors under llama.cpp's names. The embedding and the head keep only `n_tokens` rows."""
+    name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.n_layer)
+    parts = {}
+    for hf_name, part in hf_parts.items():
+        name = str(name_map.get_name(hf_name, try_suffixes=(".weight", ".bias")))
+        if name in ("token_embd.weight", "output.weight"):  # llama.cpp would sample the rows of padding
+            part = replace(part, shape=(n_tokens, config.n_embd))
+        parts[name] = part
+    if config.rope_scaling:
+        divisors = rope_divisors(config, config.rope_scaling)
+        parts["rope_freqs.weight"] = Part(divisors, first_row=0, shape=divisors.shape)
+    return parts
+
+
+def rope_divisors(config: ModelConfig, scaling: dict[str, float]) -> Tensor:
+    """Returns what Llama 3's scaling divides each rotary frequency by. See `stretch_frequencies` in model.py."""
+    exponent = torch.arange(0, config.head_dim, 2) / config.head_dim
+    frequency = config.rope_theta**-exponent  # (D / 2,)
+    turns = frequency * scaling["original_max_position_embeddings"] / (2 * math.pi)
+    low = scaling["low_freq_factor"]
+    high = scaling["high_freq_factor"]
+    unchanged = ((turns - low) / (high - low)).clamp(0, 1)
+    return 1 / (unchanged + (1 - unchanged) / scaling["factor"])
+
+
+def storage_types(parts: dict[str, Part], matrix_type: StorageType, float_type: StorageType) -> dict[str, StorageType]:
+    """Returns each tensor's type. A matrix that Q8_0 cannot hold gets `float_type`."""
+    types = {}
+    n_unquantized = 0
+    for name, part in parts.items():
+        if len(part.shape) == 1 or name == "position_embd.weight":
+            types[name] = StorageType.F32
+        elif matrix_type == StorageType.Q8_0 and part.shape[1] % 32:
+            types[name] = float_type
+            n_unquantized += 1
+        else:
+            types[name] = matrix_type
+    if n_unquantized:
+        note(f"{n_unquantized} matrices stay {float_type.name}: Q8_0 needs rows whose length is a multiple of 32")
+    return types
+
+
+def interleave_halves(tensor: Tensor, head_dim: int) -> Tensor:
+    """Reorders the rows of q or k for llama.cpp's Llama, which rotates channels (2i, 2i + 1) and not (i, i + D/2)."""
+    halves = tensor.unflatten(0, (-1, 2, head_dim // 2))  # (H, 2, D/2, ...)
+    return halves.transpose(1, 2).flatten(0, 2)
+
+
+def write_tensor(writer: gguf.GGUFWriter, tensor: Tensor, storage_type: StorageType, path: Path) -> None:
+    """Appends a tensor's values to the file. `path` is only for messages."""
+    data = gguf.quantize(tensor.contiguous().numpy(), storage_type)
+    try:
+        writer.write_tensor_data(data)
+    except OSError as error:  # numpy reports a short write without its cause
+        raise OSError(error.errno or errno.ENOSPC, str(error), str(path)) from None

@@ -1,169 +1,143 @@
-"""Reading a Hugging Face model, from the hub or a folder, as one of ours. Each file is fetched when it is needed."""
+"""Reads a Hugging Face model, from the hub or a folder, as one of ours. Each file is fetched when it is needed."""
 
-import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from harness.checkpoints.folders import SavedModel
-from harness.errors import UserError
+from harness.checkpoints.tensors import Rows, StoredTensor, index_tensors
+from harness.errors import UserError, warn
 from harness.files import read_json
 from harness.hf import hub
-from harness.hf.architectures import ARCHITECTURES, INDEX, LLAMA3_ROPE, WEIGHTS, Shape, is_transposed, layout
+from harness.hf.config_file import read_settings
+from harness.hf.layout import INDEX, WEIGHTS, Shape, is_transposed, layout
 from harness.tokenizer import HUB_FILES, Tokenizer, load_tokenizer
+from harness.tokenizer.trimming import trimmed
 
-if TYPE_CHECKING:
-    from harness.checkpoints.tensors import Rows, StoredTensor
-
-ONLY = {"quantization_config": (None,), "partial_rotary_factor": (1.0, None), "is_causal": (True,)}  # in any model
-# Our settings where an architecture has no say.
-OFF = dict.fromkeys(["window", "token_shift", "bigram_rows", "value_embeddings", "soliton_n_modes", "rg_period"], 0)
-UNSAID: dict[str, Any] = OFF | {"bias": False, "norm_gain": True, "rope_theta": 10_000.0, "rope_scaling": None}
-BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")  # constants that old releases saved
+# Old releases of transformers saved these constants among the weights.
+BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
+MISMATCH = "The weights are incomplete, or are not those of its config.json."
+ADAPTER = "adapter_config.json"  # marks a PEFT adapter
+HOW_TO_MERGE = "Merge it with peft's merge_and_unload(), save it with its tokenizer, and name that folder."
 
 
 @dataclass
 class ImportedModel(SavedModel):
-    name: str
+    """A Hugging Face model, under model.py's names."""
+
+    name: str  # a hub id or a folder, as the user gave it
     model_type: str
+    revision: str | None  # the commit on the hub that all its files come from; None for a folder
+
+    def full_name(self) -> str:
+        """Returns the name by which other programs find it from any folder: its hub id, or its absolute path."""
+        return hub.full_name(self.name) if self.revision else str(self.folder.resolve())
 
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(files_of(self.name, HUB_FILES))
+        published = load_tokenizer(files_of(self.name, HUB_FILES, self.revision))
+        return trimmed(published, self.settings["vocab_size"])
 
-    def weights(self) -> Iterator[tuple[str, "Rows"]]:
-        from harness.checkpoints.tensors import StoredTensor  # not at the top: preparing data needs no torch
+    def weights(self) -> dict[str, Rows]:
+        tensors = layout(self.model_type, self.config())
+        unused = self.stored_tensors()
+        if self.settings["tie_embeddings"] and "lm_head.weight" in unused:  # stored twice, or under this name alone
+            [embed_name] = tensors["embed"]
+            head = unused.pop("lm_head.weight")
+            embed = unused.setdefault(without_prefix(embed_name), head)
+            self.check_tied(head, embed)
 
-        tensors, stored = layout(self.model_type, self.settings), self.stored_tensors()
-        cure = "The weights are incomplete, or are not those of its config.json."
+        weights: dict[str, Rows] = {}
+        for name, shapes in tensors.items():
+            weights[name] = self.take_stacked(unused, shapes)
 
-        def take(name: str, shape: Shape) -> StoredTensor:
-            shape = shape[::-1] if is_transposed(name) else shape
-            if (tensor := stored.pop(short(name), None)) is None or tensor.shape != shape:
-                raise UserError(f"{self.name} has no tensor {name} of shape {shape}.\n{cure}")
-            return tensor
+        extra = [name for name in unused if not BUFFERS.search(name)]
+        if extra:
+            problem = f"{self.name} has tensors that a {self.model_type} lacks: {', '.join(extra[:3])}"
+            raise UserError(f"{problem}.\n{MISMATCH}")
+        return weights
 
-        if self.settings["tie_embeddings"] and (head := stored.pop("lm_head.weight", None)):
-            embed = stored.setdefault(short(*tensors["embed"]), head)
-            if not all(head[rows].equal(embed[rows]) for rows in (slice(256), slice(-256, None))):
+    def check_tied(self, head: StoredTensor, embed: StoredTensor) -> None:
+        """Refuses a head that is not the embedding. Only their first and last rows are read."""
+        for rows in (slice(256), slice(-256, None)):
+            if not head[rows].equal(embed[rows]):
                 problem = f"{self.name} is said to be tied, but its lm_head.weight differs from its embedding"
                 raise UserError(f"{problem}.\nSet tie_word_embeddings to false in its config.json.")
-        ours: dict[str, Rows] = {}
-        for name, parts in tensors.items():
-            found = [take(*part) for part in parts.items()]
-            pieces = [piece for tensor in found for piece in tensor.pieces]
-            ours[name] = StoredTensor(pieces, found[0].row_shape, transposed=any(map(is_transposed, parts)))
-        if extra := [name for name in stored if not BUFFERS.search(name)]:
-            raise UserError(f"{self.name} has tensors that a {self.model_type} lacks: {', '.join(extra[:3])}.\n{cure}")
-        return iter(ours.items())
 
-    def stored_tensors(self) -> dict[str, "StoredTensor"]:
-        """Those of the one file, or else those that the index names. No other weights are downloaded or read."""
-        from harness.checkpoints.tensors import index_tensors
+    def take_stacked(self, unused: dict[str, StoredTensor], shapes: dict[str, Shape]) -> StoredTensor:
+        """Removes the tensors that `shapes` names from `unused`, and returns them as one, stacked by rows."""
+        transposed = any(is_transposed(name) for name in shapes)
+        tensors = []
+        for name, shape in shapes.items():
+            stored_shape = shape[::-1] if transposed else shape
+            tensor = unused.pop(without_prefix(name), None)
+            if tensor is None or tensor.shape != stored_shape:
+                raise UserError(f"{self.name} has no tensor {name} of shape {stored_shape}.\n{MISMATCH}")
+            tensors.append(tensor)
 
-        folder = files_of(self.name, ["config.json", WEIGHTS, INDEX])
+        pieces = []
+        for tensor in tensors:
+            pieces += tensor.pieces
+        return StoredTensor(pieces, tensors[0].row_shape, transposed)
+
+    def stored_tensors(self) -> dict[str, StoredTensor]:
+        """Returns the tensors in the one file, or else those that the index names. No other weights are downloaded."""
+        folder = files_of(self.name, [WEIGHTS, INDEX], self.revision)
         if (folder / WEIGHTS).exists():
-            return {short(name): tensor for name, tensor in index_tensors([folder / WEIGHTS]).items()}
-        if not (folder / INDEX).exists():
-            refuse_adapter(self.name)
+            tensors = index_tensors([folder / WEIGHTS])
+        elif (folder / INDEX).exists():
+            tensors = self.sharded_tensors(read_json(folder / INDEX).get("weight_map", {}))
+        else:
+            refuse_adapter(self.name, self.folder)
             cure = "Pickles such as pytorch_model.bin are never read; if you trust one, save_pretrained converts it."
             raise UserError(f"found no {WEIGHTS} for {self.name}.\n{cure}")
-        places = read_json(folder / INDEX).get("weight_map", {})
-        folder = files_of(self.name, [INDEX, *set(places.values())])
-        shards = {file: index_tensors([folder / file]) for file in set(places.values())}
-        return {short(name): shards[file][name] for name, file in places.items() if name in shards[file]}
+        return {without_prefix(name): tensor for name, tensor in tensors.items()}
+
+    def sharded_tensors(self, file_of: dict[str, str]) -> dict[str, StoredTensor]:
+        """Returns each tensor from the shard in which the index places it."""
+        files = set(file_of.values())
+        folder = files_of(self.name, [INDEX, *files], self.revision)
+        shards = {file: index_tensors([folder / file]) for file in files}
+        tensors = {}
+        for name, file in file_of.items():
+            if name in shards[file]:
+                tensors[name] = shards[file][name]
+        return tensors
 
 
-def short(name: str) -> str:
-    """A model that was saved without its head, as GPT-2 was, has no prefix on its names."""
+def import_model(name: str, revision: str | None = None) -> ImportedModel:
+    """Returns the model with this hub id or in this folder. Only its config.json is read."""
+    folder = files_of(name, ["config.json", ADAPTER], revision)
+    is_local = Path(name).expanduser().exists()
+    commit = None if is_local else folder.name  # the hub's cache names each folder after its commit
+    if not (folder / "config.json").is_file():
+        refuse_adapter(name, folder)
+        raise UserError(f"{name} holds no model: it has no config.json.\nName a run, checkpoint or model folder.")
+    config = read_json(folder / "config.json")
+    settings = read_settings(name, config)
+    if (folder / ADAPTER).is_file():
+        warn(
+            f"{name} holds a PEFT adapter ({ADAPTER}), which is not applied. Only its whole weights are used, "
+            f"since they may include it already. If they do not: {HOW_TO_MERGE}"
+        )
+    return ImportedModel(folder, settings, name, config["model_type"], commit)
+
+
+def files_of(name: str, patterns: Sequence[str], revision: str | None) -> Path:
+    """Returns the folder of that name, or else one with the hub model's files that match the patterns."""
+    folder = Path(name).expanduser()
+    if folder.exists():
+        return folder
+    return hub.fetch(name, patterns, revision)
+
+
+def without_prefix(name: str) -> str:
+    """Returns a tensor's name as it is in a model that was saved without its head, as GPT-2 was."""
     return name.removeprefix("model.").removeprefix("transformer.")
 
 
-def files_of(name: str, patterns: Sequence[str]) -> Path:
-    folder = Path(name).expanduser()
-    return folder if folder.exists() else hub.fetch(name, patterns)
-
-
-def refuse_adapter(name: str) -> None:
-    if (path := files_of(name, ["*config.json"]) / "adapter_config.json").is_file():
-        base = read_json(path).get("base_model_name_or_path") or "another model"
-        cure = "Merge it with peft's merge_and_unload(), save it with its tokenizer, and name that folder."
-        raise UserError(f"{name} is a PEFT adapter for {base}, not a whole model.\n{cure}")
-
-
-def import_model(name: str) -> ImportedModel:
-    """The model with this hub id or in this folder. Only its config.json is read."""
-    folder = files_of(name, ["config.json"])
-    if not (folder / "config.json").is_file():
-        refuse_adapter(name)
-        raise UserError(f"{name} holds no model: it has no config.json.\nName a run, checkpoint or model folder.")
-    config = read_json(folder / "config.json")
-    return ImportedModel(folder, read_settings(name, config), name, config["model_type"])
-
-
-def unsupported(name: str, key: str, value: Any, supported: str) -> UserError:
-    return UserError(f"{name} has {key}={json.dumps(value)[:200]}, which nanomill cannot run.\nIt takes {supported}.")
-
-
-def read_settings(name: str, config: dict[str, Any]) -> dict[str, Any]:
-    """ModelConfig's fields, from a config.json."""
-    if (model_type := str(config.get("model_type"))) not in ARCHITECTURES:
-        raise unsupported(name, "model_type", model_type, ", ".join(ARCHITECTURES))
-    architecture = ARCHITECTURES[model_type]
-    config = dict(architecture.keys.values()) | config
-    if "rope_theta" in architecture.keys:
-        config |= read_rope(name, config)
-    if "window" in architecture.keys:
-        config["sliding_window"] = read_window(name, config)
-    for key, values in (ONLY | architecture.only).items():
-        if config.get(key, values[0]) not in values:
-            raise unsupported(name, key, config[key], f"only {' or '.join(map(json.dumps, values))} there")
-    if model_type == "llama" and config["attention_bias"] != config.get("mlp_bias", False):
-        raise unsupported(name, "attention_bias", config["attention_bias"], "that only with mlp_bias the same")
-
-    settings = UNSAID | architecture.fixed
-    for ours, (theirs, _) in architecture.keys.items():
-        settings[ours] = config[theirs]
-        follows = settings[ours] is None and ours in ("n_kv_head", "head_dim", "n_hidden")
-        if not (ours in ("bias", "window", "tie_embeddings", "rope_scaling") or follows or is_positive(settings[ours])):
-            raise unsupported(name, theirs, settings[ours], "a positive number there")
-    return settings | {
-        "n_kv_head": settings.get("n_kv_head") or settings["n_head"],
-        "head_dim": settings.get("head_dim") or settings["n_embd"] // settings["n_head"],
-        "n_hidden": settings["n_hidden"] or 4 * settings["n_embd"],
-    }
-
-
-def is_positive(value: Any) -> bool:
-    return isinstance(value, int | float) and value > 0
-
-
-def read_rope(name: str, config: dict[str, Any]) -> dict[str, Any]:
-    """transformers 4 writes `rope_theta` and `rope_scaling`; version 5 writes both into `rope_parameters`."""
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    if not isinstance(given := config.get(key) or {}, dict) or any(isinstance(part, dict) for part in given.values()):
-        raise unsupported(name, key, given, "one set of RoPE settings for all layers")
-    rope = {"original_max_position_embeddings": config["max_position_embeddings"]} | config | given
-    kind = given.get("rope_type", given.get("type", "default"))
-    if kind not in ("default", "llama3"):
-        raise unsupported(name, "rope_type", kind, "default or llama3")
-    scaling = {part: rope.get(part) for part in LLAMA3_ROPE} if kind == "llama3" else None
-    if scaling and not all(map(is_positive, scaling.values())):
-        raise unsupported(name, key, given, f"llama3 with {', '.join(LLAMA3_ROPE)}")
-    return {"rope_scaling": scaling} | {part: rope.get(part) for part in ("rope_theta", "partial_rotary_factor")}
-
-
-def read_window(name: str, config: dict[str, Any]) -> int:
-    """The one window of all layers, or 0."""
-    if config["model_type"].startswith("qwen"):  # off by default; when on, it starts at the layer of this number
-        config = {"use_sliding_window": False, "max_window_layers": 28} | config
-    window = (config["sliding_window"] or 0) if config.get("use_sliding_window", True) else 0
-    if kinds := config.get("layer_types"):
-        if set(kinds) not in ({"full_attention"}, {"sliding_attention"}):
-            raise unsupported(name, "layer_types", sorted(set(kinds)), "a sliding window in all layers or in none")
-        return window if "sliding_attention" in kinds else 0
-    first = config.get("max_window_layers", 0)
-    if window and 0 < first < config["num_hidden_layers"]:
-        raise unsupported(name, "max_window_layers", first, "a sliding window in all layers or in none")
-    return 0 if first else window
+def refuse_adapter(name: str, folder: Path) -> None:
+    """Raises an error that says what to do if a folder with no whole model holds a PEFT adapter."""
+    if (folder / ADAPTER).is_file():
+        base = read_json(folder / ADAPTER).get("base_model_name_or_path") or "another model"
+        raise UserError(f"{name} is a PEFT adapter for {base}, not a whole model.\n{HOW_TO_MERGE}")

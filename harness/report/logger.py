@@ -1,71 +1,141 @@
-"""Telling the user how a run goes: the progress bar, metrics.jsonl, loss.png and dashboards. None can end it."""
+"""Tells the user how a run goes: in the terminal, metrics.jsonl, loss.png and the dashboards. None can end it."""
 
 import math
 import platform
 import subprocess
 import sys
-import textwrap
 import time
 import uuid
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
-from harness.checkpoints.folders import Checkpoint
+from harness.checkpoints.folders import checkpoint_at
 from harness.checkpoints.tensors import full_tensor
-from harness.devices import peak_flops, peak_memory_gb
 from harness.distributed import World
 from harness.errors import note, warn
+from harness.files import Json
+from harness.hardware import peak_flops, peak_memory_gb
 from harness.report import metrics
+from harness.report.dashboards import TensorBoard, Wandb
+from harness.report.history import History, OriginalScores, Progress
 from harness.report.plots import plot_runs
+from harness.runs.record import Checkpoint
+from harness.scoring import perplexity
 from harness.settings import ROOT, Config
+from harness.settings.keys import flatten
+from harness.sizes import model_size
 
 PLOT_EVERY_S = 60
-SCORES, LABELS = ("perplexity", "bpb"), {"bpb": "bits per byte", "exported_perplexity": "uncapped, as exported,"}
+LABELS = {"perplexity": "perplexity", "bpb": "bits per byte", "exported_perplexity": "uncapped, as exported,"}
 
 
-def provenance() -> dict[str, Any]:
-    """The code and the libraries that a run used."""
-    commit, describe = None, ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    if (ROOT / ".git").exists():  # installed, we may be inside somebody else's repository
-        with suppress(OSError, subprocess.TimeoutExpired):
-            commit = subprocess.run(describe, cwd=ROOT, capture_output=True, text=True, timeout=10).stdout.strip()
-    versions = {name: version(name) for name in ("torch", "numpy", "tokenizers", "safetensors")}
-    return {"git_commit": commit or None, "versions": {"python": platform.python_version(), **versions}}
+def git_commit() -> str | None:
+    if not (ROOT / ".git").exists():  # installed, we may be inside somebody else's repository
+        return None
+    describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    with suppress(OSError, subprocess.TimeoutExpired):
+        return subprocess.run(describe, cwd=ROOT, capture_output=True, text=True, timeout=10).stdout.strip() or None
+    return None
 
 
-def scalars(row: dict[str, Any]) -> dict[str, float]:
-    """What a dashboard draws of a row of metrics.jsonl."""
-    prefix = f"{row['name']}/" if row["event"] == "text" else ""
-    keys = row.keys() - {"step", "tokens", "train_s"} if row["event"] in ("step", "eval", "text") else ()
-    return {prefix + key: row[key] for key in keys if isinstance(row[key], int | float)}
+def versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "numpy", "tokenizers", "safetensors")}
+    return {"python": platform.python_version()} | libraries
+
+
+@dataclass
+class Mark:
+    """How far the run had come at its latest `step` row. Speeds are means since then, over training time alone."""
+
+    step: int
+    tokens: int
+    train_s: float
 
 
 class Report:
-    """Every process makes one, and rank 0's speaks. `progress` is train.py's TrainState, which it cannot import."""
+    """Every process has one, for a `with` block, and rank 0's speaks. It reads the run's `progress` as that moves."""
 
-    def __init__(self, folder: Path, world: World, progress: Any) -> None:
-        self.folder, self.world, self.progress = folder, world, progress
-        self.path = folder / "metrics.jsonl"
-        self.failed: set[str] = set()
-        self.wandb: Any = None
-        self.board: Any = None
-        self.bar: Any = None
-        self.others = ""  # the user's own metrics, as last logged
-        self.exit_code, self.earlier_s = 0, progress.elapsed_s
-        self.began = self.plotted = self.saved_at = time.monotonic()
-        self.writing: Future[None] | None = None  # of a checkpoint
-        self.last = progress.step, progress.tokens, progress.train_s  # at the latest `step` row
+    def __init__(
+        self,
+        cfg: Config,
+        world: World,
+        progress: Progress,
+        resumed: Checkpoint | None,
+        original: OriginalScores | None = None,
+    ) -> None:
+        self.cfg = cfg
+        self.world = world
+        self.progress = progress
+        self.resumed = resumed
+        self.original = original or OriginalScores()
+        self.history = History(**resumed.state.history) if resumed else History()
+        self.size = model_size(cfg)
+        self.peak_flops = peak_flops(world.device, world.dtype)
+        self.log = cfg.folder / "metrics.jsonl"
+        self.dashboards: dict[str, TensorBoard | Wandb] = {}
+        self.bar: tqdm | None = None
+        self.failed: set[str] = set()  # what has been warned of
+        self.mark = Mark(progress.step, progress.tokens, progress.train_s)
+        self.own_metrics = ""  # the user's, as they were last logged
+        self.began = time.monotonic() - self.history.elapsed_s
+        self.plotted = time.monotonic()
+
+    def __enter__(self) -> "Report":
+        if self.world.rank > 0:
+            return self
+        progress = self.progress
+        with self.never_fatal(f"writing {self.log}"):
+            metrics.rewind(self.log, progress.step, progress.position, progress.evaluated)
+        self.event(
+            "start",
+            settings=flatten(self.cfg),
+            steps=self.cfg.max_iters,
+            params=self.size.params,
+            processes=self.world.size,
+            threads=torch.get_num_threads(),
+            git_commit=git_commit(),
+            versions=versions(),
+        )
+        self.open_dashboards()
+        if sys.stderr.isatty():
+            layout = "{n_fmt}/{total_fmt} {bar} {desc} [{elapsed}<{remaining}]"
+            steps = self.cfg.max_iters
+            self.bar = tqdm(total=steps, initial=progress.step, bar_format=layout, dynamic_ncols=True, smoothing=0.05)
+        if self.resumed:
+            self.event("resume", position=progress.position)
+            note(f"resuming from {self.resumed.folder}")
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.event("stop", reason="finished")
+        else:
+            self.event("stop", reason="signal" if self.world.signals.received else f"{type(error).__name__}: {error}")
+            self.plot()
+        if self.bar is not None:
+            self.bar.close()
+        for name, dashboard in self.dashboards.items():
+            with self.never_fatal(name):
+                dashboard.close(failed=error is not None)
+
+    def open_dashboards(self) -> None:
+        if self.cfg.wandb_log:
+            self.history.wandb_id = self.history.wandb_id or uuid.uuid4().hex[:16]
+            with self.never_fatal("wandb"):
+                self.dashboards["wandb"] = Wandb(self.cfg, self.history.wandb_id)
+        if self.cfg.tensorboard:
+            with self.never_fatal("tensorboard"):
+                self.dashboards["tensorboard"] = TensorBoard(self.cfg.folder)
 
     @contextmanager
     def never_fatal(self, what: str) -> Iterator[None]:
+        """Turns an error into a warning, which is given once."""
         try:
             yield
         except Exception as error:
@@ -73,152 +143,204 @@ class Report:
                 warn(f"{what} failed ({type(error).__name__}: {error}); training goes on")
             self.failed.add(what)
 
-    def begin(self, cfg: Config, flops_per_token: int, params: int, resumed: Checkpoint | None) -> None:
-        world, peak = self.world, peak_flops(self.world.device, self.world.dtype)
-        self.params = params
-        chosen: Any = {"device": str(world.device), "dtype": str(world.dtype).removeprefix("torch.")}
-        facts = {"params": params, "processes": world.size, "threads": torch.get_num_threads()}
-        fastest = peak and peak * world.size / flops_per_token
-        self.start(replace(cfg, **chosen), self.progress.max_steps, fastest, **facts)
-        if resumed:
-            self.event("resume", position=self.progress.position)
-            note(f"resuming from {resumed.folder}")
-
-    def start(self, cfg: Config, steps: int, peak_tokens_per_s: float | None, **facts: Any) -> None:
-        progress, self.steps, self.peak_tokens_per_s = self.progress, steps, peak_tokens_per_s
-        if self.world.rank:
-            return
-        with self.never_fatal(f"writing {self.path}"):
-            metrics.rewind(self.path, progress.step, progress.position, progress.evaluated)
-        self.event("start", settings=asdict(cfg), steps=steps, **facts, **provenance())
-        if cfg.wandb_log:
-            with self.never_fatal("wandb"):
-                import wandb
-
-                progress.wandb_id = progress.wandb_id or uuid.uuid4().hex[:16]
-                names = {"project": cfg.wandb_project, "name": cfg.wandb_run_name or self.folder.name}
-                self.wandb = wandb.init(**names, id=progress.wandb_id, resume="allow", config=asdict(cfg))
-                self.wandb.define_metric("*", step_metric="step")  # its own counter drops steps that are done again
-        if cfg.tensorboard:
-            with self.never_fatal("tensorboard"):
-                from torch.utils.tensorboard import SummaryWriter
-
-                for old in self.folder.glob("tensorboard/events.out.tfevents.*.nanomill"):  # may hold steps to redo
-                    old.unlink()
-                self.board = SummaryWriter(self.folder / "tensorboard", filename_suffix=".nanomill", flush_secs=10)
-                for row in metrics.read_rows(self.path):
-                    self.to_board(row)
-        if sys.stderr.isatty():
-            layout = "{n_fmt}/{total_fmt} {bar} {desc} [{elapsed}<{remaining}]"
-            self.bar = tqdm(total=steps, initial=progress.step, bar_format=layout, dynamic_ncols=True, smoothing=0.05)
-
-    def event(self, event: str, **values: Any) -> None:
-        if self.world.rank:
+    def event(self, event: str, **values: object) -> None:
+        """Adds a row to metrics.jsonl and the dashboards."""
+        if self.world.rank > 0:
             return
         progress = self.progress
         row = {"event": event, "step": progress.step, **values, "tokens": progress.tokens, "train_s": progress.train_s}
-        with self.never_fatal(f"writing {self.path}"):
-            metrics.append_row(self.path, row)
-        if self.wandb and (numbers := scalars(row)):
-            with self.never_fatal("wandb"):
-                self.wandb.log(numbers | {"step": progress.step})
-        if self.board:
-            with self.never_fatal("tensorboard"):
-                self.to_board(row)
-        if event == "eval" and time.monotonic() > self.plotted + PLOT_EVERY_S:
-            self.plot()
+        with self.never_fatal(f"writing {self.log}"):
+            metrics.append_row(self.log, row)
+        for name, dashboard in self.dashboards.items():
+            with self.never_fatal(name):
+                dashboard.log(row)
 
-    def to_board(self, row: dict[str, Any]) -> None:
-        for key, value in scalars(row).items():
-            self.board.add_scalar(key, value, row["step"])
-        if row["event"] == "sample":
-            self.board.add_text(f"samples/{row['prompt']}", textwrap.indent(row["text"], "    "), row["step"])
-
-    def step(self, loss: float, lr: float, grad_norm: float, log: bool, **others: Any) -> None:
-        """Show a step and, with `log`, record it. Speeds are means since the last record, over training time alone."""
-        now = self.progress.step, self.progress.tokens, self.progress.train_s
-        steps, tokens, seconds = (new - old for new, old in zip(now, self.last, strict=True))
-        speed = tokens / seconds
-        if log:
-            self.last = now
-            mfu = speed / self.peak_tokens_per_s if self.peak_tokens_per_s else None
+    def step(self, loss: float, lr: float, grad_norm: float, **others: Tensor | float) -> None:
+        """Shows the step that has just been made, and logs it if that is due. Any other keyword is logged too."""
+        progress = self.progress
+        self.watch_loss(loss)
+        seconds = progress.train_s - self.mark.train_s
+        speed = (progress.tokens - self.mark.tokens) / seconds
+        is_logged = progress.step % self.cfg.log_interval == 0 or progress.step >= self.cfg.max_iters
+        if is_logged:
+            step_time = seconds / (progress.step - self.mark.step)
+            mfu = self.mfu(speed)
             memory = peak_memory_gb(self.world.device)
-            speeds = {"tokens_per_s": speed, "step_time_s": seconds / steps, "mfu": mfu, "peak_memory_gb": memory}
-            others = {key: full_tensor(x).item() if torch.is_tensor(x) else float(x) for key, x in others.items()}
-            self.event("step", loss=loss, lr=lr, grad_norm=grad_norm, **speeds, **others)
-            self.others = "".join(f", {key} {value:.4g}" for key, value in others.items())
-        status = f"loss {loss:.4f}{self.others}, {speed:,.0f} tokens/s"
+            speeds = {"tokens_per_s": speed, "step_time_s": step_time, "mfu": mfu, "peak_memory_gb": memory}
+            own = {key: as_number(value) for key, value in others.items()}
+            self.event("step", loss=loss, lr=lr, grad_norm=grad_norm, **speeds, **own)
+            self.own_metrics = "".join(f", {key} {value:.4g}" for key, value in own.items())
+            self.mark = Mark(progress.step, progress.tokens, progress.train_s)
+
+        status = f"loss {loss:.4f}{self.own_metrics}, {speed:,.0f} tokens/s"
         if self.bar is not None:
             self.bar.set_description_str(status, refresh=False)
             self.bar.update()
-        elif log:
-            left = tqdm.format_interval((self.steps - now[0]) * seconds / steps)
-            status += f", MFU {mfu:.0%}" if mfu else ""
-            note(f"step {now[0]}/{self.steps}: {status}, {memory:.1f} GB, {left} left")
+        elif is_logged:
+            if mfu:
+                status += f", MFU {mfu:.0%}"
+            left = tqdm.format_interval((self.cfg.max_iters - progress.step) * step_time)
+            note(f"step {progress.step}/{self.cfg.max_iters}: {status}, {memory:.1f} GB, {left} left")
 
-    def skip(self, rows: int, loss: float, grad_norm: float) -> None:
+    def mfu(self, tokens_per_s: float) -> float | None:
+        """Returns the model FLOPs utilisation: the share of the devices' peak that this speed amounts to."""
+        if not self.peak_flops:
+            return None
+        return tokens_per_s * self.size.flops_per_token / (self.peak_flops * self.world.size)
+
+    def watch_loss(self, loss: float) -> None:
+        had_diverged = self.history.diverged
+        self.history.watch_loss(self.progress.step - 1, loss)  # it is the loss of the weights before the update
+        if self.history.diverged and not had_diverged:
+            self.warn_of_divergence()
+
+    def warn_of_divergence(self) -> None:
+        history = self.history
+        folders = [checkpoint_at(self.cfg.folder, history.good_step), self.cfg.folder / "best"]
+        kept = " and ".join(str(folder) for folder in folders if folder)
+        reached = max(history.mean_loss or 0, history.scores.get("train_loss") or 0)
+        rise = f"its mean loss rose from {history.lowest_mean_loss:.3g} to {reached:.3g}"
+        cure = "To go on from there, give that to --init_from, with a lower --learning_rate and a new --out_dir."
+        warn(f"the run has diverged: after step {history.good_step} {rise}. Kept from before: {kept}.\n{cure}")
+
+    def skip(self, loss: float, grad_norm: float) -> None:
+        """Logs a step that was not finite, and so was not taken."""
         first = self.progress.position
+        rows = self.cfg.rows_per_step
         self.event("skip", position=first, rows=rows, loss=loss, grad_norm=grad_norm)
         warn(f"skipped rows {first} to {first + rows - 1}: loss {loss:.4g}, gradient norm {grad_norm:.4g}")
 
-    def scores(self, train_loss: float, val_loss: float | None = None, val_bpb: float | None = None) -> None:
-        self.event("eval", train_loss=train_loss, val_loss=val_loss, val_bpb=val_bpb)
-        held_out = "" if val_loss is None else f", val loss {val_loss:.4f}, {val_bpb:.4f} bits per byte"
-        note(f"step {self.progress.step}: train loss {train_loss:.4f}{held_out}")
+    def evaluation(self, scores: dict[str, float]) -> None:
+        history = self.history
+        history.scores = metrics.strict(scores)
+        history.scored_step = self.progress.step
+        if history.has_blown_up(scores["train_loss"]):  # the running mean is too slow to show the last steps
+            history.diverged = True
+        if self.progress.step == 0 and "val_loss" in scores:
+            history.first_scores = metrics.strict(validation_before(scores, self.original.val_bpb))
+        self.event(
+            "eval", train_loss=scores["train_loss"], val_loss=scores.get("val_loss"), val_bpb=scores.get("val_bpb")
+        )
+        line = f"step {self.progress.step}: train loss {scores['train_loss']:.4f}"
+        if "val_loss" in scores:
+            line += f", val loss {scores['val_loss']:.4f}, {scores['val_bpb']:.4f} bits per byte"
+        note(line)
+        if time.monotonic() > self.plotted + PLOT_EVERY_S:
+            self.plot()
 
-    def text(self, name: str, perplexities: dict[str, float]) -> None:
-        self.event("text", name=name, **perplexities)
-        progress, figures = self.progress, []
-        for key, value in reversed(perplexities.items()):
-            if not progress.step:
-                progress.first_perplexities[f"{name} {key}"] = metrics.strict(value)
-            first = progress.first_perplexities.get(f"{name} {key}") if progress.step else None
-            change = f" ({value / first - 1:+.1%} since step 0)" if first and key != "bpb" else ""
-            figures.append(f"{LABELS.get(key, key)} {value:.3f}{change}")
-        note(f"step {progress.step}: {name}: {', '.join(figures)}")
-        limit = 1.1 * (progress.first_perplexities.get(f"{name} perplexity") or math.inf)
-        if perplexities["perplexity"] > limit and not progress.health.get("forgot"):
-            progress.health["forgot"] = True
+    def text(self, name: str, scores: dict[str, float]) -> None:
+        """Logs the scores of one of eval_texts, and shows how far they have moved since step 0."""
+        history = self.history
+        step = self.progress.step
+        self.event("text", name=name, **scores)
+        history.text_scores[name] = metrics.strict(scores)
+        if step == 0:
+            history.first_text_scores[name] = metrics.strict(text_before(scores, self.original.text_bpb.get(name)))
+        first = history.first_text_scores.get(name, {})
+
+        figures = []
+        for key, value in scores.items():
+            figure = f"{LABELS[key]} {value:.3f}"
+            before = first.get(key)
+            if step > 0 and before and key != "bpb":
+                figure += f" ({value / before - 1:+.1%} since the start)"
+            figures.append(figure)
+        note(f"step {step}: {name}: {', '.join(figures)}")
+
+        before = first.get("perplexity")
+        if step > 0 and before and scores["perplexity"] > 1.1 * before and not history.noted_forgetting:
+            history.noted_forgetting = True
             cure = "Mix in more text like it, as with --source=\"{'new/': 7, 'old/': 1}\", or lower --learning_rate."
             note(f"the model is forgetting {name}: its perplexity has risen by more than a tenth. {cure}")
-        progress.text_scores[name] = metrics.strict(perplexities)
 
-    def text_changes(self) -> dict[str, Any]:
-        """Each scored text at step 0 and now: printed, and returned for result.json."""
-        texts, firsts = {}, self.progress.first_perplexities
-        for name, scores in self.progress.text_scores.items():
-            before, after = {k: firsts.get(f"{name} {k}") for k in SCORES}, {k: scores.get(k) for k in SCORES}
-            texts[name] = {"before": before, "after": after}
-            moves = [f"{LABELS.get(k, k)} {before[k]:.3f} → {after[k]:.3f}" for k in SCORES if before[k] and after[k]]
-            note(f"{name}: {', '.join(moves)}")
-        return texts
-
-    def sample(self, prompt: str, text: str, gap: str = "") -> None:
+    def sample(self, prompt: str, text: str, is_answer: bool) -> None:
         self.event("sample", prompt=prompt, text=text)
+        gap = "\n" if is_answer else ""
         note(f"step {self.progress.step} sample:\n{prompt}{gap}{text}\n")
 
-    def end(self, error: BaseException) -> None:
-        self.exit_code = 1
-        self.event("stop", reason="signal" if self.world.stop.signum else f"{type(error).__name__}: {error}")
-        self.plot()
-
     def elapsed_s(self) -> float:
-        """Over all of the run's starts."""
-        return self.earlier_s + time.monotonic() - self.began
+        """Returns the seconds that the run has taken, over all of its starts."""
+        return time.monotonic() - self.began
 
     def plot(self) -> None:
-        if self.world.rank:
+        if self.world.rank > 0:
             return
         with self.never_fatal("drawing loss.png"):
-            plot_runs({self.folder.name: metrics.read_rows(self.path, thinned=True)}, self.folder / "loss.png")
+            rows = metrics.read_rows(self.log, thinned=True)
+            plot_runs({self.cfg.folder.name: rows}, self.cfg.folder / "loss.png")
         self.plotted = time.monotonic()
 
-    def close(self) -> None:
-        if self.bar is not None:
-            self.bar.close()
-        if self.board:
-            with self.never_fatal("tensorboard"):
-                self.board.close()
-        if self.wandb:
-            with self.never_fatal("wandb"):
-                self.wandb.finish(exit_code=self.exit_code)
+    def conclude(self) -> Json:
+        """Draws the plot, sums the run up, and returns what result.json is to hold."""
+        self.plot()
+        history = self.history
+        if history.diverged:
+            self.warn_of_divergence()
+        val_loss = history.scores.get("val_loss")
+        stands_for_best = history.is_worse_than(self.progress.best_val_loss)
+        self.note_outcome(stands_for_best)
+        model = "best" if stands_for_best else "final"
+        return {
+            "model": model,
+            "steps": self.progress.step,
+            "tokens": self.progress.tokens,
+            "params": self.size.params,
+            "val_loss": val_loss,
+            "val_loss_before": history.first_scores.get("val_loss"),
+            "best_val_loss": self.progress.best_val_loss,
+            "perplexity": None if val_loss is None else perplexity(val_loss),
+            "val_bpb": history.scores.get("val_bpb"),
+            "diverged": history.diverged,
+            "elapsed_s": self.elapsed_s(),
+            "train_s": self.progress.train_s,
+            "texts": {name: self.text_before_and_after(name) for name in history.text_scores},
+            "out_dir": str(self.cfg.folder),
+        }
+
+    def note_outcome(self, stands_for_best: bool) -> None:
+        """Says which model the run stands for, and what a fine-tune has gained with it."""
+        last = self.history.scores.get("val_loss")
+        after = self.progress.best_val_loss if stands_for_best else last
+        if stands_for_best:
+            note(f"validation loss was {after:.4f} at best and {last:.4f} at the end, so the run stands for best/")
+
+        before = self.history.first_scores.get("val_loss")
+        before_bpb = self.history.first_scores.get("val_bpb")
+        if not self.cfg.pretrained or not before or not before_bpb or after is None:
+            return
+        loss = f"validation loss {before:.4f} → {after:.4f}"
+        bits = f"bits per byte {before_bpb:.4f} → {before_bpb * after / before:.4f}"
+        note(f"before and after: {loss}, {bits}")
+        if after >= before:
+            note(f"this run has not improved on {self.cfg.init_from}")
+
+    def text_before_and_after(self, name: str) -> Json:
+        """Prints and returns a scored text's figures at the start and at the last step."""
+        before = {}
+        after = {}
+        moves = []
+        for key in ("perplexity", "bpb"):
+            before[key] = self.history.first_text_scores.get(name, {}).get(key)
+            after[key] = self.history.text_scores[name].get(key)
+            if before[key] and after[key]:
+                moves.append(f"{LABELS[key]} {before[key]:.3f} → {after[key]:.3f}")
+        note(f"{name}: {', '.join(moves)}")
+        return {"before": before, "after": after}
+
+
+def validation_before(step_0: dict[str, float], original_bpb: float | None) -> dict[str, float]:
+    """Returns the given model's scores. Its loss is shared out over the run's tokens, so that the two compare."""
+    bpb = original_bpb or step_0["val_bpb"]
+    return {"val_loss": step_0["val_loss"] * (bpb / step_0["val_bpb"]), "val_bpb": bpb}
+
+
+def text_before(step_0: dict[str, float], original_bpb: float | None) -> dict[str, float]:
+    """The same for one of eval_texts."""
+    if original_bpb is None:
+        return step_0
+    loss = math.log(step_0["perplexity"]) * original_bpb / step_0["bpb"]
+    return {"perplexity": perplexity(loss), "bpb": original_bpb}
+
+
+def as_number(value: Tensor | float) -> float:
+    return full_tensor(value).item() if isinstance(value, Tensor) else float(value)

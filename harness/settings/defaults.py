@@ -1,135 +1,302 @@
-"""The settings that follow from others."""
+"""Works out the settings that were not given, from those that were and from the corpus and the base model.
+
+Each function fills in only what is missing. A resumed run brings all of its stored settings, so a default that is
+changed here cannot touch it.
+"""
 
 import math
-from dataclasses import replace
-from typing import Any
+import sys
+from copy import deepcopy
+from dataclasses import dataclass, field
 
-from harness.checkpoints.folders import SavedModel
-from harness.checkpoints.models import find_model
-from harness.errors import UserError, choose, indivisible, warn
-from harness.settings import MODEL_KEYS, Config
-from harness.settings.cli import keys_of
+from harness.errors import choose
+from harness.files import Json
+from harness.settings import Config, RunSettings
+from harness.settings.keys import NOT_FLAGS, TRAINING, keys_of
+from harness.settings.schema import pick
+from harness.tokenizer import Tokenizer
+from model import PRESETS, ModelConfig
 
-DEFAULT_STEPS, DEFAULT_PASSES = 500, 3  # with no length given; a pretrained model stops at whichever comes first
-MOMENTA = {"beta1": 0.9, "beta2": 0.95, "muon_momentum": 0.95}  # the usual ones, which release 0.1.0 gave every run
-TUNING = ("dropout", "softcap", "lora_rank", "lora_alpha", "quantize")  # what may differ from a pretrained model's own
-
-
-def context_length(cfg: Config, base: SavedModel | None = None) -> int:
-    if cfg.block_size or not cfg.pretrained:
-        return cfg.block_size or 128
-    return min(1024, (base or find_model(cfg.init_from)).settings["block_size"])
-
-
-def window_for(block_size: int | None, model: dict[str, Any]) -> int:
-    """The context to use with a model of these settings: unless one is given, all that it has."""
-    if (block_size or 0) > (longest := model["block_size"]):
-        if model["positions"] == "learned":
-            raise UserError(f"the model has only {longest} positions.\nLower --block_size to that, or leave it out.")
-        warn(f"block_size={block_size} is beyond the {longest} positions that the model was trained on")
-    return block_size or longest
+# A run that is given no length makes DEFAULT_STEPS, or so many passes over a small corpus if that comes sooner.
+DEFAULT_STEPS = 500
+PRETRAINED_PASSES = 3
+SCRATCH_PASSES = 4  # further ones teach little (Muennighoff et al., 2023)
+FEWEST_STEPS = 40  # the batch is kept small enough for those passes to take this many
+THINKING_TOKENS = 4096  # in a reply that starts with its thinking
+MAY_DIFFER_FROM_BASE = ("dropout", "softcap")  # the rest of a pretrained model's shape is fixed
 
 
-def model_settings(cfg: Config, presets: dict[str, dict[str, Any]], base: SavedModel | None = None) -> dict[str, Any]:
-    """ModelConfig's arguments: a preset's, or `base`'s if the run starts from one, and then those that were given."""
-    if taken := MODEL_KEYS.keys() - {*keys_of("Model"), "vocab_size"}:
-        raise UserError(f"ModelConfig's field {min(taken)} has the name of another setting.\nRename it in model.py.")
-    values = {key: getattr(cfg, key) for key in MODEL_KEYS if key != "vocab_size"}  # that is the tokenizer's to say
-    given = {key: value for key, value in values.items() if value is not None}
-    given |= {"window": cfg.hrr_local_window} if cfg.hrr_local_window else {}
-    if (cfg.lora_rank and base is None) or (cfg.quantize and not cfg.lora_rank):
-        raise UserError("LoRA needs a model to adapt, and quantize needs LoRA.\nPass --init_from and --lora_rank.")
-    if cfg.quantize and cfg.fsdp:
-        raise UserError("four-bit weights cannot be sharded.\nPass --fsdp=False: each process then holds them all.")
-    if base is None:
-        heads = {} if cfg.as_released else {"n_head": 0}
-        return {"vocab_size": 0, "block_size": cfg.context} | heads | choose("arch", cfg.arch, presets) | given
-    saved = base.model_settings()
-    context = max(window_for(given.pop("block_size", None), saved), saved["block_size"])
-    settings = given | saved | {key: given[key] for key in TUNING if key in given}
-    ignored = [f"{key}={value}" for key, value in given.items() if value != settings[key]]
-    ignored += [f"arch={cfg.arch}"] * (cfg.arch != Config.arch)
-    ignored += [f"tokenizer={cfg.tokenizer}"] * bool(cfg.tokenizer and not cfg.dataset)  # it may describe those bins
-    if ignored:
-        warn(f"the shape and the tokenizer are those of {cfg.init_from}; ignoring {', '.join(ignored)}")
-    return settings | {"block_size": context}
+@dataclass
+class Facts:
+    """What the defaults depend on, besides the settings that were given."""
+
+    base_model: Json | None = None  # the ModelConfig fields of init_from; None from scratch
+    vocab_size: int = 0  # rows of the embedding
+    epoch_rows: int = 0  # rows in one pass over the corpus; 0 if that is not known
+    block_size: int = 0  # the one that suits the corpus; 0 if that is not known
+    chat_rows: int = 0  # those that are drawn until every chat has been; in a mixture, that may be more
+    chats_in_a_row: float = 0  # on average; 0 in running text
+    untrained_rows: list[int] = field(default_factory=list)  # the chat template's tokens that init_from never met
+    sampling: Json = field(default_factory=dict)  # the settings that it was published with
+    on_gpu: bool = False
+    processes: int = 1
+    step: int = 0  # how far a resumed run has come
+    tokens: int = 0
 
 
-def with_defaults(cfg: Config, model: dict[str, Any], base: SavedModel | None = None) -> Config:
-    """Fill in all that follows from the model's settings."""
-    shape: Any = model | {"block_size": context_length(cfg, base), "vocab_size": cfg.vocab_size}
-    return with_rates(replace(cfg, **shape), model["n_embd"])
+def resolve(given: Json, facts: Facts) -> Config:
+    """Returns all of a run's settings."""
+    values = {key: deepcopy(setting.default) for key, setting in TRAINING.items() if setting.default is not None}
+    values |= facts.sampling | given
+    fill(values, block_size=facts.block_size or default_block_size(facts.base_model))
+    fill(values, lora_rank=0, lora_alpha=32.0, lora_rows=list(facts.untrained_rows))
+    fill(values, optimizer=default_optimizer(given))
+    model = model_config(values, facts)
+    fill_rates(values, model.n_embd)
+
+    fill(values, batch_size=default_batch_size(values, facts))
+    values["max_iters"] = last_step(values, facts)
+    fill(values, eval_interval=default_eval_interval(values["max_iters"], facts.epoch_rows / rows_per_step(values)))
+    fill_schedule(values, facts)
+    fill_rest(values)
+    return pick(Config, values | {"model": model, "chats_in_a_row": facts.chats_in_a_row})
 
 
-def padded(vocab_size: int) -> int:
-    """A round number if it is large, since GPUs multiply those faster."""
-    return vocab_size if vocab_size < 8192 else 64 * math.ceil(vocab_size / 64)
+def default_block_size(base_model: Json | None) -> int:
+    if base_model is None:
+        return 128
+    return min(1024, base_model["block_size"])
 
 
-def unit_scale(cfg: Config) -> bool:
-    """Whether weights start at unit scale (see `init_weights` in model.py), with the rates that suit that."""
-    return cfg.optimizer == "muon" and not cfg.pretrained
+def longest_context(base_model: Json | None) -> int:
+    """Returns the longest block_size that chats may choose. For a new model, that is only a round figure."""
+    return 4096 if base_model is None else base_model["block_size"]
 
 
-def with_rates(cfg: Config, width: int) -> Config:
-    """Fill in the rates and the schedule. `learning_rate` is the one dial, and wider models want it lower."""
-    if cfg.pretrained:
-        rate = 3e-4 if cfg.lora_rank else 1e-4 if cfg.optimizer == "muon" and not cfg.as_released else 3e-5
-        warmup, embedding, head, vector = 0.1, 1, 1, 1
-    elif unit_scale(cfg):  # embeddings start fifty times larger than GPT-2's, and must move that much faster
-        rate, warmup, embedding, head, vector = 3e-3 * math.sqrt(128 / max(128, width)), 0.0, 50, 5, 15
+def embedding_rows(tokens: int, base_model: Json | None, extend_vocab: int) -> int:
+    """Returns the model's vocab_size for a tokenizer of so many tokens."""
+    if base_model is not None:
+        return max(base_model["vocab_size"], tokens) if extend_vocab else base_model["vocab_size"]
+    if tokens < 8192:
+        return tokens
+    return 64 * math.ceil(tokens / 64)  # GPUs multiply round numbers faster
+
+
+def given_shape(values: Json) -> Json:
+    """Returns those of ModelConfig's fields that are among the values."""
+    shape = {key: values[key] for key in keys_of("Shape") if key in values}
+    if values.get("hrr_local_window"):
+        shape["window"] = values["hrr_local_window"]
+    return shape
+
+
+def model_config(values: Json, facts: Facts) -> ModelConfig:
+    """Returns a preset with the given fields on top or, with init_from, that model's own shape."""
+    shape = given_shape(values)
+    longest = values["block_size"]
+    if facts.base_model is None:
+        shape = choose("arch", values["arch"], PRESETS) | shape
     else:
-        rate, warmup, embedding, head, vector = 3e-3 * 128 / max(128, width), 0.05, 1, 1, 1
-    tuned = {"beta1": 0.8, "beta2": 0.99, "muon_momentum": 0.9, "warmup_fraction": 0.04}  # see docs/training.md
-    tuned |= {"muon_rows": 64} if width <= 512 else {}  # wider models were not tried
-    rate = rate if cfg.learning_rate is None else cfg.learning_rate
-    schedule = cfg.schedule or ("cosine" if cfg.lr_decay_iters else "trapezoid")
-    derived = {
-        "learning_rate": rate,
-        "muon_lr": 10 * rate,
-        "embedding_lr": embedding * rate,
-        "head_lr": head * rate,
-        "vector_lr": vector * rate,
-        "muon_weight_decay": cfg.weight_decay,
-        "muon_rows": 0,
-        "schedule": schedule,
-        "warmup_fraction": warmup,
-        "min_lr_fraction": 0.1 if schedule == "cosine" else 0.0,
-    }
-    derived |= tuned if unit_scale(cfg) and not cfg.as_released else MOMENTA
-    cfg = replace(cfg, **{key: value for key, value in derived.items() if getattr(cfg, key) is None})  # type: ignore[arg-type]
-    if cfg.min_lr is not None and rate:
-        cfg.min_lr_fraction = min(1.0, cfg.min_lr / rate)
-    if cfg.pretrained and not cfg.lora_rank and rate > 1e-3:
-        warn(f"learning_rate={rate} is likely to ruin pretrained weights; 3e-5 to 2e-4 is usual")
-    return cfg
+        longest = max(longest, facts.base_model["block_size"])
+        for key, value in facts.base_model.items():
+            is_overridden = key in MAY_DIFFER_FROM_BASE and key in shape
+            if key not in NOT_FLAGS and not is_overridden:
+                shape[key] = value
+    return pick(ModelConfig, shape | {"vocab_size": facts.vocab_size, "block_size": longest})
 
 
-def micro_batches(cfg: Config, processes: int) -> tuple[int, int]:
-    """The rows in a micro-batch, and the micro-batches in a step over all the processes."""
-    count = cfg.gradient_accumulation_steps or 1
-    shared = not cfg.gradient_accumulation_steps and cfg.batch_size % processes == 0  # they split the one batch
-    if count % processes and not shared:
-        problem = f"gradient_accumulation_steps={count} is over all {processes} processes, and must divide evenly"
-        raise UserError(f"{problem}.\nTry --gradient_accumulation_steps={math.ceil(count / processes) * processes}.")
-    rows = cfg.batch_size // processes if shared else cfg.batch_size
-    if rows % (size := cfg.micro_batch_size or rows):
-        raise indivisible("micro_batch_size", size, "a process's batch_size", rows)
-    return size, cfg.rows_per_step // size
+def fill(values: Json, **defaults: object) -> None:
+    for key, default in defaults.items():
+        values.setdefault(key, default)
 
 
-def planned_steps(cfg: Config, rows_per_step: int, block_size: int, epoch_rows: int | None) -> int:
-    """The shortest of the lengths that were asked for."""
-    lengths = [] if cfg.max_iters is None else [cfg.max_iters]
-    if cfg.total_tokens:
-        lengths.append(math.ceil(cfg.total_tokens / (rows_per_step * block_size)))
-    steps = min(lengths, default=DEFAULT_STEPS)
-    passes = cfg.max_epochs or DEFAULT_PASSES * (cfg.pretrained and not lengths and not cfg.as_released)
-    return min(steps, max(1, int(passes * epoch_rows / rows_per_step))) if passes and epoch_rows else steps
+def default_optimizer(given: Json) -> str:
+    """Returns Muon from scratch, and AdamW for a pretrained model. docs/finetuning.md compares the two there."""
+    sets_up_muon = any(key.startswith("muon_") for key in given)
+    return "adamw" if pick(RunSettings, given).pretrained and not sets_up_muon else "muon"
 
 
-def last_step(cfg: Config, epoch_rows: int | None, step: int, tokens: int) -> int:
-    """Where a run that has come this far ends. A budget of tokens stays the same budget if the batch has changed."""
-    steps = planned_steps(cfg, cfg.rows_per_step, cfg.context, epoch_rows)
-    by_tokens = steps != cfg.max_iters and (cfg.total_tokens or cfg.max_epochs)
-    return steps + step - tokens // cfg.tokens_per_step if by_tokens else steps
+def fill_rates(values: Json, width: int) -> None:
+    """Fills in the optimizer's settings. `learning_rate` is the one dial, and docs/training.md has the measurements."""
+    with_muon = values["optimizer"] == "muon"
+    narrowness = 128 / max(128, width)  # the rates were tuned at width 128, and wider models want them lower
+
+    if pick(RunSettings, values).pretrained:
+        fill(values, learning_rate=fine_tuning_rate(with_muon, values["lora_rank"], width), warmup_fraction=0.1)
+        if values["lora_rows"]:  # only those rows learn, and they start from nothing
+            fill(values, embedding_lr=10 * values["learning_rate"], head_lr=10 * values["learning_rate"])
+    elif with_muon:
+        fill(values, learning_rate=3e-3 * math.sqrt(narrowness), warmup_fraction=0.04, weight_init="tuned")
+        fill(values, beta1=0.8, beta2=0.99, muon_momentum=0.9)
+        if width <= 512:  # wider models were not tried
+            fill(values, muon_rows=64)
+        # These embeddings start fifty times larger than GPT-2's, and must move that much faster.
+        rate = values["learning_rate"]
+        fill(values, embedding_lr=50 * rate, head_lr=5 * rate, vector_lr=15 * rate)
+    else:
+        fill(values, learning_rate=3e-3 * 128 / max(128, width), warmup_fraction=0.05)
+
+    rate = values["learning_rate"]
+    fill(values, muon_lr=10 * rate, embedding_lr=rate, head_lr=rate, vector_lr=rate)
+    fill(values, beta1=0.9, beta2=0.95, muon_momentum=0.95, muon_rows=0, weight_init="small")
+    fill(values, muon_weight_decay=values["weight_decay"])
+
+
+def fine_tuning_rate(with_muon: bool, lora_rank: int, width: int) -> float:
+    if with_muon:
+        return 3e-4 if lora_rank else 1e-4
+    if lora_rank:  # measured at width 768. A wider model gets less, as it does from scratch
+        return 1e-3 * math.sqrt(768 / max(768, width))
+    return 3e-5
+
+
+def is_given_a_length(values: Json) -> bool:
+    return "max_iters" in values or bool(values.get("total_tokens") or values.get("max_minutes"))
+
+
+def default_passes(values: Json, facts: Facts) -> float:
+    return values.get("max_epochs") or (SCRATCH_PASSES if facts.base_model is None else PRETRAINED_PASSES)
+
+
+def default_batch_size(values: Json, facts: Facts) -> int:
+    """Returns the batch that suits the device, or a smaller one if a small corpus would then be over too soon."""
+    accumulation = values["gradient_accumulation_steps"]
+    block_size = values["block_size"]
+    if facts.base_model is not None:
+        tokens = 16_384 if facts.on_gpu else 1024  # a GPU is kept busy, and a laptop takes a few seconds
+    elif block_size == facts.block_size and not facts.on_gpu:  # long chats must not make a laptop's steps slow
+        tokens = 2048
+    else:
+        tokens = 16 * block_size  # the rates were tuned for 16 rows
+    rows = tokens // block_size
+
+    may_shrink = facts.base_model is not None or not is_given_a_length(values)
+    if facts.epoch_rows and may_shrink:
+        all_rows = int(default_passes(values, facts) * facts.epoch_rows)
+        rows = min(rows, all_rows // (FEWEST_STEPS * accumulation))
+
+    rows = 2 ** int(math.log2(max(1, rows)))  # which microbatches and processes divide in many ways
+    multiple = values.get("micro_batch_size", 1)
+    if accumulation == 1:  # the processes then share out the one batch
+        multiple *= facts.processes
+    return max(1, rows // multiple) * multiple
+
+
+def default_eval_interval(steps: int, steps_in_a_pass: float) -> int:
+    """Returns a tenth of the run, and at most 100.
+
+    It is at least a quarter of a pass. No model overfits sooner, and a large corpus takes long to evaluate.
+    """
+    quarter_pass = int(steps_in_a_pass / 4) if steps_in_a_pass else 100
+    return min(100, max(1, steps // 10, quarter_pass))
+
+
+def rows_per_step(values: Json) -> int:
+    return values["batch_size"] * values["gradient_accumulation_steps"]
+
+
+def steps_ahead(values: Json, facts: Facts) -> int:
+    """Returns how many more steps a resumed run has made than today's batch would have needed for the same tokens.
+
+    It is 0 unless the batch has changed. Adding it keeps a budget of tokens, and its schedule, where they were.
+    """
+    if not values.get("total_tokens") and not values.get("max_epochs"):
+        return 0
+    tokens_per_step = rows_per_step(values) * values["block_size"]
+    return facts.step - facts.tokens // tokens_per_step
+
+
+def last_step(values: Json, facts: Facts) -> int:
+    """Returns where the run ends: at the first of the limits that apply."""
+    rows = rows_per_step(values)
+    ahead = steps_ahead(values, facts)
+    passes = values.get("max_epochs")
+
+    limits = []
+    if "max_iters" in values:
+        limits.append(values["max_iters"])
+    if values.get("total_tokens"):
+        limits.append(ahead + math.ceil(values["total_tokens"] / (rows * values["block_size"])))
+    if values.get("max_minutes") and not values["dry_run"]:
+        limits.append(sys.maxsize)  # until harness/budget.py has timed the model
+    if not limits:
+        limits.append(default_steps(values, facts))
+    if passes and facts.epoch_rows:
+        limits.append(ahead + max(1, int(passes * facts.epoch_rows / rows)))
+    return min(limits)
+
+
+def default_steps(values: Json, facts: Facts) -> int:
+    """Returns the length of a run that is given none. No chat is left unread."""
+    rows = rows_per_step(values)
+    steps = DEFAULT_STEPS
+    if facts.epoch_rows and not values.get("max_epochs"):
+        steps = min(steps, int(default_passes(values, facts) * facts.epoch_rows / rows))
+    return max(1, steps, math.ceil(facts.chat_rows / rows))
+
+
+def fill_schedule(values: Json, facts: Facts) -> None:
+    """Fills in the steps at which the warm-up ends, and at which decay begins and ends."""
+    fill(values, schedule="cosine" if "lr_decay_iters" in values else "trapezoid")
+    is_cosine = values["schedule"] == "cosine"
+    fill(values, min_lr_fraction=0.1 if is_cosine else 0.0)
+    if values.get("min_lr") is not None and values["learning_rate"]:
+        values["min_lr_fraction"] = min(1.0, values["min_lr"] / values["learning_rate"])
+
+    steps = values["max_iters"]
+    ahead = steps_ahead(values, facts)
+    fill(values, warmup_iters=max(0, ahead + round(values["warmup_fraction"] * (steps - ahead))))
+    if values["warmup_iters"] >= steps:  # a short trial of a long recipe
+        values["warmup_iters"] = steps // 10
+
+    fill(values, lr_decay_iters=steps)
+    hold_until = ahead + (values["lr_decay_iters"] - ahead) * (1 - values["decay_fraction"])
+    warmup = values["warmup_iters"]
+    fill(values, lr_decay_start=warmup if is_cosine else max(warmup, hold_until))
+
+
+def fill_rest(values: Json) -> None:
+    at_each_evaluation = values["always_save_checkpoint"] and not values["save_minutes"]
+    fill(values, save_interval=values["eval_interval"] if at_each_evaluation else 0)
+    fill(values, eval_rows=values["eval_iters"] * values["batch_size"])
+    # The simplest way to run, until harness/fitting.py has looked at the machine.
+    fill(values, compile=False, micro_batch_size=values["batch_size"], recomputed_blocks=0)
+    fill(values, offload_optimizer=False, keep_gathered=False)
+
+
+def sampling_defaults(tokenizer: Tokenizer, chat: bool = False) -> Json:
+    """Returns the sampling settings that a model was published with, which its tokenizer carries from run to run."""
+    published = tokenizer.generation
+    keys = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    defaults = {key: published[key] for key in keys if published.get(key) is not None}
+    if published.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    if chat and "</think>" in (tokenizer.chat_template or ""):
+        defaults["max_new_tokens"] = THINKING_TOKENS
+    return defaults
+
+
+# When a resumed run is given a new value for a key, the stored settings that followed from it are worked out again.
+SCHEDULE_STEPS = ["warmup_iters", "lr_decay_start", "lr_decay_iters"]
+FROM_LENGTH = ["max_iters", *SCHEDULE_STEPS, "compile"]
+FOLLOWERS = {
+    "max_iters": FROM_LENGTH,
+    "total_tokens": FROM_LENGTH,
+    "max_minutes": FROM_LENGTH,
+    "max_epochs": FROM_LENGTH,
+    "learning_rate": ["muon_lr", "embedding_lr", "head_lr", "vector_lr"],
+    "weight_decay": ["muon_weight_decay"],
+    "schedule": ["min_lr_fraction", *SCHEDULE_STEPS],
+    "lr_decay_iters": ["schedule", "min_lr_fraction", *SCHEDULE_STEPS],
+    "warmup_iters": SCHEDULE_STEPS,
+    "warmup_fraction": SCHEDULE_STEPS,
+    "decay_fraction": SCHEDULE_STEPS,
+    "min_lr": ["min_lr_fraction"],
+    "hrr_local_window": ["window"],
+    "eval_iters": ["eval_rows"],
+    "eval_interval": ["save_interval"],
+    "save_minutes": ["save_interval"],
+    "always_save_checkpoint": ["save_interval"],
+    "memory_gb": ["micro_batch_size", "recomputed_blocks", "offload_optimizer", "keep_gathered"],
+    "activation_checkpointing": ["recomputed_blocks"],
+}

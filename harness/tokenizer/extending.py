@@ -1,67 +1,101 @@
-"""New tokens for a byte-level BPE, learned by training it onward. Its merges come first, so no text gets longer."""
+"""Adds tokens to a byte-level BPE by training it onward. Its own merges come first, and every id keeps its meaning."""
 
 import json
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import tokenizers
 from tokenizers import models, trainers
 
 from harness.errors import UserError
-from harness.tokenizer import Tokenizer
-from harness.tokenizer.vocabularies import GPT2_PATTERN
+from harness.tokenizer.core import Tokenizer
+from harness.tokenizer.spec import is_byte_level_bpe, merges_of
+from harness.tokenizer.splits import known_split, splitter
 
-LETTERS = 0x10000  # from here, each old id is spelled as one character for the trainer
+# The library's trainer can start only from characters. So each old token is given to it as one: chr(FIRST_SYMBOL + id).
+FIRST_SYMBOL = 0x10000
 
-
-def keeping_marks(splitter: dict[str, Any]) -> dict[str, Any]:
-    """A pre-tokenizer that leaves combining marks with their letters. GPT-2's cuts Thai and Hindi at each."""
-    steps: list[Any] = []
-    for step in splitter.get("pretokenizers", [splitter]):
-        if step["type"] == "ByteLevel" and step.get("use_regex", True):
-            split = {"type": "Split", "pattern": {"Regex": GPT2_PATTERN}, "behavior": "Isolated", "invert": False}
-            steps += [split, step | {"use_regex": False}]
-        else:
-            steps.append(step)
-    for step in steps:
-        if (regex := step.get("pattern", {}).get("Regex")) and r"\p{M}" not in regex:
-            step["pattern"]["Regex"] = regex.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
-    return {"type": "Sequence", "pretokenizers": steps}
+# These splits cut Thai or Hindi at every combining mark. Each has here the nearest of llama.cpp's that does not.
+KEEPING_MARKS = {"qwen2": "qwen35", "smollm": "viking", "gpt-2": "bloom"}
 
 
 def can_extend(tokenizer: Tokenizer) -> bool:
-    spec = json.loads(tokenizer.spec)
-    return spec["model"].get("type") == "BPE" and "ByteLevel" in str(spec["pre_tokenizer"]) and not tokenizer.adds_space
+    return is_byte_level_bpe(json.loads(tokenizer.spec)) and not tokenizer.adds_space
 
 
 def extend(tokenizer: Tokenizer, texts: Sequence[str], count: int) -> Tokenizer:
-    """With up to `count` more tokens: fewer, if the texts do not repeat that many."""
+    """Returns the tokenizer with `count` more tokens, or with fewer if the texts do not repeat that many."""
     if not can_extend(tokenizer):
         raise UserError(f"the {tokenizer.name} tokenizer is not a byte-level BPE.\nLeave out --extend_vocab.")
-    spec, vocab = json.loads(tokenizer.spec), dict(tokenizer.vocabulary)
-    letters = Counter("".join(texts))
-    if sum(n for letter, n in letters.items() if unicodedata.category(letter)[0] == "M") > letters.total() / 1000:
-        spec["pre_tokenizer"] = keeping_marks(spec["pre_tokenizer"])  # only if needed: llama.cpp may lack the result
-    old = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    normal = map(old.normalizer.normalize_str, texts) if old.normalizer else texts
-    words = Counter(word for text in normal for word, _ in old.pre_tokenizer.pre_tokenize_str(text))
-    spelled = {word: "".join(chr(LETTERS + token.id) for token in old.model.tokenize(word)) for word in words}
-    learner, size = tokenizers.Tokenizer(models.BPE()), len(set("".join(spelled.values()))) + 2 * count
-    trainer = trainers.BpeTrainer(vocab_size=size, min_frequency=2, max_token_length=48, show_progress=False)
-    learner.train_from_iterator(map(spelled.get, words.elements()), trainer)
+    spec = json.loads(tokenizer.spec)
+    merges = merges_of(spec["model"])
+    split = None
+    if not merges:  # bytes alone have needed none
+        split = "bloom"
+    elif has_many_marks(texts):
+        split = KEEPING_MARKS.get(known_split(tokenizer) or "")
+    if split:
+        spec["pre_tokenizer"] = json.loads(splitter(split).to_str())["pre_tokenizer"]
+    backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
 
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"]["merges"]]
-    unused = list(range(tokenizer.vocab_size, tokenizer.vocab_size + count))[::-1]
-    for pair in json.loads(learner.to_str())["model"]["merges"]:
-        left, right = ("".join(tokenizer.spelling(ord(letter) - LETTERS) for letter in half) for half in pair)
-        if not unused:
+    vocabulary = dict(tokenizer.vocabulary)
+    next_id = tokenizer.vocab_size
+    for left_symbols, right_symbols in learn_more_merges(backend, texts, 2 * count):  # not every merge adds a token
+        if next_id >= tokenizer.vocab_size + count:
             break
-        if left + right in tokenizer.controls:  # text must never turn into one
+        left = from_symbols(left_symbols, tokenizer)
+        right = from_symbols(right_symbols, tokenizer)
+        token = left + right
+        if token in tokenizer.controls:  # text must never turn into one
             continue
-        merges.append([left, right])
-        vocab[left + right] = vocab[left + right] if left + right in vocab else unused.pop()
-    spec["model"] |= {"vocab": dict(sorted(vocab.items(), key=lambda item: item[1])), "merges": merges}
+        merges.append((left, right))
+        if token not in vocabulary:
+            vocabulary[token] = next_id
+            next_id += 1
+
+    spec["model"]["vocab"] = dict(sorted(vocabulary.items(), key=lambda item: item[1]))
+    spec["model"]["merges"] = merges
     return replace(tokenizer, spec=json.dumps(spec, ensure_ascii=False), tiktoken_pattern=None)
+
+
+def has_many_marks(texts: Sequence[str]) -> bool:
+    """Returns whether more than one character in a thousand is a combining mark."""
+    counts = Counter("".join(texts))
+    marks = sum(n for character, n in counts.items() if unicodedata.category(character).startswith("M"))
+    return marks > counts.total() / 1000
+
+
+def learn_more_merges(backend: tokenizers.Tokenizer, texts: Sequence[str], count: int) -> list[tuple[str, str]]:
+    """Returns up to `count` merges of the tokens that the texts get today, best first, and written in symbols."""
+    words = count_words(backend, texts)
+    symbols_of = {word: to_symbols(word, backend) for word in words}
+    alphabet = set("".join(symbols_of.values()))
+    trainer = trainers.BpeTrainer(
+        vocab_size=len(alphabet) + count,
+        min_frequency=2,
+        max_token_length=48,
+        show_progress=False,
+    )
+    learner = tokenizers.Tokenizer(models.BPE())
+    learner.train_from_iterator((symbols_of[word] for word in words.elements()), trainer)
+    return merges_of(json.loads(learner.to_str())["model"])
+
+
+def count_words(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> Counter[str]:
+    """Counts the words into which the tokenizer splits the texts before it merges anything."""
+    words: Counter[str] = Counter()
+    for text in texts:
+        if backend.normalizer:
+            text = backend.normalizer.normalize_str(text)
+        words.update(word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text))
+    return words
+
+
+def to_symbols(word: str, backend: tokenizers.Tokenizer) -> str:
+    return "".join(chr(FIRST_SYMBOL + token.id) for token in backend.model.tokenize(word))
+
+
+def from_symbols(symbols: str, tokenizer: Tokenizer) -> str:
+    return "".join(tokenizer.id_to_token(ord(symbol) - FIRST_SYMBOL) for symbol in symbols)

@@ -1,169 +1,181 @@
-"""A first look at each source: how to split it, whether to pack or stream it, and what a new tokenizer learns from."""
+"""Takes a first look at each source, and plans how to split it and whether to pack or stream it."""
 
-import heapq
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from harness.errors import UserError, note
-from harness.settings import Config
-from harness.tokenizer import Tokenizer
-from harness.tokenizer.chat import plain_text
-from harness.tokenizer.vocabularies import DEFAULT, TRAINED, kind_of, make_tokenizer
-from prepare.bins.pack import Encoder
+from harness.settings import DataSettings
 from prepare.bins.pieces import Piece, batches, read_pieces
-from prepare.bins.split import Split, Survey
+from prepare.bins.split import Split, check_splittable, choose_split, take_survey
 from prepare.readers.documents import Reader
-from prepare.recipe import weighted_sources
+from prepare.recipe import Source, weighted_sources
 from prepare.sources import File
 from prepare.sources.choose import split_files
 
-CHARS_PER_TOKEN = 64  # more than any tokenizer averages: max_tokens bounds the reading too
-SAMPLE = range(2**22, 2**26)  # characters that train a tokenizer: within these bounds, 2,000 for each entry
-USUAL = Config.val_fraction  # with val_fraction=0, it still says how far to look ahead
-SCANNED = 2**30  # characters from which that sample is drawn
-UNKNOWN = 1000  # a stream whose server gives no size is taken to be this many times what has been read
-FIRST_PART = range(2**16, 2**24)  # characters of a stream that are looked at: within these bounds, about a shard
-
-
-def make_reader(files: list[File], cfg: Config) -> Reader:
-    keys = ("text_field", "encoding", "on_bad_record", "fields", "special_tokens", "as_released")
-    return Reader(files, cache_dir=cfg.downloads, patience=cfg.outage_timeout, **{k: getattr(cfg, k) for k in keys})
-
-
-def within(bounds: range, value: int) -> int:
-    return max(bounds.start, min(value, bounds.stop))
-
-
-def whole_over_part(reader: Reader, piece: Piece) -> float:
-    """How many times longer the source is than what was read up to this piece, by their stored bytes."""
-    sizes = reader.sizes.values()  # asking a server about each of a thousand URLs would delay the start
-    stored = sum(sizes) * len(reader.files) / max(1, len(sizes))
-    return max(1, stored / max(1, piece.progress)) if stored else UNKNOWN
-
-
-def some_of(files: list[File]) -> str:
-    return ", ".join(file.name for file in files[:3]) + (f" and {len(files) - 3:,} more" if files[3:] else "")
+CHARS_PER_TOKEN = 64  # more than any tokenizer averages, so that max_tokens bounds the reading too
+USUAL_FRACTION = 0.05  # stands for a val_fraction of 0 in deciding how far to look ahead, and in dividing max_tokens
+FEWEST_TOKENS = 4  # in a split: they hold a word between two special tokens
+SCANNED = 2**30  # a sample of a source is drawn from this many characters at its start
+UNKNOWN_RATIO = 1000  # a stream whose server gives no size is taken to be this many times what has been read
+MIN_FIRST_PART = 2**16  # characters of a stream that are looked at: between these bounds, about a shard
+MAX_FIRST_PART = 2**24
 
 
 @dataclass
 class Plan:
-    names: list[str]
-    weight: float
+    """How one source is to be prepared."""
+
+    source: Source
     reader: Reader
     max_chars: int | None
     max_tokens: int | None
     split: Split = field(default_factory=Split)
     row: int = 0  # block_size + 1 if there are chats to pack
-    lone: bool = False  # the source is one text
+    is_one_text: bool = False
     first_part: list[Piece] = field(default_factory=list)  # of a stream, which is all that is read for now
-    length: float = 0.0  # a stream's characters, estimated
+    stream_chars: float = 0.0  # a stream's length, estimated
     holds_out: bool = True  # the validation split is cut from this source
     val: "Plan | None" = None  # or else it has files of its own, or there is none
 
+    @property
+    def has_val(self) -> bool:
+        return self.holds_out or self.val is not None
+
     def pieces(self) -> Iterator[Piece]:
-        return iter(self.first_part) if self.first_part else read_pieces(self.reader, self.max_chars)
+        if self.first_part:
+            return iter(self.first_part)
+        return read_pieces(self.reader, self.max_chars)
 
     def side(self, split: str) -> Iterator[Piece]:
-        return self.val.pieces() if split == "val" and self.val else self.split.side(split, self.pieces())
+        """Returns the pieces of one split."""
+        if split == "val" and self.val:
+            return self.val.pieces()
+        return self.split.side(split, self.pieces())
 
-    def rooms(self, fraction: float) -> dict[str, float]:
-        """The tokens that each split may take. Four hold a word between two special tokens."""
+    def token_limits(self, val_fraction: float) -> dict[str, float]:
+        """Returns how many tokens each split may take."""
         if not self.max_tokens:
             return {"train": math.inf, "val": math.inf}
-        val = max(4, round(self.max_tokens * (fraction or USUAL))) if self.holds_out or self.val else 0
-        return {"train": max(4, self.max_tokens - val), "val": val}
-
-    def look_at_stream(self, cfg: Config) -> None:
-        """Keep the first part. A source that ends soon after is not worth streaming, and its length is then exact."""
-        size, pieces = within(FIRST_PART, 4 * cfg.shard_tokens), self.pieces()
-        parts = batches(pieces, size)
-        first, second = next(parts, []), next(parts, [])
-        if second and (after := next(pieces, None)):
-            length = after.place.chars * whole_over_part(self.reader, after)
-            start = first[-1].place.chars - first[-1].place.offset
-            if not first[-1].last and start > size // 2:  # half a book must not be held out, and the rest trained on
-                first = [piece for piece in first if piece.place.chars < start]
-            self.first_part, self.length = first, min(length, self.max_chars or math.inf)
-
-    def cut_within_cap(self, cfg: Config, tokenizer: Tokenizer) -> None:
-        """Where max_tokens ends a lone text early, hold out what follows the training part, not the text's far end."""
-        if self.lone and self.max_tokens and not self.first_part:
-            encoder = Encoder(cfg, tokenizer, 0, self.rooms(cfg.val_fraction)["train"])
-            for piece in self.side("train"):
-                encoder.encode([piece])
-                if encoder.room <= 0:
-                    start, end = self.split.held[piece.key]
-                    self.split.held[piece.key] = (min(start, encoder.counts["chars"]), end)
-                    return
+        val = 0
+        if self.has_val:
+            fraction = val_fraction or USUAL_FRACTION
+            val = max(FEWEST_TOKENS, round(self.max_tokens * fraction))
+        return {"train": max(FEWEST_TOKENS, self.max_tokens - val), "val": val}
 
 
-def make_plans(cfg: Config) -> list[Plan]:
-    sources, plans = weighted_sources(cfg), list[Plan]()
-    for names, weight in sources:
-        share = weight / sum(weight for _, weight in sources)
-        max_tokens, max_chars = (cap and max(1, int(cap * share)) for cap in (cfg.max_tokens, cfg.max_chars))
-        if max_tokens:
-            max_chars = min(max_chars or 2**62, max(CHARS_PER_TOKEN * max_tokens, 2**16))
-        train, val, left_out = split_files(names, cfg)
-        if not train:
-            raise UserError(f"all of {', '.join(names)} is in val_source.\nUse --val_fraction to hold a share out.")
-        if left_out:
-            note(f"left out, as a split that is not for training: {some_of(left_out)} (name a file to have it read)")
-        plan = Plan(names, weight, make_reader(train, cfg), max_chars, max_tokens)
-        plan.holds_out = cfg.val_fraction > 0 and not val
-        if cfg.stream and (not max_tokens or max_tokens > 2 * cfg.shard_tokens):
-            plan.look_at_stream(cfg)
-        survey = Survey.of(plan.pieces(), None if plan.first_part else cfg.val_fraction or USUAL)
-        if plan.holds_out:
-            plan.split, plan.lone = survey.split(cfg.val_fraction, ", ".join(names)), len(survey.sizes) == 1
-        elif val and not (cfg.val_source and plans):  # a mixture keeps val_source with its first part
-            limit = min(max_chars or 2**62, FIRST_PART.stop) if plan.first_part else max_chars
-            plan.val = Plan(names, weight, make_reader(val, cfg), limit, max_tokens, Split(fraction=1.0))
-            survey.chats |= Survey.of(plan.val.pieces(), USUAL).chats
-            up_to = f", up to {limit:,} characters" if limit else ""
-            note(f"validating on {some_of(val)}{up_to}, in place of a share of the training files")
-        plan.row = (cfg.block_size or 0) + 1 if survey.chats else 0
-        plans.append(plan)
+def make_reader(files: list[File], cfg: DataSettings) -> Reader:
+    return Reader(
+        files,
+        text_field=cfg.text_field,
+        encoding=cfg.encoding,
+        on_bad_record=cfg.on_bad_record,
+        cache_dir=cfg.downloads,
+        patience=cfg.outage_timeout,
+        fields=cfg.fields,
+        special_tokens=cfg.special_tokens,
+    )
+
+
+def make_plans(cfg: DataSettings) -> list[Plan]:
+    """Returns a plan for each source of the mixture."""
+    sources = weighted_sources(cfg)
+    total_weight = sum(source.weight for source in sources)
+    plans = []
+    for index, source in enumerate(sources):
+        may_validate = index == 0 or not cfg.val_source  # a mixture keeps val_source with its first part
+        plans.append(make_plan(cfg, source, source.weight / total_weight, may_validate))
     return plans
 
 
-def text_of(piece: Piece) -> str:
-    return plain_text(piece.messages) if piece.messages else piece.text
+def make_plan(cfg: DataSettings, source: Source, portion: float, may_validate: bool) -> Plan:
+    """Returns the plan for a source that gets this portion of the caps."""
+    train_files, val_files, left_out = split_files(source.names, cfg)
+    if not train_files:
+        raise UserError(f"all of {source} is in val_source.\nUse --val_fraction to hold a share out.")
+    if left_out:
+        note(f"left out, as a split that is not for training: {some_of(left_out)} (name a file to have it read)")
+
+    max_tokens = scale_cap(cfg.max_tokens, portion)
+    max_chars = scale_cap(cfg.max_chars, portion)
+    if max_tokens:
+        max_chars = at_most(max(CHARS_PER_TOKEN * max_tokens, 2**16), max_chars)
+    plan = Plan(source, make_reader(train_files, cfg), max_chars, max_tokens)
+    plan.holds_out = cfg.val_fraction > 0 and not val_files
+
+    is_short = max_tokens is not None and max_tokens <= 2 * cfg.shard_tokens
+    if cfg.stream and not is_short:
+        plan.first_part, plan.stream_chars = read_first_part(plan, cfg.shard_tokens)
+    if plan.first_part:
+        survey = take_survey(plan.first_part)
+    else:
+        survey = take_survey(plan.pieces(), cfg.val_fraction or USUAL_FRACTION)
+
+    if plan.holds_out:
+        check_splittable(survey, str(source))
+        plan.split = choose_split(survey, cfg.val_fraction)
+        plan.is_one_text = len(survey.lengths) == 1
+    elif val_files and may_validate:
+        plan.val = plan_validation(cfg, plan, val_files)
+        survey.chats |= take_survey(plan.val.pieces(), USUAL_FRACTION).chats
+    if survey.chats:
+        plan.row = cfg.block_size + 1
+    return plan
 
 
-def sample(plan: Plan, size: int, fraction: float) -> list[str]:
-    """About `size` characters from all over the training split: the pieces whose hashes are highest."""
-    kept: list[tuple[int, int, Piece]] = []
-    # A token is at least a byte, so these bytes come before the cut, wherever the tokenizer then puts it.
-    total, room = 0, plan.rooms(fraction)["train"] - 2 if plan.lone else math.inf
-    for i, piece in enumerate(plan.side("train")):
-        if room < math.inf:
-            utf8 = piece.text.encode(errors="replace")[: int(room)]
-            piece, room = piece.part(0, len(utf8.decode(errors="ignore"))), room - len(utf8)
-        rank = (int(piece.key, 16) + piece.place.offset) * 0x9E3779B97F4A7C15 % 2**64
-        heapq.heappush(kept, (rank, i, piece))
-        total += piece.size
-        while total > size and len(kept) > 1:
-            total -= heapq.heappop(kept)[2].size
-        if piece.place.chars > SCANNED or room <= 0:
-            break
-    return [text_of(piece) for _, _, piece in sorted(kept, key=lambda entry: entry[1])]
+def plan_validation(cfg: DataSettings, plan: Plan, files: list[File]) -> Plan:
+    """Returns the plan for a source's own validation files, all of which are held out."""
+    max_chars = plan.max_chars
+    if plan.first_part:
+        max_chars = at_most(MAX_FIRST_PART, max_chars)
+    up_to = f", up to {max_chars:,} characters" if max_chars else ""
+    note(f"validating on {some_of(files)}{up_to}, in place of a share of the training files")
+    return Plan(plan.source, make_reader(files, cfg), max_chars, plan.max_tokens, Split(fraction=1.0))
 
 
-def training_sample(cfg: Config, plans: list[Plan], entries: int) -> list[str]:
-    size = within(SAMPLE, 2000 * entries) // len(plans)
-    return [text for plan in plans for text in sample(plan, size, cfg.val_fraction)]
+def read_first_part(plan: Plan, shard_tokens: int) -> tuple[list[Piece], float]:
+    """Returns the first part of a stream, and an estimate of the characters in all of it.
+
+    A source that ends soon after that part is not worth streaming, and gives no pieces.
+    """
+    size = min(max(4 * shard_tokens, MIN_FIRST_PART), MAX_FIRST_PART)
+    pieces = plan.pieces()
+    parts = batches(pieces, size)
+    first_part = next(parts, [])
+    next(parts, None)  # pass over as much again
+    beyond = next(pieces, None)
+    if beyond is None:
+        return [], 0.0
+    chars = beyond.place.chars * whole_over_part(plan.reader, beyond)
+
+    # Half a book must not be held out, and the rest trained on.
+    last = first_part[-1]
+    document_start = last.place.chars - last.place.offset
+    if not last.last and document_start > size // 2:
+        first_part = [piece for piece in first_part if piece.place.chars < document_start]
+    return first_part, min(chars, plan.max_chars or math.inf)
 
 
-def train_tokenizer(cfg: Config, plans: list[Plan]) -> Tokenizer:
-    """cfg.tokenizer, trained on these sources if it is of a kind that learns."""
-    name, kind = cfg.tokenizer or DEFAULT, kind_of(cfg.tokenizer)
-    if kind not in TRAINED:
-        return make_tokenizer(name)
-    if kind == "char":  # as in nanoGPT, no character of either split is unknown
-        plans = [*plans, *(plan.val for plan in plans if plan.val)]
-        return make_tokenizer(name, (text_of(piece) for plan in plans for piece in plan.pieces()))
-    texts = training_sample(cfg, plans, int(name.removeprefix(kind) or 2**13))
-    note(f"training the {name} tokenizer on {sum(map(len, texts)):,} characters")
-    return make_tokenizer(name, texts, cfg.as_released)
+def whole_over_part(reader: Reader, piece: Piece) -> float:
+    """Returns how many times longer the source is than what was read up to this piece, by their stored bytes."""
+    known = reader.sizes.values()  # asking a server about each of a thousand URLs would delay the start
+    stored = sum(known) * len(reader.files) / max(1, len(known))
+    if not stored:
+        return UNKNOWN_RATIO
+    return max(1, stored / max(1, piece.progress))
+
+
+def scale_cap(cap: int | None, portion: float) -> int | None:
+    return max(1, int(cap * portion)) if cap else None
+
+
+def at_most(value: int, cap: int | None) -> int:
+    return min(value, cap) if cap else value
+
+
+def some_of(files: list[File]) -> str:
+    """Returns the first few files' names, for a message."""
+    names = ", ".join(file.name for file in files[:3])
+    if len(files) > 3:
+        return f"{names} and {len(files) - 3:,} more"
+    return names

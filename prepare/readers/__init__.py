@@ -1,1 +1,1 @@
-"""From the bytes of a file to its records, and from those to documents."""
+"""Turns the bytes of a file into records, and those into documents. Start reading at documents.py."""

@@ -1,4 +1,8 @@
-"""The files of a source, wherever they lie: find.py lists them, choose.py sorts them, download.py opens them."""
+"""The files of a source, whether local or remote.
+
+find.py lists them, marks.py tells their roles from their names, choose.py divides them between training and
+validation, and download.py opens the remote ones.
+"""
 
 import os
 import re
@@ -7,12 +11,15 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
-TABLES, COLUMNAR = (".csv", ".tsv", ".tab"), (".parquet", ".pq", ".arrow", ".feather")
+TABLES = (".csv", ".tsv", ".tab")
+COLUMNAR = (".parquet", ".pq", ".arrow", ".feather")
 RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines", *TABLES, *COLUMNAR)
 
 
 @dataclass(frozen=True)
 class File:
+    """One file of a source. A stream's meta.json stores these fields under these names."""
+
     name: str  # a path or URL, as messages show it
     size: int | None  # bytes as stored; None for a URL, which listing does not visit
     stamp: str  # changes when the file does, as far as that shows without reading it
@@ -23,12 +30,12 @@ class File:
 
     @property
     def key(self) -> str:
-        """The same however the file was reached."""
+        """Returns a name that is the same however the file was reached."""
         return self.url or os.path.realpath(self.name)
 
     @property
     def basename(self) -> str:
-        """In lower case, without a compressor's suffix."""
+        """Returns the last part of the path, in lower case and without a compressor's suffix."""
         path = unquote(urlsplit(self.url).path) if self.url else self.name
         return COMPRESSED.sub("", Path(path).name.lower())
 

@@ -1,7 +1,8 @@
-"""nanomill, installed: `from nanomill.train import train` and `from nanomill.sample import load`.
+"""This is the installed package: `from nanomill.train import train` and `from nanomill.sample import load`.
 
-The repository's files import each other by bare names, as `from model import Transformer`. Here they load as submodules
-of this one, and those imports gain its name as they are compiled. So they never meet a user's own model.py or data.py.
+The repository's files import each other by bare names, as in `from model import Transformer`. Here they load as
+submodules of `nanomill`, and those imports gain that prefix as they are compiled. So they never pick up a user's own
+model.py or data.py.
 
 A wheel holds this file as nanomill/__init__.py. An editable install puts its folder, and no other, on the path.
 """
@@ -14,36 +15,70 @@ from pathlib import Path
 from types import CodeType
 
 HERE = Path(__file__).resolve()
-ROOT = HERE.parent if HERE.name == "__init__.py" else HERE.parents[2]
-OURS = {path.stem for path in ROOT.glob("*.py")} | {path.parent.name for path in ROOT.glob("*/__init__.py")}
-__path__ = [str(ROOT)]
+IN_WHEEL = HERE.name == "__init__.py"
+ROOT = HERE.parent if IN_WHEEL else HERE.parents[2]
+OUR_MODULES = {path.stem for path in ROOT.glob("*.py")}
+OUR_PACKAGES = {path.parent.name for path in ROOT.glob("*/__init__.py")}
+
+__path__ = [str(ROOT)]  # where Python looks for this package's submodules
 
 
-def prefixed(alias: ast.alias) -> list[ast.alias]:
-    """`import a.b` loads a.b and binds a, so it becomes `import nanomill.a.b as a, nanomill.a as a`."""
-    top = alias.name.partition(".")[0]
-    if top not in OURS:
-        return [alias]
-    names = [alias.name] if alias.asname else [alias.name, top]
-    return [ast.copy_location(ast.alias(f"nanomill.{name}", alias.asname or top), alias) for name in names]
+def top_level(module: str) -> str:
+    """Returns the first part of a dotted name."""
+    return module.partition(".")[0]
+
+
+def is_ours(module: str) -> bool:
+    """Returns whether a dotted name is that of a module in the repository."""
+    top = top_level(module)
+    return top in OUR_MODULES or top in OUR_PACKAGES
+
+
+def prefix_import(node: ast.Import) -> None:
+    """Rewrites an `import` statement so that it loads our modules from `nanomill`, and binds the same names."""
+    aliases = []
+    for alias in node.names:
+        if not is_ours(alias.name):
+            aliases.append(alias)
+        elif alias.asname:
+            aliases.append(ast.alias(f"nanomill.{alias.name}", alias.asname))
+        else:
+            # `import a.b` loads a.b and binds a, so it becomes `import nanomill.a.b as a, nanomill.a as a`.
+            top = top_level(alias.name)
+            aliases.append(ast.alias(f"nanomill.{alias.name}", top))
+            aliases.append(ast.alias(f"nanomill.{top}", top))
+    node.names = aliases
+    ast.fix_missing_locations(node)  # `compile` needs a line number for each new alias
+
+
+def prefix_import_from(node: ast.ImportFrom) -> None:
+    """Rewrites `from a import b` as `from nanomill.a import b`, if `a` is one of our modules."""
+    is_absolute = node.level == 0
+    if is_absolute and node.module and is_ours(node.module):
+        node.module = f"nanomill.{node.module}"
 
 
 class Importer(SourceFileLoader):
+    """Finds the submodules of `nanomill`, and loads them with their imports rewritten."""
+
     @classmethod
     def find_spec(cls, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name.startswith("nanomill.") else None
+        if not name.startswith("nanomill."):
+            return None
+        spec = PathFinder.find_spec(name, path)
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = cls(name, spec.loader.path)
         return spec
 
     def get_code(self, fullname: str) -> CodeType:
-        """Always from the source: __pycache__ holds the code with its bare names."""
-        tree = ast.parse(self.get_data(self.path), self.path)
+        """Compiles the module from its source every time, because __pycache__ holds the code with its bare names."""
+        source = self.get_data(self.path)
+        tree = ast.parse(source, self.path)
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
-                node.names = [new for alias in node.names for new in prefixed(alias)]
-            elif isinstance(node, ast.ImportFrom) and not node.level and str(node.module).partition(".")[0] in OURS:
-                node.module = f"nanomill.{node.module}"
+                prefix_import(node)
+            elif isinstance(node, ast.ImportFrom):
+                prefix_import_from(node)
         return compile(tree, self.path, "exec", dont_inherit=True)
 
 

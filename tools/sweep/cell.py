@@ -1,169 +1,170 @@
-"""One cell of the sweep: a run, the record of what it was trained with, and its scores."""
+"""One cell of the sweep: an ordinary run, which is then scored on the text that its corpus holds out."""
 
-import json
 import math
-from collections import deque
 from contextlib import closing, redirect_stderr
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from harness.checkpoints import resume
 from harness.checkpoints.folders import checkpoints
+from harness.checkpoints.migrate import read_model_config
 from harness.checkpoints.models import find_model
-from harness.checkpoints.runs import NAMING, changes, code_fingerprints, edited_code
-from harness.devices import autocast, pick_device, pick_dtype
+from harness.devices import pick_device, pick_dtype
 from harness.distributed import World
-from harness.errors import UserError, note, warn
-from harness.files import read_json, write_file, write_json
+from harness.files import Json
+from harness.runs.folder import clear
 from harness.settings import Config
-from harness.tokenizer.vocabularies import kind_of, make_tokenizer
+from harness.settings.defaults import Facts, resolve
+from harness.tokenizer import Tokenizer
+from model import Transformer
 from prepare import open_corpus
-from prepare.bins.pieces import read_pieces
-from prepare.bins.preview import SCANNED, make_plans, make_reader
-from prepare.dataset import find_dataset
+from prepare.dataset import choose_tokenizer, find_dataset
 from prepare.recipe import identity
-from prepare.sources.choose import split_files
-from sample import generate, load_model, read_start
+from sample import Sampler, load_model, read_start
+from tools.sweep.record import CellRecord, Scores, edited_inputs, edited_run, read_record, write_record
+from tools.sweep.settings import SweepSettings
+from tools.sweep.texts import excerpt_settings
 from train import estimate_loss, train
-
-FORMAT = 1  # of RECORD
-RECORD = "cell.json"
-EXCERPT, STRETCHES = ".excerpt.jsonl", 100  # beside a corpus's cells: the text that they share, and its parts
-# What cells must share to be compared: the settings that name a run, and those that pick its batches and its best step.
-SHARED = [key for key in NAMING if key not in ("source", "tokenizer")]
-SHARED += ["batch_size", "gradient_accumulation_steps", "eval_interval", "eval_iters"]
-SAMPLING = ["start", "max_new_tokens", "temperature", "top_k", "top_p"]
-
-
-def values(cfg: Config, keys: list[str]) -> dict[str, Any]:
-    return {key: getattr(cfg, key) for key in keys}
-
-
-def differences(record: dict[str, Any], settings: dict[str, Any]) -> list[str]:
-    """What has changed since a cell was trained, in these settings or in the code."""
-    return [*changes(record["settings"], settings).values(), *edited_code(record).values()]
-
-
-def write_excerpt(cfg: Config) -> None:
-    """max_chars keeps only the first documents, so take even stretches of them all. With none needed, it is empty."""
-    path, rows, cap = cfg.folder.with_name(EXCERPT), list[Any](), cfg.max_chars or 0
-    if not path.exists() and any(path.parent.glob(f"*/{RECORD}")):  # release 0.1.0's, and a row shares one text
-        warn(f"the cells in {path.parent} go on as they began: max_chars keeps only the start of their corpus")
-        return
-    reader = make_reader(split_files([str(cfg.source)], cfg)[0], cfg)
-    [last] = deque(read_pieces(reader, SCANNED), maxlen=1)
-    if 0 < cap < (total := last.place.chars + len(last.text)) and last.place.chars > last.place.offset:  # not one text
-        length, period = cap // STRETCHES, math.ceil(total / STRETCHES)
-        note(f"{cfg.source}: taking {STRETCHES} stretches of {length:,} characters from all over {total:,}")
-        for piece in read_pieces(reader, SCANNED):
-            starts = range(-(piece.place.chars % period), len(piece.text), period)
-            rows += [piece.messages or piece.text[max(0, at) : at + length] for at in starts if at > -length]
-    content = "".join(f"{json.dumps(row)}\n" for row in rows if row).encode()
-    if not path.exists() or path.read_bytes() != content:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_file(path, content)
-
-
-def on_excerpt(cfg: Config) -> Config:
-    """The settings of a cell's run. A corpus's own validation files stay in use."""
-    if not ((path := cfg.folder.with_name(EXCERPT)).exists() and path.stat().st_size):
-        return cfg
-    val = [file.name for file in split_files([str(cfg.source)], cfg)[1]]
-    return replace(cfg, source=str(path), val_source=val, fields=cfg.fields if val else [])
-
-
-def held_out(cfg: Config) -> list[str]:
-    """The validation split as text, which is the same whatever the tokenizer."""
-    [plan] = make_plans(cfg)
-    if plan.row:
-        cure = "Use plain text, or pick one field with --text_field."
-        raise UserError(f"{cfg.source} holds chats, which each tokenizer would cut at another place.\n{cure}")
-    return [piece.text for piece in plan.side("val")]
 
 
 @dataclass
 class Cell:
     corpus: str
     scheme: str
-    cfg: Config  # of its run
+    given: Json  # the sweep's training settings, with this cell's source, tokenizer and out_dir
+    settings: SweepSettings
 
     def __str__(self) -> str:
         return f"{self.corpus} × {self.scheme}"
+
+    @cached_property
+    def cfg(self) -> Config:
+        """Its settings before the corpus is known. They are good for reading the text, and for scoring."""
+        return resolve(self.given, Facts())
+
+    def run_config(self) -> Config:
+        """Returns the same, but pointed at the corpus's excerpt if one has been written."""
+        return replace(self.cfg, **excerpt_settings(self.cfg))
 
     @property
     def folder(self) -> Path:
         return self.cfg.folder
 
+    @property
+    def log(self) -> Path:
+        return self.folder / "log.txt"
+
     @cached_property
-    def settings(self) -> dict[str, Any]:
-        """All that decides its scores. Files go by their contents, so they may move but not change."""
-        name = str(self.cfg.tokenizer)
-        tokenizer = make_tokenizer(name).fingerprint if kind_of(name) == "file" else name
-        return values(self.cfg, SHARED) | {"text": identity(str(self.cfg.source), self.cfg), "tokenizer": tokenizer}
+    def text_hash(self) -> str:
+        return identity(self.given["source"], self.cfg)
 
-    def record(self) -> dict[str, Any]:
-        return read_json(self.folder / RECORD, FORMAT) if (self.folder / RECORD).exists() else {}
+    @property
+    def reading(self) -> Json:
+        """How every corpus of the grid is read, as far as an excerpt hides that from a run."""
+        return {"fields": self.cfg.fields, "val_source": self.cfg.val_source}
 
-    def conflict(self) -> str:
-        """How the work already in its folder differs from what is asked for now, if it does."""
-        record = self.record()
-        if not record.get("result") and not checkpoints(self.folder):
-            return ""
-        return ", ".join(differences(record, self.settings)) if record else "not by the sweep"
+    @cached_property
+    def inputs(self) -> Json:
+        """What it reads. The corpus and a tokenizer's file go by their contents, so they may move but not change."""
+        tokenizer = choose_tokenizer(self.cfg, given=None)
+        return self.reading | {"text": self.text_hash, "tokenizer": tokenizer.identity}
 
-    def finished(self) -> bool:
-        record = self.record()
-        return bool(record.get("result")) and record["sampling"] == values(self.cfg, SAMPLING)
-
-    def run(self, texts: list[str], afresh: bool) -> dict[str, Any]:
-        """Train or resume, then score. What the run says goes to its log."""
-        record: dict[str, Any] = {"format": FORMAT, "settings": self.settings, "code": code_fingerprints()}
-        record["sampling"] = values(self.cfg, SAMPLING)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / "log.txt").open("a", 1, "utf-8", "backslashreplace") as log, redirect_stderr(log):
-            find_dataset(cfg := on_excerpt(self.cfg))  # first, so that a missing tokenizer costs no earlier result
-            if afresh:
-                resume.clear(self.folder)
-            if afresh or not (trained := self.record().get("result")):  # with a result, it only samples again
-                write_json(self.folder / RECORD, record)
-                trained = train(cfg)
-            result = {"corpus": self.corpus, "scheme": self.scheme} | self.score(texts) | {"steps": trained["steps"]}
-        write_json(self.folder / RECORD, record | {"result": result})
-        return result
-
-    @torch.no_grad()
-    def score(self, texts: list[str]) -> dict[str, Any]:
-        """The best model's loss on all the held-out text, whatever eval_iters is, and a sample."""
-        cfg, saved = on_excerpt(self.cfg), find_model(str(self.folder / "best"))
-        device, tokenizer = pick_device(cfg.device), saved.tokenizer()
-        model, generator = load_model(saved, device), torch.Generator(device).manual_seed(cfg.seed)
-        prompt = tokenizer.encode_prompt(read_start(cfg.start, cfg.encoding))
-        with closing(open_corpus(cfg, tokenizer)) as corpus, autocast(device, pick_dtype(cfg.dtype, device)):
-            loss = estimate_loss(replace(cfg, eval_iters=0), World(device), corpus, model)["val_loss"]
-            targets = corpus.parts[0].val[0].tokens - 1
-            sample = [token for [token] in generate(model, prompt, cfg, generator, tokenizer.vocab_size)]
-
-        text, encoded = "".join(texts), tokenizer.encode_batch(texts)
-        decoded, bits = "".join(map(tokenizer.decode, encoded)), loss * targets / math.log(2)
-        size = len(text.encode(errors="surrogatepass"))
+    @property
+    def sampling(self) -> Json:
+        """The settings of its sample, which may change without its being trained again."""
         return {
-            "vocab_size": tokenizer.vocab_size,
-            "tokens_per_char": sum(map(len, encoded)) / len(text),
-            "val_loss": loss,
-            "bits_per_char": bits / len(text),
-            "bpb": bits / size,
-            "sample": tokenizer.decode(prompt + sample),
-            "lossy": decoded != text,
-            "lost_chars": max(0, len(text) - len(decoded)),
-            "val_chars": len(text),
-            "val_bytes": size,
-            "best_step": read_json(saved.folder / "config.json")["step"],
-            "params": model.count_parameters(),
-            "source": self.cfg.source,
-            "tokenizer": cfg.tokenizer,
-            "quick": cfg.quick,
+            "start": self.settings.start,
+            "max_new_tokens": self.cfg.max_new_tokens,
+            "temperature": self.cfg.temperature,
+            "top_k": self.cfg.top_k,
+            "top_p": self.cfg.top_p,
         }
+
+    def conflicts(self) -> list[str]:
+        """Returns the ways in which the work in its folder differs from what is asked for now."""
+        record = read_record(self.folder)
+        has_checkpoint = bool(checkpoints(self.folder))
+        if not record:
+            return ["not by the sweep"] if has_checkpoint else []
+        if not record.result and not has_checkpoint:
+            return []
+        return edited_run(self.folder, self.given) + edited_inputs(record, self.inputs)
+
+    def is_finished(self) -> bool:
+        record = read_record(self.folder)
+        if not record or not record.result:
+            return False
+        return record.sampling == self.sampling
+
+    def run(self, texts: list[str]) -> Scores:
+        """Trains or resumes the run, and scores it on the held-out texts. What the run prints goes to its log."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        log = self.log.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+        with log, redirect_stderr(log):
+            steps = self.finish_training()
+            scores = self.score(texts, steps)
+        write_record(self.folder, CellRecord(self.inputs, self.sampling, scores))
+        return scores
+
+    def finish_training(self) -> int:
+        """Trains the run unless it has been scored before, and returns its length in steps."""
+        unscored = CellRecord(self.inputs, self.sampling, result=None)
+        find_dataset(self.run_config())  # first, so that a missing tokenizer costs no earlier result
+        if self.settings.force:
+            clear(self.folder)
+        else:
+            earlier = read_record(self.folder)
+            if earlier and earlier.result:  # only the sample is to be drawn again
+                return earlier.result.steps
+        write_record(self.folder, unscored)
+        return train(self.given | excerpt_settings(self.cfg))["steps"]
+
+    def score(self, texts: list[str], steps: int) -> Scores:
+        """Scores the best model on all the held-out text, whatever eval_iters is, and draws a sample."""
+        cfg = replace(self.run_config(), eval_rows=0)
+        device = pick_device(cfg.device)
+        world = World(device, pick_dtype(cfg.dtype, device))
+        saved = find_model(str(self.folder / "best"))
+        tokenizer = saved.tokenizer()
+        model = load_model(saved, device)
+
+        with closing(open_corpus(cfg, tokenizer)) as corpus:
+            loss = estimate_loss(model, corpus, cfg, world)["val_loss"]
+            targets = corpus.parts[0].val[0].tokens - 1  # all but the first token
+        bits = loss * targets / math.log(2)
+
+        text = "".join(texts)
+        text_bytes = len(text.encode(errors="surrogatepass"))
+        encoded = tokenizer.encode_batch(texts)
+        decoded = "".join(tokenizer.decode(ids) for ids in encoded)
+        return Scores(
+            corpus=self.corpus,
+            scheme=self.scheme,
+            vocab_size=tokenizer.vocab_size,
+            tokens_per_char=sum(len(ids) for ids in encoded) / len(text),
+            val_loss=loss,
+            bits_per_char=bits / len(text),
+            bpb=bits / text_bytes,
+            sample=self.draw_sample(model, tokenizer, world),
+            lossy=decoded != text,
+            lost_chars=max(0, len(text) - len(decoded)),
+            val_chars=len(text),
+            val_bytes=text_bytes,
+            best_step=read_model_config(saved.folder)["step"],
+            params=model.count_parameters(),
+            source=self.given["source"],
+            tokenizer=self.given["tokenizer"],
+            quick=self.settings.quick,
+            steps=steps,
+        )
+
+    def draw_sample(self, model: Transformer, tokenizer: Tokenizer, world: World) -> str:
+        """Returns the prompt and max_new_tokens more tokens. The end of a document does not stop it."""
+        prompt = tokenizer.encode_prompt(read_start(self.settings.start, self.cfg.encoding))
+        generator = torch.Generator(world.device).manual_seed(self.cfg.seed)
+        sampler = Sampler(model, tokenizer, self.cfg, generator)
+        with world.inference(model):
+            drawn = [tokens[0] for tokens in sampler.generate(prompt)]
+        return tokenizer.decode(prompt + drawn)

@@ -1,0 +1,1 @@
+"""A run: which one a command means, its record, and its folder."""

@@ -1,0 +1,163 @@
+"""Reads CSV and TSV as spreadsheets save them: with any usual delimiter, and perhaps a title above the header."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from harness.errors import UserError
+from prepare.readers.formats import HEAD, MAX_RECORD, TOO_LONG, Broken, Row, Wanted, lines
+from prepare.readers.text import Window
+
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
+DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # Excel's first line, which names the delimiter
+
+
+@dataclass
+class Layout:
+    """How a table is written."""
+
+    lines_above: int  # before the header: `sep=;`, titles and blank rows
+    delimiter: str = ","
+    space_after_delimiter: bool = False  # as in `id, text`
+    quoted: bool = True  # otherwise a quote mark is text
+    strict: bool = True
+
+    def reader(self, lines: Iterable[str]) -> Any:
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            skipinitialspace=self.space_after_delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            strict=self.strict,
+        )
+
+
+@dataclass
+class SampleRow:
+    lines_above: int
+    cells: list[str]
+    filled: int  # how many of the cells are not blank
+
+
+@dataclass
+class Guess:
+    """The header that a file would have with one delimiter."""
+
+    delimiter: str
+    header: SampleRow
+    has_wanted_column: bool
+    regularity: float  # the fraction of rows that have the commonest number of cells
+
+    def score(self) -> tuple[bool, bool, float, int]:
+        columns = len(self.header.cells)
+        return self.has_wanted_column, columns > 1, self.regularity, columns
+
+
+def sample_rows(head: str, delimiter: str) -> list[SampleRow]:
+    """Returns those of the first rows that are not blank."""
+    reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
+    rows = []
+    lines_above = 0
+    for cells in islice(reader, 50):
+        filled = sum(1 for cell in cells if cell.strip())
+        if filled:
+            rows.append(SampleRow(lines_above, cells, filled))
+        lines_above = reader.line_num
+    return rows
+
+
+def guess_header(rows: list[SampleRow], delimiter: str, wanted: Wanted) -> Guess:
+    """Takes the first row that is as full as most, unless one above or just below it names a wanted column."""
+    widths = Counter(len(row.cells) for row in rows)
+    usual_width = max(widths, key=lambda width: (widths[width], width))
+    regularity = widths[usual_width] / len(rows)
+    fills = Counter(row.filled for row in rows if len(row.cells) == usual_width)
+    usual_fill = max(fills, key=lambda fill: fills[fill])
+    first_full = next(row for row in rows if row.filled >= usual_fill)
+
+    for row in [first_full, *rows[:12]]:
+        if row.lines_above <= first_full.lines_above + 3 and wanted(row.cells):
+            return Guess(delimiter, row, has_wanted_column=True, regularity=regularity)
+    return Guess(delimiter, first_full, has_wanted_column=False, regularity=regularity)
+
+
+def has_stray_quotes(table: str, layout: Layout) -> bool:
+    try:
+        list(layout.reader(io.StringIO(table)))
+    except csv.Error as error:
+        return "end of data" not in str(error)  # the sample may well end inside a quoted cell
+    return False
+
+
+def find_layout(head: str, wanted: Wanted) -> Layout:
+    """Returns the layout that fits the start of a file best."""
+    delimiters = DELIMITERS
+    sample = head
+    declaration = DECLARATION.match(head)
+    if declaration:
+        delimiters = declaration[1]
+        sample = "\n" + head[declaration.end() :]  # a blank line in its place keeps the count of lines
+
+    guesses = []
+    for delimiter in delimiters:
+        rows = sample_rows(sample, delimiter)
+        if not rows:  # nothing but blank cells
+            return Layout(lines_above=1 if declaration else 0, strict=False)
+        guesses.append(guess_header(rows, delimiter, wanted))
+    best = max(guesses, key=Guess.score)
+
+    table = head.split("\n", best.header.lines_above)[-1]
+    spaced = re.match(rf"[^\n]*\S{re.escape(best.delimiter)} ", table)
+    delimiter = best.delimiter if len(best.header.cells) > 1 else NO_DELIMITER
+    layout = Layout(best.header.lines_above, delimiter, space_after_delimiter=bool(spaced))
+    if delimiter in ("\t", NO_DELIMITER) and has_stray_quotes(table, layout):  # these are often written unquoted
+        return replace(layout, quoted=False)
+    return layout
+
+
+def table_lines(window: Window, name: str, lines_above: int) -> Iterator[str]:
+    """Yields the lines from the header on, as the csv module takes them."""
+    numbered = enumerate(lines(window), 1)
+    for number, line in islice(numbered, lines_above, None):
+        if isinstance(line, Broken):
+            raise UserError(f"{name} line {number}: {line.cause}.\nSplit it, or save it as a text file.")
+        yield line.lstrip("\ufeff\x1a") + "\n"
+
+
+def csv_rows(window: Window, name: str, wanted: Wanted) -> Iterator[Row]:
+    """Yields each row below the header, as a dict by column name."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    layout = find_layout(window.peek(HEAD), wanted)
+    reader = layout.reader(table_lines(window, name, layout.lines_above))
+    header: list[str] = []
+    while True:
+        number = layout.lines_above + reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "limit" in str(error):
+                yield number, Broken(TOO_LONG)
+            else:
+                yield number, Broken("not valid CSV (a quoted cell is not closed where it should be)")
+            continue
+
+        is_blank = not any(map(str.strip, cells))
+        if is_blank or cells in (header, ["```"]):  # joined tables repeat their header, and pasted ones end in a fence
+            continue
+        if not header:
+            header = cells
+            continue
+        surplus = cells[len(header) :]
+        if any(map(str.strip, surplus)):
+            yield number, Broken(f"the row has {len(cells)} cells and the header {len(header)} (is a cell not quoted?)")
+        else:
+            padding = [""] * (len(header) - len(cells))
+            yield number, dict(zip(header, cells + padding, strict=False))

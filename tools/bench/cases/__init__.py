@@ -1,0 +1,41 @@
+"""The table of cases. A case runs nanomill beside a peer, and yields the rows of its table."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from tools.bench.cases.bench import Bench
+from tools.bench.cases.generate import generation
+from tools.bench.cases.lora import finetuning
+from tools.bench.cases.races import race_nanochat, race_nanogpt
+from tools.bench.cases.steps import QWEN, SMOLLM, SOFTCAP, overhead, training
+from tools.bench.results import Row
+
+
+@dataclass
+class Case:
+    title: str
+    measure: Callable[[Bench], Iterator[Row]]
+    needs_transformers: bool = True
+
+
+CASES = {
+    "race": Case("Time to nanoGPT's loss", race_nanogpt, needs_transformers=False),
+    "subwords": Case("Time to nanochat's loss", race_nanochat, needs_transformers=False),
+    "smollm": Case("SmolLM2-135M, length 1024", partial(training, SMOLLM)),
+    "softcap": Case("Qwen3's vocabulary, softcap", partial(training, SOFTCAP)),
+    "lora": Case("LoRA on chats", finetuning),
+    "generate": Case("Greedy generation, the same tokens", generation),
+    "overhead": Case("Data, guards, logging and checkpoints", overhead, needs_transformers=False),
+    "fineweb": Case("The FineWeb config", partial(training, "fineweb")),
+    "qwen": Case("Qwen3-1.7B, length 8192", partial(training, QWEN)),
+}
+GPU_CASES = ["fineweb", "qwen"]
+
+
+def default_cases(device: torch.device) -> list[str]:
+    if device.type == "cuda":
+        return GPU_CASES
+    return [name for name in CASES if name not in GPU_CASES]

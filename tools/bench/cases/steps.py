@@ -1,0 +1,191 @@
+"""The cases that time training steps: beside transformers, and beside nanomill's own bare model."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from statistics import median
+
+import torch
+
+from harness.distributed import World
+from harness.errors import RunError, warn
+from harness.files import Json
+from harness.fitting import fit
+from harness.hardware import memory_bytes
+from harness.hf import export
+from harness.hf.conversion import nearest_type
+from harness.memory import FP32, GB, MemoryEstimate
+from harness.settings import Config
+from harness.settings.defaults import Facts, resolve
+from harness.sizes import model_size
+from model import ModelConfig
+from prepare.for_run import USUAL_SIZE, guess_vocabulary
+from tools.bench.cases.bench import Bench, Recipe, config_for
+from tools.bench.jobs import Job, our_job, peer_job
+from tools.bench.results import Row
+from tools.bench.workers import huggingface, ours
+from tools.bench.workers.measurements import TimedRun, TimedSteps
+from tools.bench.workers.steps import PlainStep
+
+# Here a tokenizer's name only gives the size of the vocabulary.
+COMMON: Json = {"optimizer": "adamw", "learning_rate": 1e-4, "batch_size": 1, "tie_embeddings": True}
+SMOLLM = COMMON | {
+    "arch": "llama",
+    "tokenizer": "bpe49152",
+    "n_layer": 30,
+    "n_embd": 576,
+    "n_hidden": 1536,
+    "n_head": 9,
+    "n_kv_head": 3,
+    "block_size": 1024,
+}
+SOFTCAP = COMMON | {
+    "arch": "qwen3",
+    "tokenizer": "bpe151936",
+    "n_layer": 4,
+    "n_embd": 256,
+    "n_hidden": 768,
+    "n_head": 4,
+    "n_kv_head": 2,
+    "block_size": 2048,
+    "softcap": 30,
+}
+QWEN = COMMON | {
+    "arch": "qwen3",
+    "tokenizer": "bpe151936",
+    "n_layer": 28,
+    "n_embd": 2048,
+    "n_hidden": 6144,
+    "n_head": 16,
+    "n_kv_head": 8,
+    "block_size": 8192,
+    "gradient_accumulation_steps": 4,
+    "activation_checkpointing": True,
+    "optimizer": "muon",
+}
+
+
+def training(recipe: Recipe, bench: Bench) -> Iterator[Row]:
+    """Yields tokens a second and peak memory, for a model of random weights and for transformers' of the same shape."""
+    given = bench.given("steps", recipe, {"compile": bench.device.type == "cuda"})
+    cfg = fitted_config(bench, given)
+    world = World(bench.device, bench.dtype)
+    planned = MemoryEstimate(cfg, world, model_size(cfg)).total()
+
+    logits = cfg.micro_batch_size * cfg.block_size * cfg.model.vocab_size
+    needed = planned + 3 * FP32 * logits  # the peer holds its logits three times
+    available = memory_bytes(bench.device)
+    if available and needed > available:
+        warn(f"skipped: this case needs about {needed / GB:.0f} GB, which is more than {bench.device} has")
+        return
+
+    planned_gb = planned / GB
+    their_row, our_row = compare_steps(bench, cfg, compile_theirs=False)
+    yield their_row
+    yield replace(our_row, planned_gb=planned_gb)
+    check_plan(planned_gb, our_row)
+
+    if not bench.options.uncompiled:
+        their_row, our_row = compare_steps(bench, replace(cfg, compile=True), compile_theirs=True)
+        yield their_row
+        yield replace(our_row, planned_gb=planned_gb)
+
+
+def fitted_config(bench: Bench, given: Json) -> Config:
+    """Returns the settings that a run would have on this machine, but with a whole batch in each pass."""
+    tokenizer_size = 256 if bench.options.toy else guess_vocabulary(resolve(given, Facts()))
+    cfg = config_for(given, tokenizer_size or USUAL_SIZE)
+    as_plan = replace(cfg, dry_run=True)  # a plan does not try the compiler out, which would warm its cache
+    fixed = given | {"micro_batch_size": cfg.batch_size}
+    fitted = fit(as_plan, World(bench.device, bench.dtype), fixed, stored={})
+    return replace(fitted, dry_run=False)
+
+
+def plain_step(bench: Bench, cfg: Config) -> PlainStep:
+    """Returns a plain step on as many tokens as train.py's, in the same microbatches, and clipped alike."""
+    return PlainStep(
+        microbatches=cfg.rows_per_step // cfg.micro_batch_size,
+        rows=cfg.micro_batch_size,
+        block_size=cfg.block_size,
+        vocab_size=cfg.model.vocab_size,
+        grad_clip=cfg.grad_clip,
+        device=bench.device,
+        dtype=bench.dtype,
+    )
+
+
+def compare_steps(bench: Bench, cfg: Config, compile_theirs: bool) -> tuple[Row, Row]:
+    """Times both sides, and returns transformers' row and then nanomill's."""
+    steps = 2 if bench.options.toy else 5
+    shape = asdict(cfg.model)
+    their_work = huggingface.StepsWork(
+        config=export.model_config(nearest_type(shape), shape, torch.float32),
+        softcap=cfg.model.softcap,
+        recompute=cfg.recomputed_blocks > 0,
+        compile=compile_theirs,
+        step=plain_step(bench, cfg),
+        steps=steps,
+    )
+    their_name = "transformers, compiled" if compile_theirs else "transformers"
+    our_name = "nanomill, compiled" if cfg.compile else "nanomill"
+    jobs = {
+        their_name: peer_job(huggingface.train_steps, their_work),
+        our_name: our_job(ours.train_steps, ours.StepsWork(cfg, steps)),
+    }
+    finished = bench.run(jobs)
+    theirs = finished[their_name].result
+    mine = finished[our_name].result
+    check_same_size(theirs.params, mine.params, cfg.model)
+
+    def row(name: str, timed: TimedSteps) -> Row:
+        speed = cfg.tokens_per_step / median(timed.seconds)
+        share = bench.share_of_peak(cfg, speed)
+        return Row(name, seconds=timed.seconds, tokens_per_s=speed, share_of_peak=share, memory_gb=timed.memory_gb)
+
+    our_row = row(our_name, mine)
+    our_row.speed_ratio = median(theirs.seconds) / median(mine.seconds)
+    our_row.memory_ratio = mine.memory_gb / theirs.memory_gb
+    return row(their_name, theirs), our_row
+
+
+def check_same_size(their_params: int, our_params: int, model: ModelConfig) -> None:
+    """Refuses to compare two models unless they differ at most by the norms' gains, which ours may lack."""
+    most_gains = 4 * model.n_embd * (model.n_layer + 1)
+    if not 0 <= their_params - our_params <= most_gains:
+        raise RunError(f"the two models differ: they have {their_params:,} and {our_params:,} parameters")
+
+
+def check_plan(planned_gb: float, measured: Row) -> None:
+    """Fails a plan that is too low by over a fifth. One of up to 1 GB, as at toy sizes, always passes."""
+    assert measured.memory_gb is not None
+    if planned_gb > 1 and measured.memory_gb > 1.2 * planned_gb:
+        raise RunError(f"the plan is too low: {planned_gb:.1f} GB, where {measured.memory_gb:.1f} GB were used")
+
+
+def overhead(bench: Bench) -> Iterator[Row]:
+    """Yields the time of `python train.py`'s loop, less its evaluations, and that of its bare model and optimizer.
+
+    The bare side does not call `train_step`: reading rows, clipping and the guards are part of what is measured.
+    """
+    steps = 2 if bench.options.toy else 300
+    given = bench.given("defaults", {"max_chars": 2_000_000, "compile": False, "log_interval": 1, "eval_iters": 1})
+    given["eval_interval"] = 100  # each comes with a checkpoint
+    given["max_iters"] = steps + 1  # neither side's first step is timed
+    cfg = fitted_config(bench, given)
+    bare_step = replace(plain_step(bench, cfg), grad_clip=0)
+
+    jobs: dict[str, Job] = {
+        "bare": our_job(ours.bare_steps, ours.BareWork(cfg, bare_step, steps)),
+        "whole": our_job(ours.whole_run, ours.RunWork(given, turn_each_step=True)),
+    }
+    finished = bench.run(jobs)
+    bare: TimedSteps = finished["bare"].result
+    whole: TimedRun = finished["whole"].result
+    assert whole.loop_s is not None
+
+    def row(name: str, seconds: float) -> Row:
+        speed = steps * cfg.tokens_per_step / seconds
+        return Row(name, train_s=seconds, share_of_peak=bench.share_of_peak(cfg, speed))
+
+    bare_s = sum(bare.seconds)
+    yield row("the bare model and optimizer", bare_s)
+    yield replace(row("train.py", whole.loop_s), overhead=1 - bare_s / whole.loop_s)
