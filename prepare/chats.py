@@ -4,7 +4,7 @@ from harness.errors import note
 from harness.settings import DataSettings
 from prepare.bins.pieces import read_pieces
 from prepare.bins.preview import make_reader
-from prepare.readers.messages import Message
+from prepare.readers.turns import Message
 from prepare.sources.find import list_files
 
 

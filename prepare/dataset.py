@@ -12,11 +12,12 @@ from harness.files import Json, drafting, read_json_or_empty, write_json
 from harness.settings import DataSettings
 from harness.tokenizer import Tokenizer, load_tokenizer
 from harness.tokenizer.vocabularies import DEFAULT, TRAINED, kind_of, make_tokenizer
+from prepare.bins.encode import LateChat
 from prepare.bins.foreign import is_foreign
 from prepare.bins.install import files_in, install
 from prepare.bins.lengths import wanted_block_size
 from prepare.bins.meta import digest, has_meta, read_meta
-from prepare.bins.preview import make_plans
+from prepare.bins.preview import Plan, make_plans
 from prepare.bins.sampling import train_tokenizer
 from prepare.bins.summary import summarize
 from prepare.bins.write import write_parts
@@ -223,13 +224,28 @@ def preparing(folder: Path) -> Iterator[None]:
 def write_dataset(
     folder: Path, cfg: DataSettings, choice: TokenizerChoice, recipe: Json, overwrite: bool, longest_block: int
 ) -> Path:
-    """Prepares the bins in a draft, and returns the folder that it becomes. The caller holds the lock."""
-    tokenizer = choice.loaded
-    if not tokenizer and kind_of(choice.name) not in TRAINED:
-        tokenizer = make_tokenizer(choice.name)  # now, so that a failed download costs no pass over the corpus
+    """Prepares the bins, and returns their folder. The caller holds the lock."""
+    if not choice.loaded and kind_of(choice.name) not in TRAINED:  # now, so that a failed download costs no reading
+        choice = replace(choice, loaded=make_tokenizer(choice.name))
+    try:
+        return write_plans(folder, cfg, choice, recipe, make_plans(cfg), overwrite, longest_block)
+    except LateChat:
+        note("the source has chats after all, so it is read again, to be packed as chats are")
+        return write_plans(folder, cfg, choice, recipe, make_plans(cfg, looks_at_all=True), overwrite, longest_block)
 
+
+def write_plans(
+    folder: Path,
+    cfg: DataSettings,
+    choice: TokenizerChoice,
+    recipe: Json,
+    plans: list[Plan],
+    overwrite: bool,
+    longest_block: int,
+) -> Path:
+    """Writes the bins in a draft, and returns the folder that it becomes."""
+    tokenizer = choice.loaded
     with drafting(folder) as draft:
-        plans = make_plans(cfg)
         has_chats = any(plan.row for plan in plans)  # only chats are packed into rows of a set length
         measured = {}
         if has_chats and longest_block:

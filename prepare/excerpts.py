@@ -4,7 +4,8 @@ import re
 
 from harness.errors import RunError, UserError
 from harness.settings import DataSettings
-from prepare.readers.documents import read_text
+from prepare.readers.documents import Reader, read_text
+from prepare.sources.find import list_files
 
 
 def read_excerpts(cfg: DataSettings) -> dict[str, str]:
@@ -18,7 +19,8 @@ def read_excerpts(cfg: DataSettings) -> dict[str, str]:
 def read_excerpt(source: str, cfg: DataSettings) -> str:
     """Returns a text from `eval_text_start` on, cut to `eval_text_chars`."""
     try:
-        text = read_text(source, cache_dir=cfg.downloads)
+        reader = Reader(list_files(source), encoding=cfg.encoding, cache_dir=cfg.downloads, may_leave_text=True)
+        text = read_text(reader)
     except (UserError, RunError) as error:
         cause = str(error).splitlines()[0]
         cure = "Pass a local copy with --eval_texts=FILE, or do without: --eval_texts=[]."

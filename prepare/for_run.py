@@ -42,7 +42,12 @@ def open_run_corpus(run: Run) -> closing[Corpus]:
             fingerprint = run.checkpoint.state.record.corpus.fingerprint
     tokenizer = tokenizer_of(run)
     open_it = partial(open_corpus, cfg, tokenizer, bookmarks, world.rank == 0, fingerprint, longest_block(run))
-    corpus = world.main_first(open_it)
+    try:
+        corpus = world.main_first(open_it)
+    except UserError as error:
+        if not run.checkpoint:
+            raise
+        raise UserError(f"cannot resume {run.checkpoint.folder} without its bins: {error}\n{run.way_on()}") from None
     corpus.texts = texts
     starts_plain = corpus.tokenizer.only_plain_text or not cfg.pretrained
     corpus.tokenizer.only_plain_text = starts_plain and not any(corpus.packed_parts())

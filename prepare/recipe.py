@@ -8,11 +8,12 @@ from harness.errors import UserError
 from harness.files import Json, sha256
 from harness.settings import STDLIB, DataSettings
 from prepare.bins.meta import digest
-from prepare.sources import is_remote
+from prepare.sources import File, is_remote
 from prepare.sources.choose import files_of
 from prepare.sources.find import list_files
+from prepare.sources.marks import SPLIT, SPLIT_WORD, data_paths
 
-READER = 2  # the version of the rules by which files become documents
+READER = 3  # the version of the rules by which files become documents
 PACKER = 2  # and of those by which chats become rows
 KEYS = ("text_field", "encoding", "val_fraction", "max_tokens", "max_chars", "on_bad_record")  # in every recipe
 OPTIONS = ("fields", "special_tokens", "val_source")  # in a recipe only where they are set
@@ -70,7 +71,7 @@ def source_is_gone(cfg: DataSettings) -> bool:
     return False
 
 
-def identity(name: str, cfg: DataSettings, with_splits: bool = True) -> str:
+def identity(name: str, cfg: DataSettings, reader: int = READER) -> str:
     """Returns a hash that changes when a local source does, but not when it moves. A remote one never changes."""
     if is_remote(name):
         return name
@@ -79,27 +80,48 @@ def identity(name: str, cfg: DataSettings, with_splits: bool = True) -> str:
         contents = [(file.suffix, sha256(Path(file.name))) for file in files]
     else:
         contents = [(file.suffix, file.stamp) for file in files]
-    splits = [file.split for file in files]
-    if with_splits and set(splits) - {"train"}:
+    splits = hashed_splits(files, reader)
+    if set(splits) - {"train"}:
         return digest([contents, splits])
     return digest(contents)
 
 
-def make_recipe(cfg: DataSettings, tokenizer: str, with_splits: bool = True) -> Json:
+def hashed_splits(files: list[File], reader: int) -> list[str]:
+    """Returns the files' splits as they enter the hash in a recipe of this version. Stored bins are found by it."""
+    if reader == 1:
+        return []
+    if reader > 2:
+        return [file.split for file in files]
+
+    # Version 2 has the first such word anywhere in a path, if one path has "train" or begins with a split's name.
+    paths = data_paths(files)
+    splits = {}
+    for file, path in paths.items():
+        word = SPLIT_WORD.search(path)
+        if word:
+            splits[file] = str(word.lastgroup)
+    has_name = any(re.match(rf"{SPLIT}(?:[./]|[-_]?\d)", path) for path in paths.values())
+    has_train = any(splits.get(file, "train") == "train" for file in paths)
+    if has_train and (has_name or "train" in splits.values()):
+        return [splits.get(file, "train") for file in files]
+    return []
+
+
+def make_recipe(cfg: DataSettings, tokenizer: str, reader: int = READER) -> Json:
     """Returns the recipe as meta.json stores it, for a source without chats."""
     sources = weighted_sources(cfg)
     recipe = {key: getattr(cfg, key) for key in KEYS}
     recipe["tokenizer"] = tokenizer
     recipe["source"] = []
     for source in sources:
-        recipe["source"].append([identity(name, cfg, with_splits) for name in source.names])
+        recipe["source"].append([identity(name, cfg, reader) for name in source.names])
     recipe["stream"] = cfg.stream
     recipe["shard_tokens"] = cfg.shard_tokens if cfg.stream else None
     for key in OPTIONS:
         if getattr(cfg, key):
             recipe[key] = getattr(cfg, key)
     if cfg.val_source:
-        recipe["val_source"] = [identity(name, cfg) for name in cfg.val_source]
+        recipe["val_source"] = [identity(name, cfg, reader) for name in cfg.val_source]
     is_capped = cfg.max_tokens or cfg.max_chars
     if len(sources) > 1 and is_capped:  # before training, the weights only divide the caps
         recipe["weights"] = [source.weight for source in sources]
@@ -112,17 +134,18 @@ def for_chats(recipe: Json, cfg: DataSettings) -> Json:
     return recipe | {"block_size": cfg.block_size, "train_on": cfg.train_on, "packer": PACKER}
 
 
-def has_older_reader(meta: Json) -> bool:
-    """Returns whether release 0.1.0 wrote these bins.
+def reader_of(meta: Json) -> int:
+    return meta["recipe"].get("reader", 1)
 
-    It read some records differently, and its hash of a source left out which files are for validation or testing.
-    """
-    return "reader" not in meta["recipe"]
+
+def has_older_reader(meta: Json) -> bool:
+    """Returns whether an earlier release wrote these bins, which read some files differently."""
+    return reader_of(meta) < READER
 
 
 def recipe_differences(meta: Json, cfg: DataSettings, tokenizer: str = "") -> list[str]:
     """Returns the keys in which the bins' recipe differs from the settings' own. This reads the source."""
-    recipe = make_recipe(cfg, tokenizer, with_splits=not has_older_reader(meta))
+    recipe = make_recipe(cfg, tokenizer, reader_of(meta))
     asked = dict.fromkeys(OPTIONS) | recipe
     if "block_size" in meta["recipe"]:
         asked = for_chats(asked, cfg)

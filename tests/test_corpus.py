@@ -67,8 +67,10 @@ def test_text_marked_as_not_to_be_learned_never_carries_loss(tmp_path, seed, tra
     assert ("?" in text) == (train_on == "all")
     assert set(re.findall(r"\+\d+\+", text)) == set(re.findall(r"\+\d+\+", json.dumps(records)))
     assert "#" not in learned(open_corpus(replace(cfg, block_size=rng.randint(40, 120))))
-    save(tmp_path / "set" / "a_train.jsonl", texts(2100, 5))  # chats that come so late are stored as running text
-    assert "#" not in learned(open_corpus(cfg))
+    save(tmp_path / "set" / "a_train.jsonl", texts(2100, 5))  # more than a first look at the source covers
+    late = learned(open_corpus(cfg))
+    assert "#" not in late and late.count("?") == text.count("?")
+    assert set(re.findall(r"\+\d+\+", late)) == set(re.findall(r"\+\d+\+", text))
 
 
 def test_a_call_is_learned_and_its_tool_and_result_are_seen(tmp_path, capsys):
@@ -275,9 +277,9 @@ def test_old_bins_open_by_name_with_a_warning(old_bins, capsys, source):
 def test_an_old_stream_goes_on_only_if_its_source_still_gives_the_same_tokens(tmp_path, read_alike):
     rows = [{"text": row, "body": row.upper()} for row in ROWS]
     cfg = streamed(tmp_path, save(tmp_path / "rows.jsonl", rows), dataset="old")
-    with closing(open_corpus(replace(cfg, data_dir=str(tmp_path / "reference")))) as reference:
+    with closing(open_corpus(replace(cfg, text_field="text", data_dir=str(tmp_path / "reference")))) as reference:
         expected = batches(reference, range(20, 22))
-    path = find_dataset(replace(cfg, text_field=None if read_alike else "body")) / "meta.json"
+    path = find_dataset(replace(cfg, text_field="text" if read_alike else "body")) / "meta.json"
     meta = json.loads(path.read_text())
     del meta["recipe"]["reader"]
     meta["recipe"]["text_field"] = None

@@ -80,7 +80,8 @@ def test_a_bad_network_changes_neither_documents_nor_progress(server, name, swit
 def test_a_dropped_download_resumes_where_it_stopped(server):
     server.drop_after = 50_000
     assert read(server.url("a.jsonl")) == TEXTS
-    assert server.sent == len(FILES["a.jsonl"])
+    resumed = [request for request in server.log if "range" in request.headers]
+    assert 0.9 < sum(request.sent for request in resumed) / len(FILES["a.jsonl"]) < 1.1
 
 
 @pytest.mark.parametrize("header", ["seconds", "date"])

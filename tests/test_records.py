@@ -14,6 +14,13 @@ def part(kind, **more):
     return {"type": kind, **more}
 
 
+def node(parent, role, text):
+    return {
+        "parent": parent,
+        "message": {"author": {"role": role}, "content": {"content_type": "text", "parts": [text]}},
+    }
+
+
 S = turn("system", "S")
 Q = turn("user", "Q")
 A = turn("assistant", "A")
@@ -31,7 +38,9 @@ CHATS = [
     ({"Prompt": "Q", "RESPONSE": "A", "Thinking": "T", "system": "S"}, [S, Q, THOUGHT]),
     ({"input": "Q", "output": "A", "thinking": None, "system": ""}, [Q, A]),
     ({"question": "Q", "answer": 0}, [Q, turn("assistant", "0")]),
-    ({"instruction": "Q", "input": "", "output": "A", "text": "the same in a template"}, [Q, A]),
+    ({"instruction": "Q", "input": "", "output": "A", "text": "### Task: Q\n### Response: A"}, [Q, A]),
+    ({"instruction": "Q", "text": "C", "output": "A"}, [turn("user", "Q\n\nC"), A]),
+    ({"text": "C has A", "question": "Q", "answer": "A"}, [turn("user", "C has A\n\nQ"), A]),
     ({"instruction": "Q", "input": "I", "output": "A", "history": [["Q", "A"]]}, [Q, A, turn("user", "Q\n\nI"), A]),
     ({"instruction": "Q", "context": "C", "response": "A"}, [turn("user", "Q\n\nC"), A]),
     ({"messages": [S, Q, THOUGHT, Q, A]}, [S, Q, THOUGHT, Q, A]),
@@ -63,7 +72,62 @@ CHATS = [
     ({"question": "Q", "choices": {"text": ["1", "0"], "label": ["A", "B"]}, "answer": "B"}, PICK),
     ({"question": "Q", "choices": ["1", "0"], "answer": 1.0}, PICK),
     ({"question": "Q", "options": "a) 1 b) 0", "answer": "A"}, [turn("user", "Q\n\na) 1 b) 0"), A]),
-    ({"question": "Q", "options": {"temperature": 1}, "functions": ["f"], "reasoning": 4, "answer": "A"}, [Q, A]),
+    ({"question": "Q", "options": {"temperature": 1}, "functions": ["f_1"], "reasoning": 4, "answer": "A"}, [Q, A]),
+    ({"question": "Q", "options": ["A)1", "B)0"], "correct": "B"}, PICK),
+    ({"question": "Q", "choices": ["(a) 1", "(b) 0"], "answerKey": "b"}, PICK),
+    ({"question": "Q", "A": "1", "B": "0", "C": "", "answer": "B"}, PICK),
+    ({"question": "Q", "option_a": "1", "option_b": "0", "answer": "B"}, PICK),
+    ({"question": "Q", "a": 1, "b": 0, "answer": 1}, [Q, turn("assistant", "1")]),
+    # Answers that are JSON, and end markers.
+    ({"input": "Q", "output": {"who": "W", "text": "A"}}, [Q, turn("assistant", '{"who": "W", "text": "A"}')]),
+    (
+        {"input": "Q", "output": [{"text": "é"}, {"text": "A"}]},
+        [Q, turn("assistant", '[{"text": "é"}, {"text": "A"}]')],
+    ),
+    ({"input": "Q", "output": ["A", "B"]}, [Q, turn("assistant", '["A", "B"]')]),
+    ({"input": "Q", "output": {"role": "user", "text": "A"}}, [Q, turn("assistant", '{"role": "user", "text": "A"}')]),
+    ({"prompt": "Q", "completion": "A<|endoftext|>\n"}, [Q, A]),
+    ({"messages": [Q, turn("assistant", "A <|im_end|>")]}, [Q, A]),
+    ({"prompt": "Q", "completion": "<s>A</s>"}, [Q, turn("assistant", "<s>A</s>")]),
+    # Other turns, and trees of them.
+    (
+        {
+            "systemInstruction": {"parts": [{"text": "S"}]},
+            "contents": [
+                {"role": "user", "parts": [{"text": "Q"}]},
+                {"role": "model", "parts": [{"text": "T", "thought": True}, {"text": "A"}]},
+            ],
+        },
+        [S, Q, THOUGHT],
+    ),
+    (
+        {
+            "name": "A chat about rye",
+            "chat_messages": [
+                {"sender": "human", "text": "Q", "content": []},
+                {"sender": "assistant", "text": "A", "content": [part("text", text="A")]},
+            ],
+        },
+        [Q, A],
+    ),
+    ({"conversation": [{"human": "Q", "assistant": "A"}, {"human": "Q", "assistant": "A"}]}, [Q, A, Q, A]),
+    ({"prompt": Q | {"replies": [A | {"rank": 0, "replies": []}, W | {"rank": 1, "replies": []}]}}, [Q, A]),
+    (Q | {"replies": [W | {"rank": 1, "replies": []}, A | {"rank": 0, "replies": []}]}, [Q, A]),
+    ({"log": [Q | {"id": 1, "parent_id": 0}, W | {"id": 2, "parent_id": 1}, A | {"id": 3, "parent_id": 1}]}, [Q, A]),
+    (
+        {
+            "title": "A chat about rye",
+            "current_node": "c",
+            "mapping": {
+                "root": {"parent": None, "message": None},
+                "b": node("root", "user", "Q"),
+                "c": node("b", "assistant", "A"),
+                "d": node("b", "assistant", "W"),
+            },
+        },
+        [Q, A],
+    ),
+    ({"messages": repr([Q, A])}, [Q, A]),
     # Labels, weights and pairs.
     ({"prompt": "Q", "completion": "A", "label": True}, [Q, A]),
     ({"messages": [Q, W | {"weight": 0}, Q, A | {"weight": 1}]}, [Q, SEEN, Q, A]),
@@ -146,7 +210,7 @@ def test_a_single_conversation_saved_as_an_array_is_one_chat(tmp_path):
 def test_records_with_nothing_to_learn_are_counted_by_reason(tmp_path):
     records = [
         {"header": 1},
-        {"text": "kept", "prompt": "not a chat without an answer"},
+        {"text": "kept", "prompt": None, "answer": None},
         *({"text": text} for text in ("", " \n", None, float("nan"))),
         {"question": "Q", "answer": None},
         {"messages": [S, Q]},
@@ -206,19 +270,23 @@ def test_a_source_with_nothing_in_it_is_an_error(tmp_path, name, content):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow"])
 def test_what_was_read_and_what_was_not_is_said_once(tmp_path, capsys, name):
     records = [
-        {"n": i, "context": "C", "question": "Q", "answer": "A", "hint": "late" if i > 5 else None} for i in range(9)
+        {"n": i, "context": "C" * 99, "question": "Q", "answer": "A", "hint": "late" * (i > 5)} for i in range(9)
     ]
     read(save(tmp_path / name, {"l": jsonl, "t": parquet, "w": arrow}[name[-1]](records)))
     reading, unused = capsys.readouterr().err.splitlines()
     assert reading.endswith("context + question as the prompt, answer as the answer")
-    assert unused.startswith("warning") and "unused in hint (" in unused
+    assert "unused in hint (" in unused
 
 
 def test_unused_text_inside_a_turn_and_a_rejected_answer_are_named(tmp_path, capsys):
     read(
-        save(tmp_path / "a.jsonl", jsonl([{"messages": [Q | {"attachment": "text"}], "chosen": "A", "rejected": "W"}]))
+        save(
+            tmp_path / "a.jsonl",
+            jsonl([{"messages": [Q | {"attachment": "x"}], "chosen": "A" * 20, "rejected": "W" * 99}]),
+        )
     )
-    assert "unused in rejected, a turn's attachment" in capsys.readouterr().err
+    notes = capsys.readouterr().err
+    assert "rejected answers in rejected" in notes and "unused in messages.attachment" in notes
 
 
 @pytest.mark.parametrize(
@@ -273,4 +341,5 @@ def test_nested_records_keep_what_lies_beside_them(tmp_path, capsys):
     paragraph = {"context": "C", "qas": [{"question": "Q", "answers": [{"text": "A", "answer_start": 0}]}] * 2}
     squad = {"test": [{"text": "secret"}], "train": [{"title": "Mills", "paragraphs": [paragraph]}]}
     assert read(save(tmp_path / "a.json", json.dumps(squad))) == [[turn("user", "C\n\nQ"), A]] * 2
-    assert "unused in test[], title" in capsys.readouterr().err
+    notes = capsys.readouterr().err
+    assert "left out test" in notes and "unused in train.title" in notes

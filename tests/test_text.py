@@ -100,8 +100,11 @@ def test_utf8_files_beside_legacy_ones_stay_utf8(tmp_path):
 
 @pytest.mark.parametrize("text", [FRENCH, THAI])
 @pytest.mark.parametrize("damage", [b"\xff", b"\xe0\xb8"])
-def test_one_damaged_character_costs_one_character(tmp_path, capsys, text, damage):
-    assert read(save(tmp_path / "a.txt", text.encode() + damage + text.encode())) == [f"{text}\ufffd{text}"]
+def test_one_damaged_character_costs_one_character_once_the_encoding_is_named(tmp_path, capsys, text, damage):
+    path = save(tmp_path / "a.txt", text.encode() + damage + text.encode())
+    with pytest.raises(UserError, match="--encoding=utf-8"):
+        read(path)
+    assert read(path, encoding="utf-8") == [f"{text}\ufffd{text}"]
     assert "warning" in capsys.readouterr().err
 
 
@@ -118,6 +121,12 @@ def test_a_prompt_file_is_read_like_a_corpus(tmp_path):
         assert read_text_file(save(tmp_path / "a.txt", FRENCH.replace("\n", "\r\n").encode(encoding)), None) == FRENCH
     with pytest.raises(UserError, match="cannot read"):
         read_text_file(tmp_path / "missing.txt", None)
+
+
+def test_a_picture_in_a_folder_is_left_out_whatever_encoding_is_named(tmp_path):
+    save(tmp_path / "a.txt", FRENCH.encode("latin-1"))
+    save(tmp_path / "b.png", random.Random(0).randbytes(5000))
+    assert read(tmp_path, encoding="latin-1") == [FRENCH]
 
 
 def test_stray_nuls_are_dropped_and_binary_is_refused(tmp_path):
@@ -163,5 +172,5 @@ def test_read_text_joins_documents_by_blank_lines(tmp_path):
     text = prose(30_000)
     save(tmp_path / "a.txt", text)
     save(tmp_path / "b.jsonl", jsonl([{"text": "one"}, {"question": "Q", "answer": "A"}]))
-    assert read_text(str(tmp_path)) == f"{text}\n\none\n\nQ\n\nA"
-    assert read_text(str(tmp_path), limit=70_000) == text[:70_000]
+    assert read_text(reader(tmp_path)) == f"{text}\n\none\n\nQ\n\nA"
+    assert read_text(reader(tmp_path), limit=70_000) == text[:70_000]

@@ -37,9 +37,11 @@ from harness.settings.cli import parse_command, read_given_and_model
 from harness.settings.keys import TRAINING
 from harness.settings.schema import pick
 from harness.tokenizer import Tokenizer
+from prepare.bins.preview import make_reader
 from prepare.chats import read_chats
 from prepare.excerpts import read_excerpt
 from prepare.readers.documents import read_records, read_text
+from prepare.sources.find import list_files
 from sample import LanguageModel, LoadSettings
 
 Item = TypeVar("Item")
@@ -74,7 +76,7 @@ def only_source(given: Json) -> str:
 
 def read_test(source: str, cfg: DataSettings, tokenizer: Tokenizer) -> Scorer:
     """Reads a source, and returns the function that scores a model on it. The first row's fields choose the test."""
-    fields = [] if cfg.text_field else first_fields(source, cfg)
+    fields = [] if cfg.text_field or cfg.fields else first_fields(source, cfg)
     if "choices" in fields:
         questions = encode_rows(source, cfg, tokenizer, encode_question)
         return partial(score_choices, questions=questions)
@@ -91,9 +93,7 @@ def read_test(source: str, cfg: DataSettings, tokenizer: Tokenizer) -> Scorer:
 def text_to_score(source: str, cfg: DataSettings) -> str:
     if cfg.eval_text_start or cfg.eval_text_chars:  # the excerpt that a run with these settings scores
         return read_excerpt(source, cfg)
-    return read_text(
-        source, encoding=cfg.encoding, cache_dir=cfg.downloads, text_field=cfg.text_field, limit=cfg.max_chars
-    )
+    return read_text(make_reader(list_files(source), cfg), cfg.max_chars)
 
 
 def read_rows(source: str, cfg: DataSettings) -> Iterator[tuple[str, Json]]:

@@ -171,7 +171,11 @@ class Run:
     def refusal(self, what: str) -> UserError:
         assert self.checkpoint
         cure = "Restore the setting, or take the run's own with --init_from=resume."
-        return UserError(f"cannot resume {self.checkpoint.folder} with {what}.\n{cure} {START_AGAIN}")
+        return UserError(f"cannot resume {self.checkpoint.folder} with {what}.\n{cure} {START_AGAIN}\n{self.way_on()}")
+
+    def way_on(self) -> str:
+        assert self.checkpoint
+        return f"A new run in another --out_dir keeps what this one has learned: --init_from={self.checkpoint.folder}"
 
     def check_same_corpus(self, fingerprint: str, tokenizer: str) -> None:
         """Refuses to go on with other tokens. They are known by their fingerprints, wherever they are kept."""

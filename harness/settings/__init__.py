@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
-from harness.settings.schema import Paths, Range, Unsplit
+from harness.settings.schema import Paths, Range, Records, Unsplit
 from model import ModelConfig
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -17,7 +17,7 @@ STDLIB = "python-stdlib"  # the source that needs no download: the running Pytho
 
 Folder = Annotated[str, Paths]
 Files = Annotated[list[str], Paths]
-Source = Annotated[str | list[str] | dict[str, float], Paths]
+Source = Annotated[str | list[str] | dict[str, float], Paths, Records]
 Schedule = Literal["trapezoid", "cosine", "constant"]
 Count = Annotated[int, Range(least=0)]
 Size = Annotated[int, Range(least=1)]
@@ -60,7 +60,7 @@ class DataSettings(RunSettings):
     data_dir: Annotated[Folder, "where token bins are kept"] = "data"
     dataset: Annotated[Folder | None, "the bins' folder in data_dir; unset, named after the recipe"] = None
     val_fraction: Annotated[BelowOne, "the share of the corpus that is held out (0: none)"] = 0.05
-    val_source: Annotated[Files, "sources to validate on, in place of that share"] = field(default_factory=list)
+    val_source: Annotated[Files, "sources to validate on, and not that share", Records] = field(default_factory=list)
     max_tokens: Annotated[Size | None, "prepare at most this many tokens"] = None
     max_chars: Annotated[Size | None, "read at most this many characters"] = None
     max_epochs: Annotated[Positive | None, "end sooner rather than go over the data more often than this"] = None

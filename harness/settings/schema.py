@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import numpy as np
 
 from harness.errors import UserError
+from harness.settings.records import as_source
 
 Settings = TypeVar("Settings")
 TypeHint = Any
@@ -63,6 +64,14 @@ class Paths:
     """Marks a setting that names files or folders."""
 
 
+class Records:
+    """Marks a setting that takes records from Python in place of files."""
+
+
+class FileNames(list[str]):
+    """Names of files, as opposed to texts. A flag's list is always one, and so is any list that has been checked."""
+
+
 @dataclass
 class Setting:
     name: str
@@ -71,6 +80,7 @@ class Setting:
     range: Range = Range()
     unsplit: bool = False
     names_files: bool = False
+    takes_records: bool = False
     types: list[TypeHint] = field(default_factory=list)  # the alternatives of a union
 
     def read_hint(self, hint: TypeHint) -> None:
@@ -90,6 +100,8 @@ class Setting:
                     self.unsplit = True
                 elif note is Paths:
                     self.names_files = True
+                elif note is Records:
+                    self.takes_records = True
         elif (get_origin(hint) or hint) in PLAIN_TYPES:
             self.types.append(hint)
         else:  # a type of the user's own: any literal will do
@@ -120,7 +132,8 @@ class Setting:
             with suppress(ValueError, SyntaxError):  # a glob or a prompt may start with a bracket too
                 return ast.literal_eval(text)
         if list[str] in self.types and not self.unsplit:
-            return split_names(text)
+            names = split_names(text)
+            return FileNames(names) if isinstance(names, list) else names
         return text
 
     def is_unset_by(self, text: str) -> bool:
@@ -137,6 +150,8 @@ class Setting:
         """Returns the value in this setting's type, or raises a UserError that starts with `where`. None unsets it."""
         if value is None:
             return None
+        if self.takes_records and not isinstance(value, FileNames):
+            value = as_source(value, f"{where}{self.name}")
         for kind in self.types:
             try:
                 value = convert(value, kind)
@@ -147,8 +162,8 @@ class Setting:
                 raise UserError(f"{where}{self.name}={value} is out of range.\nIt must be {bound}.")
             if self.names_files:
                 check_file_names(f"{where}{self.name}", [value] if isinstance(value, str) else value)
-            return value
-        raise UserError(f"{where}{self.name}={value!r} is not valid.\nIt must be {self.describe_type()}.")
+            return FileNames(value) if self.takes_records and isinstance(value, list) else value
+        raise UserError(f"{where}{self.name}={value!r:.200} is not valid.\nIt must be {self.describe_type()}.")
 
 
 def check_file_names(setting: str, names: list[str]) -> None:

@@ -24,6 +24,10 @@ NO_IDS = np.empty(0, np.uint32)
 NO_MASK = np.empty(0, np.uint8)
 
 
+class LateChat(UserError):
+    """A source that was taken for running text has a chat after all, whose question must not be learned."""
+
+
 @dataclass(slots=True)
 class Encoded:
     """A piece and its tokens. One that is left out has none."""
@@ -188,25 +192,24 @@ class Encoder:
 
     def fit_chat(self, item: Encoded) -> list[Encoded]:
         """Returns the chat in parts that each fit a row, or none if it is left out."""
-        width = self.row or len(item.ids)
-        parts = [Encoded(item.piece, ids, loss) for ids, loss in cut_chat(item.ids, np.asarray(item.loss), width)]
+        if not self.row:
+            cure = "Make the chats a source of their own in a mixture, or do without --stream."
+            raise LateChat(f"{item.piece.where}: a chat comes after a stream has begun as plain text.\n{cure}")
+        parts = [Encoded(item.piece, ids, loss) for ids, loss in cut_chat(item.ids, np.asarray(item.loss), self.row)]
         if sum(len(part.ids) for part in parts) > self.room and self.counts["documents"]:
             self.room = 0
             return []
 
-        has_weights = any("weight" in message for message in item.piece.messages or [])
         if not len(item.ids):
             outcome = "chats_refused"
         elif not parts:
             outcome = "chats_unanswered"
-        elif not self.row:  # all of running text is learned, even an answer of weight 0
-            outcome = "chats_dropped" if has_weights else "chats_as_text"
         elif len(item.ids) > self.row:
             outcome = "chats_long"
         else:
             outcome = "chats_whole"
         self.counts[outcome] += 1
-        return [] if outcome == "chats_dropped" else parts
+        return parts
 
     def pack_rows(self, items: Sequence[Encoded]) -> Block:
         """Returns rows of whole chats. Plain text among them is cut to fit."""

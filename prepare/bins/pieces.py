@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from harness.tokenizer import PIECE, cut_text
 from prepare.readers.documents import Document, Reader
-from prepare.readers.messages import Message
+from prepare.readers.turns import Message
 
 
 class Place(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from harness.errors import UserError, note
 from harness.settings import DataSettings
@@ -77,15 +78,23 @@ def make_reader(files: list[File], cfg: DataSettings) -> Reader:
     )
 
 
-def make_plans(cfg: DataSettings) -> list[Plan]:
-    """Returns a plan for each source of the mixture."""
+def make_plans(cfg: DataSettings, looks_at_all: bool = False) -> list[Plan]:
+    """Returns a plan for each source of the mixture. With `looks_at_all`, chats are looked for to its very end."""
     sources = weighted_sources(cfg)
     total_weight = sum(source.weight for source in sources)
     plans = []
     for index, source in enumerate(sources):
         may_validate = index == 0 or not cfg.val_source  # a mixture keeps val_source with its first part
-        plans.append(make_plan(cfg, source, source.weight / total_weight, may_validate))
+        plan = make_plan(cfg, source, source.weight / total_weight, may_validate)
+        if looks_at_all and not plan.row and has_chats(plan):
+            plan.row = cfg.block_size + 1
+        plans.append(plan)
     return plans
+
+
+def has_chats(plan: Plan) -> bool:
+    pieces = chain(plan.pieces(), plan.val.pieces() if plan.val else [])
+    return any(piece.messages for piece in pieces)
 
 
 def make_plan(cfg: DataSettings, source: Source, portion: float, may_validate: bool) -> Plan:

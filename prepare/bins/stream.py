@@ -50,6 +50,7 @@ class StreamSource:
         else:
             files, _val, _left_out = split_files(self.names, self.cfg)
         reader = make_reader(files, self.cfg)
+        reader.may_leave_text = self.verify  # as the release that began it did
         reader.downloader.versions = self.versions
         reader.downloader.reached = True  # it gave the first part, so silence now is an outage and not a typo
 
@@ -58,7 +59,7 @@ class StreamSource:
         if self.verify and not (same_files and self.gives_same_first_shard(reader)):
             raise RunError(
                 f"{names} no longer gives the tokens that its stream began with: it has changed, or an earlier release "
-                "read it differently.\nFinish the run with that release, or start a new run on a new dataset."
+                "read it differently.\nFinish the run with that release, or start a new one with --init_from=RUN."
             )
         if not same_files:
             cure = "Restore it, or start a new run on a new dataset."

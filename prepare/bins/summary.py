@@ -42,8 +42,6 @@ def report_left_out(entry: Json, counts: Counter[str]) -> None:
     left_out = dict(entry["left_out"])
     left_out["chats that the template refused, or too long"] = counts["chats_refused"]
     left_out["chats with no answer to learn"] = counts["chats_unanswered"]
-    if not entry["row"]:
-        left_out["late chats with answers that must not be learned"] = counts["chats_dropped"]
     if any(left_out.values()):
         note(f"  left out: {list_counts(left_out)}")
 
@@ -53,9 +51,7 @@ def report_chats(row: int, counts: Counter[str]) -> None:
         kinds = {"whole": counts["chats_whole"], "longer than a row, which go on in others": counts["chats_long"]}
         padding = counts["padding"] / (counts["padding"] + counts["tokens"])
         note(f"  chats: {list_counts(kinds)}; {padding:.1%} padding")
-        lost = counts["chats_cut"] + counts["chats_dropped"]
-        if lost:
-            warn(f"an earlier release cut or dropped {lost:,} chats here; `python -m prepare --overwrite` keeps them")
-    if counts["chats_as_text"]:
-        cure = "To train on their answers alone, make them a source of their own in a mixture."
-        warn(f"{counts['chats_as_text']:,} chats came after much plain text, and are trained on as such. {cure}")
+    harmed = counts["chats_cut"] + counts["chats_dropped"] + counts["chats_as_text"]
+    if harmed:
+        cure = "`python -m prepare --overwrite` keeps them whole"
+        warn(f"an earlier release cut, dropped or took as plain text {harmed:,} chats here; {cure}")

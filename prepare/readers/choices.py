@@ -1,48 +1,74 @@
 """Reads the choices of a multiple-choice question, and the answer that picks one of them."""
 
+import re
 from typing import Any
 
-from harness.errors import UserError
-from prepare.readers.messages import as_text, from_cell
+from prepare.readers.fields import choice_letter
+from prepare.readers.formats import Unclear
+from prepare.readers.ledger import Taken, is_text
+from prepare.readers.records import Record
+from prepare.readers.values import from_cell, is_blank
+
+Choices = dict[str, str]  # by letter. Those that are written out in one string come under ""
 
 
-def lettered(value: Any) -> dict[str, str]:
-    """Returns each choice by its letter, or nothing if the value is no set of choices.
-
-    It may be a list, an object such as {"A": ...}, or lists of labels and texts side by side.
-    A string has its choices written out already, and comes under the letter "".
-    """
-    choices = from_cell(value)
+def read_choices(record: Record, taken: Taken) -> Choices:
+    """Returns the choices in a record's fields: a column each, or else all in one. Other things there give none."""
+    paths = record.parts.get("choices", [])
+    choices: Any
+    if len(paths) > 1 and all(map(choice_letter, paths)):
+        choices = {choice_letter(path): record.at(path) for path in paths}
+        is_picked = str(record.one("answer")).strip().upper() in choices
+        if not is_picked and not any(map(is_text, choices.values())) and "choices" not in record.fields.named:
+            return {}  # columns such as a and b may be any numbers
+    elif len(paths) > 1:
+        choices = [record.at(path) for path in paths]
+    else:
+        choices = from_cell(record.one("choices"))
     if isinstance(choices, str):
-        return {"": as_text(choices)}
+        return {"": taken.text(choices)}
     if isinstance(choices, list):
         choices = {chr(ord("A") + index): choice for index, choice in enumerate(choices)}
     if not isinstance(choices, dict):
         return {}
-    if choices.keys() == {"label", "text"}:
-        letters = [str(label) for label in choices["label"]]
-        choices = dict(zip(letters, choices["text"], strict=False))
-    for letter, choice in choices.items():
-        if len(letter) > 2 or isinstance(choice, dict):
-            return {}
-    return {letter: as_text(choice) for letter, choice in choices.items() if choice is not None}
+    if choices.keys() == {"label", "text"} and all(isinstance(column, list) for column in choices.values()):
+        choices = dict(zip(map(str, choices["label"]), choices["text"], strict=False))
+    if any(len(letter) > 2 or isinstance(choice, dict) for letter, choice in choices.items()):
+        return {}
+    texts = {letter: taken.text(choice) for letter, choice in choices.items() if not is_blank(choice)}
+    return without_own_letters(texts)
 
 
-def written_out(choices: dict[str, str]) -> str:
+def without_own_letters(choices: Choices) -> Choices:
+    """Returns "8" for "B)8", if every choice starts with its letter."""
+    bare = {letter: without_letter(letter, choice) for letter, choice in choices.items()}
+    if all(bare[letter] != choice for letter, choice in choices.items()):
+        return bare
+    return choices
+
+
+def without_letter(letter: str, text: str) -> str:
+    return re.sub(rf"^\s*\(?{re.escape(letter)}\s*(\)|:|\.(?!\d))\s*", "", text, flags=re.IGNORECASE)
+
+
+def written_out(choices: Choices) -> str:
     """Returns the choices as a prompt shows them, one a line."""
     lines = [f"{letter}. {choice}".removeprefix(". ") for letter, choice in choices.items()]
     return "\n".join(lines)
 
 
-def picked(answer: Any, choices: dict[str, str]) -> Any:
+def picked(answer: Any, choices: Choices, taken: Taken) -> str:
     """Returns the choice whose letter or index the answer is. Any other answer is returned as it is."""
-    letter = as_text(answer).strip().removesuffix(".0")
+    text = taken.text(answer)
+    letter = text.strip().removesuffix(".0")
     is_index = letter.isdecimal() and letter not in choices and answer not in choices.values()
     if is_index:
         if len(letter) > 4 or int(letter) >= len(choices):
-            cure = "Give answers as letters, or as the choices' own text."
-            raise UserError(f"the answer {letter:.20} is not an index from 0 into its {len(choices)} choices.\n{cure}")
+            problem = f"the answer {letter:.20} is not an index from 0 into its {len(choices)} choices"
+            raise Unclear(problem, {"choices=": "learns it as it is, without them"})
         letter = list(choices)[int(letter)]
+    if letter not in choices and letter not in choices.values():
+        letter = letter.strip("().").upper()
     if letter in choices:
         return f"{letter}. {choices[letter]}"
-    return answer
+    return text

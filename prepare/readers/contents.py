@@ -62,7 +62,7 @@ def text_format(file: File, head: str) -> str:
         raise UserError(f"{file.name} is empty, damaged or not Parquet or Arrow.\nFetch or write it again.")
     if file.suffix in TABLES:
         return "csv"
-    if file.suffix in RECORD_SUFFIXES:
+    if file.suffix in (*RECORD_SUFFIXES, ".ipynb"):
         return "json"
     suffix_names_a_type = file.suffix[1:].isalpha()  # .txt does, and .00001 does not
     if not suffix_names_a_type and is_json_lines(head):
@@ -95,7 +95,7 @@ class Contents(ExitStack):
         self.temp_dir = temp_dir
         self.stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
         self.position = 0  # about how many stored bytes have been read; it does not depend on how they arrived
-        self.columns: dict[str, str] = {}  # of a Parquet or Arrow file, with their types: those left unread too
+        self.unloaded: list[str] = []  # columns of text in a Parquet or Arrow file that were not asked for
 
         self.compressor = identify(self.stream.peek(16), COMPRESSORS)
         chunks = self.read_chunks()
@@ -133,20 +133,28 @@ class Contents(ExitStack):
                 raise UserError(f"{self.file.name} was compressed with a window above 128 MB.\n{cure}") from None
             raise UserError(f"{self.file.name} is truncated or damaged ({error}).\nFetch or write it again.") from None
 
+    @property
+    def is_columnar(self) -> bool:
+        return self.format in COLUMNAR_FORMATS
+
     def where(self, number: int) -> str:
         """Returns a place in the file, as messages show it."""
-        unit = "row" if self.columns else "line"
+        unit = "row" if self.is_columnar else "line"
         return f"{self.file.name} {unit} {number}"
 
-    def rows(self, wanted: Wanted, skip: int = 0) -> Iterator[Row]:
-        """Returns the file's rows. Parquet and Arrow pass over the first `skip`; the other formats cannot."""
+    def rows(self, wanted: Wanted, skip: int = 0, only_wanted: bool = False) -> Iterator[Row]:
+        """Returns the file's rows.
+
+        Parquet and Arrow pass over the first `skip`. They load the wanted columns, and unless `only_wanted` is set, any
+        other that may hold text.
+        """
         if self.format == "csv":
             return csv_rows(self.window, self.file.name, wanted)
         if self.format == "json":
-            return json_rows(self.window, self.file.name, named_lines=self.file.suffix != ".json")
-        return self.columnar_rows(wanted, skip)
+            return json_rows(self.window, self.file.name, named_lines=self.file.suffix not in (".json", ".ipynb"))
+        return self.columnar_rows(wanted, skip, only_wanted)
 
-    def columnar_rows(self, wanted: Wanted, skip: int) -> Iterator[Row]:
+    def columnar_rows(self, wanted: Wanted, skip: int, only_wanted: bool) -> Iterator[Row]:
         if self.compressor or not self.stream.seekable():  # Parquet's index is at its end
             stream = self.copy_to_disk()
             stored_size = self.position
@@ -158,8 +166,14 @@ class Contents(ExitStack):
             self.position = round(fraction * stored_size)
 
         def choose_columns(columns: dict[str, str]) -> list[str]:
-            self.columns = columns
-            return wanted(list(columns))
+            chosen = wanted(list(columns))
+            others = [name for name, kind in columns.items() if "string" in kind and "binary" not in kind]
+            others = [name for name in others if name not in chosen]
+            if chosen and only_wanted:
+                self.unloaded = others
+            elif chosen:
+                chosen = [name for name in columns if name in chosen + others]
+            return chosen
 
         read = arrow_rows if self.format == "arrow" else parquet_rows
         return read(stream, self.file.name, choose_columns, skip, on_progress)

@@ -16,6 +16,7 @@ from prepare.readers.text import Window
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # Excel's first line, which names the delimiter
+NO_NAME = re.compile(r"^\d+$|[.?!。]$|(\S+ ){5}|.{60}")  # a cell that is data
 
 
 @dataclass
@@ -130,12 +131,31 @@ def table_lines(window: Window, name: str, lines_above: int) -> Iterator[str]:
         yield line.lstrip("\ufeff\x1a") + "\n"
 
 
+def is_header(cells: list[str], wanted: Wanted) -> bool:
+    """Returns False for a first row that is like any other: it has a number or a sentence, or --fields has numbers."""
+    numbers = [str(index) for index in range(len(cells))]
+    if wanted(cells) or cells == numbers:
+        return True
+    return not wanted(numbers) and not any(NO_NAME.search(cell.strip()) for cell in cells)
+
+
+def column_names(cells: list[str], wanted: Wanted) -> list[str]:
+    """Returns a name for each column, from the first row. With no header they are numbers, and no two are the same."""
+    if not is_header(cells, wanted):
+        return [str(index) for index in range(len(cells))]
+    names: dict[str, None] = {}
+    for index, cell in enumerate(cells):
+        names[cell if cell.strip() and cell not in names else f"{cell}_{index}"] = None
+    return list(names)
+
+
 def csv_rows(window: Window, name: str, wanted: Wanted) -> Iterator[Row]:
     """Yields each row below the header, as a dict by column name."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     layout = find_layout(window.peek(HEAD), wanted)
     reader = layout.reader(table_lines(window, name, layout.lines_above))
     header: list[str] = []
+    first_row: list[str] = []  # if that is the header
     while True:
         number = layout.lines_above + reader.line_num + 1
         try:
@@ -150,11 +170,16 @@ def csv_rows(window: Window, name: str, wanted: Wanted) -> Iterator[Row]:
             continue
 
         is_blank = not any(map(str.strip, cells))
-        if is_blank or cells in (header, ["```"]):  # joined tables repeat their header, and pasted ones end in a fence
+        if is_blank or cells in (
+            first_row,
+            ["```"],
+        ):  # joined tables repeat their header; pasted ones end in a fence
             continue
         if not header:
-            header = cells
-            continue
+            header = column_names(cells, wanted)
+            if is_header(cells, wanted):
+                first_row = cells
+                continue
         surplus = cells[len(header) :]
         if any(map(str.strip, surplus)):
             yield number, Broken(f"the row has {len(cells)} cells and the header {len(header)} (is a cell not quoted?)")

@@ -4,29 +4,26 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from harness.encoding import Unusable, check_encoding
 from harness.errors import UserError
 from harness.files import Json
+from prepare.readers.audit import NoFields
 from prepare.readers.contents import Contents
-from prepare.readers.fields import field_names, lower_keys, wanted_columns
-from prepare.readers.formats import Broken, Row
-from prepare.readers.messages import Message
+from prepare.readers.fields import parse_fields
+from prepare.readers.formats import Broken
+from prepare.readers.ledger import REAL_SHARE
 from prepare.readers.notes import Notes
-from prepare.readers.parts import Empty, NoField
-from prepare.readers.records import read_record, unwrap
+from prepare.readers.record_files import RecordFile
 from prepare.readers.text import pieces, split_documents
+from prepare.readers.turns import Message
 from prepare.sources import File
 from prepare.sources.download import Downloader
 from prepare.sources.find import list_files
 
-MAX_FIELDLESS = 1000  # a file whose first records all lack a usable field is taken to have none
-FIELDLESS = "records with no text field"
-MAX_LISTED_FIELDS = 40  # in an error message
+MOST_UNKNOWN = 2**20  # stored bytes of a folder's files that may be left out for having only unknown fields
 T = TypeVar("T")
 
 
@@ -62,6 +59,7 @@ class Reader:
     cache_dir: Path | None = None
     patience: float = 600.0
     fields: Sequence[str] = ()
+    may_leave_text: bool = False  # a real share of unread text gets a note, and does not stop the reading
     special_tokens: bool = False
 
     def __post_init__(self) -> None:
@@ -85,6 +83,7 @@ class Reader:
         bytes_before = sum(self.size_of(file) for file in self.files[:first_file])
         found_any = False
         refusals = []
+        unknown_room = min(REAL_SHARE * sum(self.sizes.values()), MOST_UNKNOWN)
         for index in range(first_file, len(self.files)):
             file = self.files[index]
             skip = first_item if index == first_file else 0
@@ -96,7 +95,9 @@ class Reader:
                         yield item
                     bytes_read = contents.position
             except Unusable as error:
-                if file.named:
+                if isinstance(error, NoFields) and error.is_corpus:
+                    unknown_room -= self.sizes.get(file, 0)
+                if file.named or unknown_room < 0:
                     raise
                 left_out["files of no usable kind"] += 1
                 if not file.paperwork:
@@ -160,100 +161,33 @@ class Reader:
         elif item >= visit.skip:
             yield replace(held, more=False)
 
-    def records(self, contents: Contents, skip: int) -> Iterator[Row]:
-        """Returns a file's records after the first `skip`, each with its line or row number."""
-        text_field = self.text_field or None
-        fields = tuple(self.fields)
-        wanted = partial(wanted_columns, text_field=text_field, fields=fields)
-        rows = contents.rows(wanted, skip)
-        if contents.format == "json":
-            rows = unwrap_rows(rows, text_field, fields)
-        if contents.format in ("json", "csv"):  # the others have skipped by themselves
-            rows = islice(rows, skip, None)
-        return rows
-
     def record_documents(self, contents: Contents, visit: FileVisit) -> Iterator[Document]:
         """Yields a text or a chat for each record that holds one, and counts the rest."""
-        text_field = self.text_field or None
-        fields = tuple(self.fields)
-        is_empty = visit.skip == 0
-        has_usable_field = visit.skip > 0  # a cursor only ever points into a file that has one
-        fieldless = 0
-        seen_fields: dict[str, None] = {}  # an ordered set, for the error if none of them is usable
-
-        for item, (number, record) in enumerate(self.records(contents, visit.skip), visit.skip):
-            is_empty = False
-            used: dict[str, str] = {}
-            try:
-                content = read_record(record, text_field, fields, used)
-            except UserError as error:  # it can be read in more than one way, and only the user can say which
-                raise UserError(f"{contents.where(number)}: {error}") from None
-            except Empty as empty:
-                has_usable_field = True
-                visit.left_out[empty.reason] += 1
-            except NoField:
-                fieldless += 1
-                visit.left_out[FIELDLESS] += 1
-                if not has_usable_field:
-                    seen_fields.update(dict.fromkeys([*contents.columns, *field_names(record)]))
-                    if fieldless == MAX_FIELDLESS:
-                        break
-            except Broken as broken:
-                if self.on_bad_record != "skip":
-                    cure = "Fix the record, or pass --on_bad_record=skip."
-                    raise UserError(f"{contents.where(number)}: {broken.cause}.\n{cure}") from None
-                visit.left_out["broken records"] += 1
+        fields = parse_fields(self.fields, self.text_field)
+        file = RecordFile(contents, fields, self.notes, visit.skip)
+        for item in file.items(self.on_bad_record == "skip", self.may_leave_text):
+            if file.left_out:  # counted as we go, since the pass may end before the file does
+                visit.left_out.update(file.left_out)
+                file.left_out.clear()
+            where = contents.where(item.number)
+            cursor = (visit.index, item.index)
+            progress = visit.bytes_before + item.position
+            if isinstance(item.content, str):
+                yield Document(text=item.content, where=where, cursor=cursor, progress=progress)
             else:
-                has_usable_field = True
-                self.notes.on_record(contents, record, used)
-                where = contents.where(number)
-                cursor = (visit.index, item)
-                progress = visit.bytes_before + contents.position
-                if isinstance(content, str):
-                    yield Document(text=content, where=where, cursor=cursor, progress=progress)
-                else:
-                    yield Document(messages=content, where=where, cursor=cursor, progress=progress)
-
-        if fieldless and not has_usable_field:
-            visit.left_out -= Counter({FIELDLESS: fieldless})  # it counts as one file, not as records
-            raise self.no_field_error(contents.file, list(seen_fields))
-        if is_empty:
-            visit.left_out["empty files"] += 1
-
-    def no_field_error(self, file: File, seen_fields: list[str]) -> Unusable:
-        asked_for = self.text_field or ",".join(self.fields)
-        missing = f"field for {asked_for}" if asked_for else "text or chat field"
-        listed = ", ".join(seen_fields[:MAX_LISTED_FIELDS])
-        if len(seen_fields) > MAX_LISTED_FIELDS:
-            listed += ", ..."
-        cure = "Pass --text_field=NAME, or for chats --fields=prompt=NAME,answer=NAME or --fields=messages=NAME."
-        return Unusable(f"{file.name} has no {missing}; its fields are: {listed or 'none'}.\n{cure}")
+                yield Document(messages=item.content, where=where, cursor=cursor, progress=progress)
+        visit.left_out.update(file.left_out)
 
     def nothing_read_error(self, left_out: Counter[str], refusals: list[str]) -> UserError:
         """Returns the error for a source with no documents. It quotes the refusal that a flag is likeliest to cure."""
         what = self.files[0].name if len(self.files) == 1 else f"the {len(self.files)} files of the source"
         counts = ", ".join(f"{reason}: {count}" for reason, count in left_out.items())
-        why = max(refusals, key=lambda refusal: "--text_field" in refusal, default="Point --source at some text.")
+        why = max(refusals, key=lambda refusal: "--text_field" in refusal, default="See docs/formats.md.")
         return UserError(f"nothing to read in {what} ({counts or 'no records'}).\n{why}")
 
 
-def unwrap_rows(rows: Iterator[Row], text_field: str | None, fields: tuple[str, ...]) -> Iterator[Row]:
-    """Yields the records inside each JSON value, under that value's line number."""
-    for number, value in rows:
-        for record in unwrap(value, text_field, fields):
-            yield number, record
-
-
-def read_text(
-    source: str,
-    *,
-    encoding: str | None = None,
-    cache_dir: Path | None = None,
-    text_field: str | None = None,
-    limit: int | None = None,
-) -> str:
+def read_text(reader: Reader, limit: int | None = None) -> str:
     """Returns a source's documents joined by blank lines, up to `limit` characters. A chat gives its turns' text."""
-    reader = Reader(list_files(source), encoding=encoding, cache_dir=cache_dir, text_field=text_field)
     parts = []
     length = 0
     gap = ""
@@ -287,4 +221,5 @@ def raw_records(contents: Contents) -> Iterator[tuple[str, Json]]:
         for record in records:
             if isinstance(record, Broken):
                 raise UserError(f"{where}: {record.cause}.\nFix the record.")
-            yield where, lower_keys(record) if isinstance(record, dict) else {}
+            fields = record.items() if isinstance(record, dict) else ()
+            yield where, {key.strip().lower(): item for key, item in fields}

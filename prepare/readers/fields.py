@@ -1,17 +1,19 @@
-"""Tells which of a record's fields holds which part of a text or a chat. To read another shape, add its names here."""
+"""Tells which of a record's fields holds which part of a text or a chat: what --fields says, or else their names."""
 
 import re
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from harness.errors import UserError
-from harness.files import Json
+from prepare.readers.values import dotted, find_key, snake
 
-NAMES = {  # each part's names: a prompt is all of its fields in this order, and other parts take the first
+Parts = dict[str, list[str]]  # for each part, the keys or dotted paths that hold it
+
+NAMES = {  # a prompt is all of its fields in this order, and most other parts take the first
     "text": "text content",
     "messages": "messages conversations conversation",
-    "system": "system system_prompt system_message",
+    "system": "system system_prompt system_message system_instruction",
     "tools": "tools functions",
     "history": "history",
     "prompt": "instruction context contexts passage question prompt query problem input inputs",
@@ -20,143 +22,164 @@ NAMES = {  # each part's names: a prompt is all of its fields in this order, and
     "answer": "chosen chosen_response response_chosen answer answers response output completion solution targets",
     "label": "label kto_tag is_correct correct weight",
 }
-KNOWN = set(" ".join(NAMES.values()).split())
-UNWANTED = re.compile(r"(^|_)(rejected|wrong|incorrect|bad|worse|negative|non|dispreferred|has|is|num|n)(_|$)")
+MODELS = "model assistant ai gpt bot gold correct final preferred expected reference complex"
+QUALIFIERS = {"prompt": "user human", "thinking": MODELS, "answer": MODELS}  # may precede a name: model_response
+PICKS = ("correct", "answer_key", "gold")  # beside choices, these name the answer too
+CHOICE_COLUMN = re.compile(r"(?:option|choice)_?([a-h0-8])|([a-h])")
+UNWANTED = re.compile(r"(^|_)(rejected|wrong|incorrect|bad|worse|negative|non_preferred|dispreferred)(_|$)")
+
+OF_FILES = ("records", "group")  # which list or object holds the records; which field joins rows into one chat
+OF_TURNS = ("role", "content", "user", "assistant", "tool")  # two of a turn's fields, and what speakers are called
+ESSENTIAL = ("text", "messages", "prompt", "answer")
+
+SHAPES = {  # files that are known by their keys, and the --fields that reads each
+    ("cells", "nbformat"): "text=cells.source",
+    ("definition", "instances"): "records=instances,prompt=definition+input,answer=output.0,thinking=",
+}
 
 
-def plain(key: str) -> str:
-    return key.strip().lower()
+@dataclass(frozen=True)
+class Fields:
+    """What the user has said about the fields."""
+
+    value: str = ""  # of --fields, as in prompt=context+question,answer=answers.0
+    text_field: str | None = None
+
+    @cached_property
+    def named(self) -> Parts:
+        """The parts that are named. One with nothing after its sign is not to be read."""
+        named = {}
+        for entry in filter(None, self.value.split(",")):
+            part, sign, paths = entry.partition("=")
+            parts = [*OF_FILES, *NAMES, *OF_TURNS, "unused"]
+            if not sign or snake(part) not in parts:
+                cure = f"Write --fields=PART=FIELD,... The parts are {', '.join(parts)}."
+                raise UserError(f"cannot map {entry!r}.\n{cure}")
+            named[snake(part)] = [path for path in paths.split("+") if path]
+        if self.text_field:
+            named["text"] = [self.text_field]
+        return named
+
+    @property
+    def record_paths(self) -> list[str]:
+        """The named fields of a record. `system` is not among them, since it may name a speaker instead."""
+        return [path for part in NAMES if part != "system" for path in self.paths(part)]
+
+    @cached_property
+    def inner_paths(self) -> list[str]:
+        """The paths that lead inside a field, so that a record's keys do not tell whether it has them."""
+        return [path for part in NAMES for path in self.paths(part) if "." in path]
+
+    def paths(self, part: str) -> list[str]:
+        return self.named.get(part, [])
+
+    def with_entry(self, entry: str) -> str:
+        """Returns the value of --fields once an entry such as answer=solution is added."""
+        named = self.named | Fields(entry).named
+        entries = []
+        for part, paths in named.items():
+            tidy = [dotted(tuple(filter(None, path.split(".")))) for path in paths]
+            entries.append(f"{part}={'+'.join(tidy)}")
+        return ",".join(entries)
+
+    def for_shape(self, keys: Sequence[str]) -> "Fields":
+        """Returns the fields of the known shape that has these keys, unless the user has described the records."""
+        if self.named.keys() <= {"records", "unused"}:
+            names = {snake(key) for key in keys}
+            for signature, value in SHAPES.items():
+                if names.issuperset(signature):
+                    return Fields(f"{value},{self.value}")
+        return self
 
 
-def snake(key: str) -> str:
-    """Returns a key such as "System Prompt" or "systemPrompt" as system_prompt."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", key)
-    return re.sub(r"[\s-]+", "_", plain(words))
-
-
-def lower_keys(record: Json) -> Json:
-    return {plain(key): value for key, value in record.items()}
-
-
-def parse_fields(fields: Sequence[str]) -> dict[str, list[str]]:
-    """Parses --fields, such as prompt=context+question. With nothing after the sign, a part is not read."""
-    mapping = {}
-    for field in fields:
-        part, sign, keys = field.partition("=")
-        if not sign or plain(part) not in NAMES:
-            raise UserError(f"cannot map {field!r}.\nWrite --fields=PART=FIELD,... The parts are {', '.join(NAMES)}.")
-        mapping[plain(part)] = [key for key in keys.split("+") if key]
-    return mapping
+def parse_fields(entries: Sequence[str], text_field: str | None = None) -> Fields:
+    """Returns the two settings as one, and refuses an entry that names no part."""
+    fields = Fields(",".join(entries), text_field or None)
+    fields.named  # noqa: B018 (parsing checks it)
+    return fields
 
 
 def key_of(path: str, keys: Sequence[str]) -> str | None:
-    """Returns the key that a user's name or dotted path starts at."""
-    if path in keys:
-        return path
-    first_step = path.partition(".")[0]
-    for name in (path, first_step):
-        for key in keys:
-            if plain(key) == plain(name):
-                return key
-    return None
+    """Returns the key that a name or a dotted path starts at."""
+    whole = find_key(path, keys)
+    return find_key(path.partition(".")[0], keys) if whole is None else whole
 
 
-def keys_in(parts: dict[str, list[str]], keys: Sequence[str]) -> set[str | None]:
-    """Returns the keys that the parts' paths start at. None stands for a path that starts at none of them."""
-    found = set()
-    for paths in parts.values():
-        found.update([key_of(path, keys) for path in paths])
-    return found
+@lru_cache
+def names_of(part: str) -> list[list[str]]:
+    """Returns a part's own names, and then those with a qualifier, which count only if none of the first is there."""
+    names = NAMES[part].split()
+    qualified = []
+    for word in QUALIFIERS.get(part, "").split():
+        qualified += [f"{word}_{name}" for name in names]
+    return [names, qualified]
 
 
-def match_by_name(part: str, names: dict[str, str]) -> list[str]:
-    """Returns the keys that bear one of the part's names, in the order of NAMES. `names` has each key's snake case."""
-    found = []
-    for wanted in NAMES[part].split():
-        found += [key for key, name in names.items() if name == wanted]
-    return found
-
-
-def match_by_last_word(part: str, names: dict[str, str]) -> list[str]:
-    """Returns the unknown keys that end in one of the part's names, as Complex_CoT and model_response do."""
-    found = []
-    for key, name in names.items():
-        if name in KNOWN or UNWANTED.search(name):
-            continue
-        last_word = name.rpartition("_")[2]
-        if last_word in NAMES[part].split():
-            found.append(key)
-    return found
-
-
-def match_part(part: str, names: dict[str, str], has_text: bool) -> list[str]:
-    """Returns the keys for a part that the user has not mapped. Beside a text, no prompt or answer is guessed."""
-    found = match_by_name(part, names)
-    may_guess = part == "thinking" or (part in ("prompt", "answer") and not has_text)
-    if not found and may_guess:
-        found = match_by_last_word(part, names)
-    if part in ("prompt", "answer", "label"):
-        return found
-    return found[:1]
-
-
-@lru_cache(maxsize=1024)
-def find_parts(keys: tuple[str, ...], text_field: str | None, fields: tuple[str, ...] = ()) -> dict[str, list[str]]:
-    """Returns each part's keys or dotted paths, or nothing if these keys make neither a text nor a chat."""
-    mapping = parse_fields(fields)
-    if text_field:
-        mapping["text"] = [text_field]
-    taken = keys_in(mapping, keys)
-    if None in taken:
-        return {}
-
-    names = {key: snake(key) for key in keys if key not in taken}
-    parts: dict[str, list[str]] = {}
-    for part in NAMES:
-        found = mapping[part] if part in mapping else match_part(part, names, has_text="text" in parts)
+def keys_named(part: str, keys: Sequence[str]) -> list[str]:
+    """Returns the keys that bear one of the part's names, in the order of NAMES."""
+    for names in names_of(part):
+        found = sorted((key for key in keys if snake(key) in names), key=lambda key: names.index(snake(key)))
         if found:
-            parts[part] = found
-
-    has_question = "prompt" in parts or "chosen" in names.values()  # a preference pair may hold its own prompt
-    is_chat = "messages" in parts or ("answer" in parts and has_question)
-    if is_chat and not mapping.get("text"):
-        return parts
-    if "text" in parts:
-        return {part: parts[part] for part in ("text", "label") if part in parts}
-    return {}
+            return found if part in ("prompt", "answer", "label") else found[:1]
+    return []
 
 
-def wanted_columns(columns: Sequence[str], text_field: str | None, fields: tuple[str, ...] = ()) -> list[str]:
-    parts = find_parts(tuple(columns), text_field, fields)
-    wanted = keys_in(parts, columns)
+def choice_letter(key: str) -> str:
+    """Returns "B" for a column such as B or option_b, and "" for any other."""
+    match = CHOICE_COLUMN.fullmatch(snake(key))
+    return (match[1] or match[2]).upper() if match else ""
+
+
+@lru_cache(maxsize=256)
+def parts_by_name(keys: tuple[str, ...], fields: Fields, absent: frozenset[str] = frozenset()) -> Parts:
+    """Returns the parts of a record with these keys and without the `absent` paths.
+
+    It has none if it lacks an essential part that the user named.
+    """
+    parts = {}
+    unused = [find_key(path, keys) for path in fields.paths("unused")]
+    free = [key for key in keys if key not in unused]
+    for part in NAMES:
+        starts = {path: key_of(path, keys) for path in fields.paths(part)}
+        present = [path for path, key in starts.items() if key is not None and path not in absent]
+        if starts and not present and part in ESSENTIAL:
+            return {}
+        parts[part] = present
+        free = [key for key in free if key not in starts.values()]
+    for part in NAMES.keys() - fields.named.keys():
+        parts[part] = keys_named(part, free)
+
+    columns = [key for key in free if choice_letter(key)]
+    if len(columns) >= 2 and not parts["choices"] and "choices" not in fields.named:
+        parts["choices"] = columns
+    if parts["choices"] and not parts["answer"] and "answer" not in fields.named:
+        parts["answer"] = [key for key in free if snake(key) in PICKS]
+        parts["label"] = [key for key in parts["label"] if key not in parts["answer"]]
+    if fields.paths("prompt") and not fields.paths("messages"):
+        del parts["messages"]
+    if fields.paths("text"):
+        parts = {"text": parts["text"], "label": parts["label"]}
+    return {part: paths for part, paths in parts.items() if paths}
+
+
+def is_pair(parts: Parts) -> bool:
+    """Returns whether the answer is the better of a preference pair."""
+    return any("chosen" in snake(path) for path in parts.get("answer", []))
+
+
+def is_chat(parts: Parts) -> bool:
+    has_question = "prompt" in parts or is_pair(parts)  # a pair may hold its own prompt
+    return "messages" in parts or ("answer" in parts and has_question)
+
+
+def wanted_columns(columns: Sequence[str], fields: Fields) -> list[str]:
+    """Returns the columns of a table that would be read, or none if it has no text or chat."""
+    parts = parts_by_name(tuple(columns), fields)
+    paths = fields.paths("records") + fields.paths("group")
+    if fields.paths("group"):
+        paths += fields.paths("role") + fields.paths("content")
+    if "text" in parts or is_chat(parts):
+        for part_paths in parts.values():
+            paths += part_paths
+    wanted = {key_of(path, columns) for path in paths}
     return [column for column in columns if column in wanted]
-
-
-def follow(value: Any, path: Sequence[str]) -> Iterator[Any]:
-    """Yields the values at a dotted path. A list on the way gives one for each element, unless a number picks one."""
-    if not path or value is None:
-        yield value
-    elif isinstance(value, dict):
-        fields = lower_keys(value)
-        key = plain(path[0])
-        if key in fields:
-            yield from follow(fields[key], path[1:])
-    elif isinstance(value, list) and path[0].isdecimal():
-        index = int(path[0])
-        element = value[index] if index < len(value) else None
-        yield from follow(element, path[1:])
-    elif isinstance(value, list):
-        for element in value:
-            yield from follow(element, path)
-
-
-def field_names(value: Any, prefix: str = "", depth: int = 4) -> list[str]:
-    """Returns the names of a record's fields, with the nested ones as dotted paths."""
-    while isinstance(value, list) and value:
-        value = value[0]
-    if not isinstance(value, dict) or depth == 0:
-        return []
-    names = [prefix + key.strip()[:40] for key in value if key.strip()]
-    for key, item in value.items():
-        names += field_names(item, f"{prefix}{key}.", depth - 1)
-    return names

@@ -25,6 +25,14 @@ class Broken(Exception):
     cause: str
 
 
+@dataclass
+class Unclear(Exception):
+    """A record can be read in more than one way, and only the user can say which."""
+
+    cause: str
+    cures: dict[str, str]  # entries for --fields, and what each does
+
+
 def lines(window: Window) -> Iterator[str | Broken]:
     """Yields lines without their ends. A line that passes the limit is never held whole, and comes as a Broken."""
     parts: list[str] = []  # of the line that the last chunk left unfinished

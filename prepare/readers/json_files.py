@@ -15,7 +15,9 @@ TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 DECODER = json.JSONDecoder(strict=False)  # lets a raw tab stand in a string
 PADDING = " \t\x1a\x1e\ufeff\xa0"  # what may surround a line; joined files keep their BOMs
 SPACE = re.compile(r"\s*(```\w*\s*)?")  # pasted JSON comes in a Markdown fence
-CHAT_ARRAY = re.compile(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"')  # one record, not a list of them
+CHAT_ARRAY = re.compile(  # one conversation, and not a list of records
+    r'\[\s*\{(\s*"content"\s*:\s*"(?:[^"\\]|\\.)*+"\s*,)?\s*"(role|from)"\s*:\s*"(system|user|human)"'
+)
 LOOKAHEAD = 16  # this near the buffer's end, a number or a word such as `true` may have been cut in two
 
 

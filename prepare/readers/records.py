@@ -1,137 +1,239 @@
-"""Finds the records in a JSON value, and reads each as a text or as a chat."""
+"""Finds the records in a row of a file: the row itself as a rule, or else those in a list or an object inside it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
 from typing import Any
 
+from harness.errors import UserError
 from harness.files import Json
-from prepare.readers.fields import UNWANTED, find_parts, follow, lower_keys, plain, snake
-from prepare.readers.formats import Broken
-from prepare.readers.messages import Message, as_text, is_turns
-from prepare.readers.parts import Empty, NoField, Parts, Wrong, without_blank_system
+from prepare.readers.branches import holds_turns, is_tree
+from prepare.readers.fields import NAMES, UNWANTED, Fields, Parts, is_chat, key_of, keys_named, parts_by_name
+from prepare.readers.formats import Broken, Row
+from prepare.readers.ledger import LABEL_NAME, Taken
+from prepare.readers.turns import ROLES, is_turn, is_turns
+from prepare.readers.values import MOST_NAMED, find_key, from_cell, is_blank, is_keyed, is_objects, snake, values_at
+from prepare.sources.marks import SPLIT_WORD
+
+SHARED_PARTS = ("system", "tools", "prompt")  # what lies beside a list under one of these names belongs to each record
+SIDES = {*ROLES, *NAMES["prompt"].split(), *NAMES["answer"].split()}  # names for one side of a conversation
 
 
-def holds_records(value: Any, text_field: str | None, fields: tuple[str, ...]) -> bool:
-    """Returns whether a value is a list of records, or of objects with such a list inside."""
-    if not isinstance(value, list) or not value:
-        return False
-    first = value[0]
-    if not isinstance(first, dict) or is_turns(value):
-        return False
-    if find_parts(tuple(first), text_field, fields):
-        return True
-    return any(holds_records(item, text_field, fields) for item in first.values())
+@dataclass(slots=True)
+class Record:
+    """One text or chat of a file."""
+
+    value: Any  # an object, unless the record is broken
+    parts: Parts  # none if it has no field that we know
+    fields: Fields
+
+    def values(self, part: str) -> list[Any]:
+        """Returns what the part's fields hold, without blanks. A path through a list gives several values."""
+        values = []
+        for path in self.parts.get(part, ()):
+            values += values_at(self.value, path)
+        return [value for value in values if not is_blank(value)]
+
+    def one(self, part: str) -> Any:
+        """Returns the part's value, or None. Several come as a list."""
+        if part not in self.parts:
+            return None
+        values = self.values(part)
+        return values if len(values) > 1 else next(iter(values), None)
+
+    def lacks(self, paths: list[str]) -> list[str]:
+        """Returns those of the paths that lead to nothing."""
+        if not isinstance(self.value, dict):
+            return paths
+        return [path for path in paths if not values_at(self.value, path)]
+
+    def at(self, path: str) -> Any:
+        return next(iter(values_at(self.value, path)), None)
 
 
-def nested_records(wrapper: Json, text_field: str | None, fields: tuple[str, ...]) -> Sequence[Any]:
-    """Returns the records in an object such as {"data": [...]}. What lies beside their list belongs to each."""
-    lists = [key for key, value in wrapper.items() if holds_records(value, text_field, fields)]
-    if not lists:
-        return [wrapper]
-    train_lists = [key for key in lists if plain(key) == "train"]
-    chosen = train_lists[0] if train_lists else lists[0]
-
-    shared = {key: value for key, value in wrapper.items() if key not in lists}
-    for key in lists:
-        if key != chosen:
-            shared[f"{key}[]"] = key  # so that the note on unused fields names this list
-    records = [shared | item if isinstance(item, dict) else item for item in wrapper[chosen]]
-    return unwrap(records, text_field, fields)
-
-
-def unwrap(value: Any, text_field: str | None, fields: tuple[str, ...] = ()) -> Sequence[Any]:
-    """Returns the records in one JSON value: itself as a rule, or else those in an array or in {"data": [...]}."""
-    if isinstance(value, dict):
-        if not find_parts(tuple(value), text_field, fields):
-            return nested_records(value, text_field, fields)
-        if text_field and "." in text_field and plain(text_field) not in lower_keys(value):
-            texts = follow(value, text_field.split("."))
-            return [value | {text_field: text} for text in texts] or [value]
-        return [value]
-    if is_turns(value):
-        return [{"messages": value}]
-    if isinstance(value, list):
-        records: list[Any] = []
-        for item in value:
-            records += unwrap(item, text_field, fields)
-        return records
+def as_record(value: Any, fields: Fields, beside: Json) -> Record:
+    """Returns a value as a record. A bare text, a bare conversation and a list of columns all become objects."""
     if value is None or isinstance(value, str):
-        return [{text_field or "text": value}]
-    return [value]
+        value = {fields.text_field or "text": value}
+    elif is_objects(value) or (is_turn(value) and is_tree(value)):
+        value = {"messages": value}
+    elif isinstance(value, list):
+        value = {str(index): item for index, item in enumerate(value)}
+    if not isinstance(value, dict):
+        return Record(value, {}, fields)
+    if beside:
+        value = beside | value
+    return Record(value, find_parts(value, fields), fields)
 
 
-def find_lone_chat(record: Json, fields: tuple[str, ...]) -> dict[str, list[str]]:
-    """Returns the parts of a record whose only list of turns has a name that we do not know."""
-    chats = [key for key, value in record.items() if is_turns(value) and not UNWANTED.search(snake(key))]
-    if len(chats) != 1:
-        return {}
-    return find_parts(tuple(record), None, (f"messages={chats[0]}", *fields))
+def find_parts(record: Json, fields: Fields) -> Parts:
+    """Returns the parts of a record, or none if they make neither a text nor a chat."""
+    absent = frozenset(path for path in fields.inner_paths if not values_at(record, path))
+    parts = parts_by_name(tuple(record), fields, absent)
+    if is_chat(parts) or any(fields.paths(part) for part in ("text", "messages")):
+        return parts
+    containers = [key for key, value in record.items() if isinstance(value, list | dict)]
+    chats = [key for key in containers if holds_turns(record[key]) and not UNWANTED.search(snake(key))]
+    if len(chats) == 1 and "messages" not in fields.named and not fields.paths("prompt"):
+        return parts | {"messages": chats}
+    if "text" in parts and not is_turn(record):  # a lone turn is no text: it may be a question
+        return {part: parts[part] for part in ("text", "label") if part in parts}
+    return {}
 
 
-def read_record(
-    record: Any, text_field: str | None, fields: tuple[str, ...], used: dict[str, str]
-) -> str | list[Message]:
-    """Returns a record's text or chat, and enters in `used` which part each field became.
+def find_records(row: Any, fields: Fields, taken: Taken, looks_inside: bool) -> list[Record]:
+    """Returns a row's records. Only with `looks_inside` are they looked for where --fields does not point."""
+    if fields.paths("records"):
+        records: list[Record] = []
+        for path in fields.paths("records"):
+            records += records_at(row, path, fields, beside={})
+        return records or [Record(row, {}, fields)]
+    if is_objects(row) and not could_be_turns(row) and not is_turns(row) and not fields.paths("messages"):
+        return [record for item in row for record in find_records(item, fields, taken, looks_inside)]
 
-    It raises Broken, Empty or NoField, or UserError if the record can be read in more than one way.
-    """
-    if isinstance(record, Broken):
-        raise record
-    if not isinstance(record, dict):
-        raise Broken(f"expected a JSON object, found {str(record)[:20]}")
-    keys = find_parts(tuple(record), text_field, fields)
-    if not keys and not text_field:
-        keys = find_lone_chat(record, fields)
-    if not keys:
-        raise NoField
-
-    if len(keys) == 1 and len(keys.get("text", ())) == 1:  # most records are this plain, and there may be a billion
-        key = keys["text"][0]
-        if type(record.get(key)) is str:
-            used[key] = "text"
-            return checked_text(record[key])
-
-    parts = Parts(record, keys, fields, used)
-    if "messages" in keys or "answer" in keys:
-        try:
-            return checked_chat(parts.chat())
-        except Wrong:  # its text is no way out: that often spells the chat out, wrong answers and all
-            raise
-        except (Empty, Broken) as error:
-            if isinstance(error, Broken) and is_turns(parts.one("messages")):
-                raise
-            used.clear()
-            if not parts.one("text"):
-                raise
-    return read_text_part(parts)
+    record = as_record(row, fields, beside={})
+    if not looks_inside or not isinstance(record.value, dict):
+        return [record]
+    if not record.parts:
+        return records_inside(record.value, fields, taken, beside={}) or [record]
+    if fields.text_field and "." in fields.text_field:  # each value on that path is a document
+        return [as_record({fields.text_field: text}, fields, {}) for text in record.values("text")] or [record]
+    return [record]
 
 
-def read_text_part(parts: Parts) -> str | list[Message]:
-    """Returns what a record's text fields hold, which may yet be a list of turns."""
-    values = list(parts.take("text").values())
-    if len(values) != 1:
-        return checked_text("\n\n".join(as_text(value) for value in values))
-    if is_turns(values[0]):
-        parts.check_label()
-        return checked_chat(parts.turns(values[0]))
-    return checked_text(values[0])
+def records_at(value: Any, path: str, fields: Fields, beside: Json) -> Iterator[Record]:
+    """Yields the records in the list or object at a dotted path. A lone dot stands for the value itself."""
+    value = from_cell(value)
+    step, _, rest = path.strip(".").partition(".")
+    key = find_key(step, value) if step and isinstance(value, dict) else None
+    if key is not None:
+        yield from records_at(value[key], rest, fields, beside | shared_fields(value, fields, but=key))
+    elif isinstance(value, list) or (step and is_keyed(value)):
+        for item in value.values() if isinstance(value, dict) else value:
+            if step:
+                yield from records_at(item, path, fields, beside)
+            else:
+                yield as_record(item, fields, beside)
+    elif isinstance(value, dict) and not step:
+        whole = as_record(value, fields, beside)
+        if whole.parts:
+            yield whole
+        else:
+            yield from (as_record(item, fields, beside | {"key": key}) for key, item in value.items())
 
 
-def checked_text(value: Any) -> str:
-    text = as_text(value)
-    if not text or text.isspace():
-        raise Empty("records with empty text")
-    return text
+def shared_fields(wrapper: Json, fields: Fields, but: str | None = None) -> Json:
+    """Returns the fields beside a list that belong to each of its records."""
+    keys = [key for key in wrapper if key != but]
+    shared: list[str | None] = []
+    for part in NAMES:
+        shared += [key_of(path, keys) for path in fields.paths(part)]
+        if part in SHARED_PARTS:
+            shared += keys_named(part, keys)
+    return {key: wrapper[key] for key in shared if key is not None}
 
 
-def checked_chat(messages: list[Message]) -> list[Message]:
-    """Returns the chat, unless it lacks a question or an answer to learn."""
-    filled = [turn for turn in messages if turn["content"].strip() or "tool_calls" in turn]
-    answers = [turn for turn in filled if turn["role"] == "assistant"]
-    if not answers:
-        raise Empty("chats with no answer")
-    if all("weight" in turn for turn in answers):
-        raise Wrong("chats with no answer to learn")
-    has_user_turn = any(turn["role"] == "user" for turn in messages)
-    if has_user_turn and len(filled) == len(answers):
-        raise Empty("chats with no question")
-    return without_blank_system(messages)
+def records_inside(wrapper: Json, fields: Fields, taken: Taken, beside: Json) -> list[Record]:
+    """Returns the records in {"data": [...]}, in {"id1": {...}, "id2": {...}} or deeper, if there is no doubt."""
+    has_ids = is_keyed(wrapper)
+    if has_ids and could_be_turns(list(wrapper.values())):
+        return []
+    shared = beside if has_ids else beside | shared_fields(wrapper, fields)
+    found = {}
+    for key, child in wrapper.items():
+        own = {name: value for name, value in shared.items() if name != key}
+        records = records_in(child, fields, taken, own | {"key": key} if has_ids else own)
+        is_field = isinstance(child, dict) and not has_ids and len(records) == 1 and not is_chat(records[0].parts)
+        if records and not is_field:  # an object such as {"text": ...} may be anything, unless it has an id
+            found[key] = records
+    return choose_among(found, wrapper, taken)
+
+
+def records_in(value: Any, fields: Fields, taken: Taken, beside: Json) -> list[Record]:
+    """Returns the readable records in one field of a wrapper."""
+    if isinstance(value, dict) or is_turns(value):
+        record = as_record(value, fields, beside)
+        if record.parts:
+            return [record]
+        return records_inside(value, fields, taken, beside) if isinstance(value, dict) else []
+    records = []
+    if isinstance(value, list):
+        for item in value:
+            records += records_in(item, fields, taken, beside)
+        if not any(is_chat(record.parts) for record in records) and could_be_turns(value):
+            return []
+    return records
+
+
+def choose_among(found: dict[str, list[Record]], wrapper: Json, taken: Taken) -> list[Record]:
+    """Returns the records of all the fields that hold some, or of the training split, or none if the user must say."""
+    splits = {key: SPLIT_WORD.fullmatch(snake(key)) for key in found}
+    if any(split and split.lastgroup == "train" for split in splits.values()):
+        for key in [key for key, split in splits.items() if split and split.lastgroup != "train"]:
+            taken.leave(wrapper[key], f"{key}, as a split that is not for training")
+            del found[key]
+    records = [record for held in found.values() for record in held]
+    if len(found) > MOST_NAMED:  # the keys are ids
+        return records
+    names = [snake(key) for key in found]
+    if any(UNWANTED.search(name) for name in names):
+        return []
+    if len(found) > 1 and any(name in SIDES or name.removesuffix("s") in SIDES for name in names):
+        return []
+    lists = [key for key in found if isinstance(wrapper[key], list)]
+    if len(lists) > 1 and not is_keyed(wrapper) and any(is_chat(record.parts) for record in records):
+        return []  # one of them may be examples, or wrong
+    return records
+
+
+def could_be_turns(items: Sequence[Any]) -> bool:
+    """Returns whether a list may be a conversation: its objects name a speaker, or a field has two values in turn."""
+    items = items[:20]
+    if not items or not all(isinstance(item, dict) for item in items):
+        return False
+    for key in items[0]:
+        if snake(key) in ("role", "from", "sender", "speaker"):
+            return True
+        values = [item.get(key) for item in items]
+        if snake(key) in NAMES["text"].split() or not all(isinstance(value, str | bool) for value in values):
+            continue
+        if len(set(values)) > 1 and all(snake(str(value)) in ROLES for value in values):
+            return True
+        alternates = len(set(values)) == 2 and all(a != b for a, b in pairwise(values))
+        are_names = all(str(value).count(" ") <= 1 for value in values)
+        if alternates and are_names and not LABEL_NAME.fullmatch(snake(key)):
+            return True
+    return False
+
+
+def as_rows(table: Json) -> list[Json]:
+    """Returns the rows of a table that is stored by column, as pandas and datasets can. Others have none."""
+    if not table:
+        return []
+    columns = list(table.values())
+    if table.keys() - {"index"} == {"columns", "data"} and all(isinstance(column, list) for column in columns):
+        return [dict(zip(map(str, table["columns"]), row, strict=False)) for row in table["data"]]
+    if all(isinstance(column, dict) and column and all(map(str.isdecimal, column)) for column in columns):
+        return [{name: column.get(index) for name, column in table.items()} for index in columns[0]]
+    are_columns = all(isinstance(column, list) and len(column) == len(columns[0]) > 1 for column in columns)
+    if len(columns) > 1 and are_columns and not any(isinstance(column[0], dict) for column in columns):
+        return [dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True)]
+    return []
+
+
+def grouped(rows: Iterator[Row], path: str, name: str) -> Iterator[Row]:
+    """Yields one row of messages for each run of rows that have the same value at `path`."""
+
+    def chat_of(row: Row) -> str:
+        return str(values_at(row[1], path)) if isinstance(row[1], dict) else f"line {row[0]}"
+
+    seen = set()
+    for chat, run in groupby(rows, chat_of):
+        numbers, turns = zip(*run, strict=True)
+        if chat in seen:
+            raise UserError(f"{name}: the turns with the {path} {chat[1:-1]} are apart.\nSort the file by {path}.")
+        seen.add(chat)
+        if isinstance(turns[0], Broken) or chat == "[]":
+            yield from zip(numbers, turns, strict=True)
+        else:
+            yield numbers[0], {"messages": list(turns)}

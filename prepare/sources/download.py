@@ -1,13 +1,13 @@
-"""Remote files that read like local ones: they seek by Range, and outlast dropped connections and rate limits."""
+"""Remote files that read like local ones. smart_open and huggingface_hub fetch them; this outlasts their outages."""
 
 import io
 import os
 import re
 import time
-from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -20,9 +20,10 @@ from prepare.sources import File
 SMALL = 8 * 2**20  # a file of up to this many bytes is fetched whole, and kept
 CACHE_ROOM = 256 * 2**20  # bytes kept of one source, so that streaming many small files cannot fill the disk
 BUFFER_SIZE = 2**16
+PIECE = 2**14  # bytes asked of a library at once, which are lost if the connection drops among them
 FIRST_CONTACT = 3.0  # seconds of retries for a host that has never answered
-CONNECT_TIMEOUT = 4.0
-READ_TIMEOUT = 30.0  # seconds between one byte and the next
+FIRST_TIMEOUT = 10.0  # seconds that such a host may take to answer
+TIMEOUT = 30.0  # and that any other may, or may pause between one byte and the next
 OTHER_WAY = "Or download it another way and pass --source=FILE."
 T = TypeVar("T")
 
@@ -56,7 +57,7 @@ def describe_failure(error: Exception) -> Failure:
     if response is None or not response.status_code:
         return Failure(root_cause(error), permanent=bad_address)
     status = response.status_code
-    refused = status < 500 and status not in (408, 429)  # those two are a timeout and a rate limit
+    refused = status < 500 and status not in (408, 412, 429)  # a timeout, a changed file and a rate limit
     retry_after = seconds_to_wait(response.headers.get("Retry-After", "0"))
     return Failure(f"HTTP {status}", bad_address or refused, status, retry_after)
 
@@ -96,7 +97,7 @@ class Downloader:
             if file.size in (None, size):
                 return copy.open("rb"), size
 
-        remote = self.remote_file(file)
+        remote = RemoteFile(file, self)
         stream = io.BufferedReader(remote, BUFFER_SIZE)
         stream.peek(1)  # the first answer tells the size
         is_large = remote.size is not None and remote.size > SMALL
@@ -106,7 +107,7 @@ class Downloader:
         with stream:
             content = stream.read(SMALL + 1)
         if len(content) > SMALL:  # the server had not said how long it is
-            return io.BufferedReader(self.remote_file(file), BUFFER_SIZE), None
+            return io.BufferedReader(RemoteFile(file, self), BUFFER_SIZE), None
         copy.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(copy.with_name(".lock")):
             write_file(copy, content)
@@ -118,11 +119,6 @@ class Downloader:
             return None
         safe_name = re.sub(r"[^\w.-]", "_", file.basename, flags=re.ASCII)
         return self.cache_dir / f"{short_hash(str(file.url), 16)}-{safe_name[-60:]}"
-
-    def remote_file(self, file: File) -> "RemoteFile":
-        if file.name.startswith("hf://"):
-            return HubFile(file, self)
-        return HttpFile(file, self)
 
     def record_version(self, name: str, size: int | None, etag: str | None) -> None:
         """Remembers a file's size and ETag, and warns if either differs from the last time."""
@@ -177,24 +173,79 @@ def known_to_differ(old: object, new: object) -> bool:
 
 
 class RemoteFile(io.RawIOBase):
-    """A raw stream that retries every read. A subclass says how the bytes are received."""
+    """A library's stream of a remote file, which is opened again where it stood after any failure."""
 
     def __init__(self, file: File, downloader: Downloader) -> None:
         self.file = file
         self.downloader = downloader
         self.size = file.size
+        self.version: str | None = None  # an ETag, or the hub's hash
         self.position = 0
         self.body: Any = None  # the library's open stream
 
-    @abstractmethod
+    def connect(self) -> Any:
+        """Opens the file through the hub's library or smart_open, and checks that it is still the same one."""
+        name = self.file.name
+        body: Any
+        if name.startswith("hf://"):
+            body = hub().open(name, block_size=SMALL // 2)
+            size = body.size
+            version = body.details.get("blob_id")
+        else:
+            import smart_open.http
+
+            timeout = min(TIMEOUT if self.downloader.reached else FIRST_TIMEOUT, max(self.downloader.patience, 1.0))
+            headers = {"User-Agent": "nanomill"}
+            body = smart_open.http.open(name, "rb", headers=headers, timeout=timeout, buffer_size=PIECE)
+            size = body.content_length if body.content_length >= 0 else None
+            version = body.response.headers.get("ETag")
+        self.downloader.reached = True
+        if self.position and (known_to_differ(self.size, size) or known_to_differ(self.version, version)):
+            raise RunError(f"{name} changed on the server while it was read.\nRun the same command again.")
+        self.size = size
+        self.version = version
+        self.downloader.record_version(name, size, version)
+        return body
+
     def receive(self, count: int) -> bytes:
         """Tries once to fetch up to `count` bytes from `position` on. Only at the file's end are there none."""
+        body = self.body or self.connect()
+        self.body = None  # so that after a failure, the next try connects again
+        try:
+            if body.tell() != self.position:
+                body.seek(self.position)
+        except io.UnsupportedOperation:  # the server ignores Range, so read up to there
+            body = self.connect()
+            while body.tell() < self.position and body.read(min(PIECE, self.position - body.tell())):
+                pass
+        data = body.read(min(count, PIECE))
+        if not data and self.size is None and self.accepts_ranges:  # only asking for more tells an end from a cut
+            body = self.connect()
+            body.seek(self.position)
+            data = body.read(min(count, PIECE))
+        if not data and self.position < (self.size or 0):
+            raise ConnectionError(f"the connection closed at byte {self.position} of {self.size}")
+        self.body = body
+        return data
+
+    @cached_property
+    def accepts_ranges(self) -> bool:
+        if self.file.name.startswith("hf://"):
+            return True
+
+        def try_to_seek() -> bool:
+            with self.connect() as body, suppress(io.UnsupportedOperation):
+                body.seek(1)
+                return True
+            return False
+
+        return self.downloader.retry(self.file.name, try_to_seek)
 
     def readable(self) -> bool:
         return True
 
     def seekable(self) -> bool:
-        return self.size is not None
+        return self.size is not None and self.accepts_ranges
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.size or 0}
@@ -214,108 +265,9 @@ class RemoteFile(io.RawIOBase):
                 break
             data = self.downloader.retry(self.file.name, partial(self.receive, len(buffer) - filled))
             if not data:
+                self.size = self.position
                 break
             buffer[filled : filled + len(data)] = data
             filled += len(data)
             self.position += len(data)
         return filled
-
-
-class HubFile(RemoteFile):
-    """A file at an hf:// path, read through the hub's library."""
-
-    def receive(self, count: int) -> bytes:
-        if not self.body:
-            self.body = hub().open(self.file.name, block_size=SMALL // 2)
-        self.size = self.body.size
-        self.downloader.reached = True
-        self.downloader.record_version(self.file.name, self.size, self.body.details.get("blob_id"))
-        self.body.seek(self.position)
-        return self.body.read(count)
-
-
-class HttpFile(RemoteFile):
-    """A file at a URL, read from one open response, which is replaced after a seek or a failure."""
-
-    def __init__(self, file: File, downloader: Downloader) -> None:
-        super().__init__(file, downloader)
-        self.etag: str | None = None
-        self.accepts_ranges = True  # until the server shows otherwise
-        self.body_position = 0  # where in the file the open response's next byte lies
-        self.body_end = 0  # where that response ends; 0 if it runs to the end of the file
-
-    def seekable(self) -> bool:
-        return self.accepts_ranges and super().seekable()
-
-    def receive(self, count: int) -> bytes:
-        body = self.body
-        self.body = None  # so that after a failure, the next try connects again
-        if self.body_position != self.position:  # after a seek, ask for no more than is needed
-            body = self.connect(f"bytes={self.position}-{self.position + count - 1}")
-        elif not body or self.body_position == self.body_end:
-            body = self.connect(f"bytes={self.position}-")
-
-        data = b""
-        if self.position != self.size:
-            data = body.read1(count)  # unlike read, it keeps what came before a dropped connection
-        if not data and self.position < (self.size or 0):
-            raise ConnectionError(f"the connection closed at byte {self.position} of {self.size}")
-        self.body = body
-        self.body_position = self.position + len(data)
-        return data
-
-    def connect(self, byte_range: str) -> Any:
-        """Requests a range that starts at `position`, and returns a body whose next byte is that one."""
-        import requests
-
-        headers = {"Range": byte_range, "Accept-Encoding": "identity", "User-Agent": "nanomill"}
-        patience = max(self.downloader.patience, 1.0)
-        timeout = (min(CONNECT_TIMEOUT, patience), min(READ_TIMEOUT, patience))
-        response = requests.get(self.file.name, headers=headers, stream=True, timeout=timeout)
-        if response.status_code < 500:
-            self.downloader.reached = True
-        if response.status_code == 416 and self.size is None:  # nothing is left from here on
-            self.size = self.position
-            return response.raw
-        response.raise_for_status()
-
-        extent = extent_of(response)
-        etag = response.headers.get("ETag") or None
-        changed = known_to_differ(self.size, extent.file_size) or known_to_differ(self.etag, etag)
-        if changed or extent.start > self.position:
-            raise RunError(f"{self.file.name} changed on the server while it was read.\nRun the same command again.")
-        if extent.file_size is not None:
-            self.size = extent.file_size
-        self.etag = etag or self.etag
-        self.body_end = extent.end
-        self.accepts_ranges = extent.end > 0
-        self.downloader.record_version(self.file.name, self.size, self.etag)
-
-        offset = extent.start
-        while offset < self.position:  # the server ignored Range, and started over
-            skipped = response.raw.read1(min(self.position - offset, 2**20))
-            if not skipped:
-                raise ConnectionError(f"the connection closed at byte {offset}")
-            offset += len(skipped)
-        return response.raw
-
-
-@dataclass
-class Extent:
-    """The part of a file that an HTTP response holds."""
-
-    start: int
-    end: int  # 0 if the server sends the whole file and not a range
-    file_size: int | None
-
-
-def extent_of(response: Any) -> Extent:
-    content_range = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("Content-Range", ""))
-    if content_range and response.status_code == 206:
-        first, last, total = content_range.groups()
-        return Extent(int(first), int(last) + 1, parse_size(total))
-    return Extent(0, 0, parse_size(response.headers.get("Content-Length", "")))
-
-
-def parse_size(text: str) -> int | None:
-    return int(text) if text.isdigit() else None

@@ -7,12 +7,14 @@ import re
 import sysconfig
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from harness.errors import RunError, UserError
 from harness.settings import STDLIB
+from harness.settings.records import RECORDS_NAME, records_path
 from prepare.sources import File, is_remote
 from prepare.sources.download import Downloader, Unreachable, hub
 from prepare.sources.marks import mark_paperwork, mark_splits
@@ -48,6 +50,8 @@ def expand(source: str) -> list[File]:
     """Returns the files that one name stands for."""
     if source == STDLIB:
         return stdlib_files()
+    if RECORDS_NAME.fullmatch(source):
+        return [records_file(source)]
     if source.lower().startswith("hf://"):
         return hub_files("hf" + source[2:].rstrip("/"))  # with its scheme in lower case
     if is_remote(source):
@@ -146,6 +150,14 @@ def local_files(source: str) -> list[File]:
     if not files:
         raise UserError(f"no files in {source}.\nCheck the path. Hidden files and folders are passed over.\n{EXPECTED}")
     return files
+
+
+def records_file(name: str) -> File:
+    """Returns the file of records that were given from Python."""
+    path = records_path(name)
+    if not path.exists():
+        raise UserError(f"{name} stands for records that a program gave.\nGive them again: train(source=[...]).")
+    return replace(local_file(path, named=True), stamp=name)
 
 
 def stdlib_files() -> list[File]:

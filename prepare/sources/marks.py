@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +16,9 @@ PAPERWORK = re.compile(
 DATA_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".raw", ".tokens")
 SPLIT = "(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev|eval)|(?P<test>test|testing))"
 SPLIT_WORD = re.compile(rf"(?<![a-z]){SPLIT}(?:set)?(?![a-z])")  # anywhere in a path, as in wiki.test.raw
-SPLIT_NAME = re.compile(rf"{SPLIT}(?:[./]|[-_]?\d)")  # a whole name, as in test.csv, test/ or test-00001.parquet
+SHARD = re.compile(r"\d+-of-\d+")  # as the hub numbers the files of a split
+NUMBERING = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?|\d+")
+SUFFIXES = re.compile(r"\.\w+(\.(gz|gzip|zst|zstd|bz2|xz))*$")
 
 
 def stale_arrow_files(state: File, files: list[File]) -> list[File]:
@@ -58,23 +62,55 @@ def relative_paths(files: list[File]) -> dict[File, str]:
     return {file: "/".join(Path(file.name).parts[depth:]).lower() for file in files}
 
 
-def mark_splits(files: list[File]) -> list[File]:
-    """Gives files such as train.jsonl, test-00001.parquet or validation/0.arrow the split that they name."""
+def pattern_of(name: str) -> str:
+    """Returns what the names of one data set's splits have in common: wiki.*.raw for wiki.test.raw."""
+    return SPLIT_WORD.sub("*", NUMBERING.sub("", name))
+
+
+def named_split(path: str, patterns: set[str], has_one_word: bool) -> str | None:
+    """Returns the split that the first such name on the path stands for.
+
+    A name is a split's if it is that word alone, or differs from another in that word alone: `patterns` has what those
+    share. With `has_one_word`, one further word may stand beside it, as in alpaca_test.jsonl. A title has more.
+    """
+    for name in path.split("/"):
+        word = SPLIT_WORD.search(name)
+        if not word:
+            continue
+        pattern = pattern_of(name)
+        other_words = re.findall(r"[^\W_]+", SUFFIXES.sub("", pattern))
+        if not other_words or pattern in patterns or SHARD.search(name) or (has_one_word and len(other_words) == 1):
+            return word.lastgroup
+    return None
+
+
+def shared_patterns(paths: Iterable[str]) -> set[str]:
+    """Returns the patterns of the names that occur with the words of several splits."""
+    splits = defaultdict(set)
+    for path in paths:
+        for name in path.split("/"):
+            word = SPLIT_WORD.search(name)
+            if word:
+                splits[pattern_of(name)].add(word.lastgroup)
+    return {pattern for pattern, found in splits.items() if len(found) > 1}
+
+
+def data_paths(files: list[File]) -> dict[File, str]:
+    """Returns the relative paths of the files that may be splits. Among source code none are: its tests are code."""
     corpus = [file for file in files if not file.paperwork]
     data = [file for file in corpus if file.suffix in DATA_SUFFIXES]
-    if 2 * len(data) <= len(corpus):  # mostly source code, whose tests are no split
-        return files
+    return relative_paths(data) if 2 * len(data) > len(corpus) else {}
 
-    paths = relative_paths(data)
+
+def mark_splits(files: list[File]) -> list[File]:
+    """Gives files such as train.jsonl, test-00001.parquet or validation/0.arrow the split that they name."""
+    paths = data_paths(files)
+    patterns = shared_patterns(paths.values())
+    has_splits = any(named_split(path, patterns, has_one_word=False) for path in paths.values())
     splits = {}
     for file, path in paths.items():
-        word = SPLIT_WORD.search(path)
-        if word:
-            splits[file] = str(word.lastgroup)
-
-    has_split_name = any(SPLIT_NAME.match(path) for path in paths.values())
-    if not has_split_name and "train" not in splits.values():  # by itself, blood_test.csv is no split
+        has_one_word = has_splits and file.suffix in RECORD_SUFFIXES  # by itself, blood_test.csv is no split
+        splits[file] = named_split(path, patterns, has_one_word) or "train"
+    if "train" not in splits.values():  # there is nothing else to train on
         return files
-    if all(splits.get(file, "train") != "train" for file in data):  # there is nothing else to train on
-        return files
-    return [replace(file, split=splits[file]) if file in splits else file for file in files]
+    return [replace(file, split=splits.get(file, "train")) for file in files]

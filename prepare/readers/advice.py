@@ -1,0 +1,142 @@
+"""Shows the shape of a file that cannot be read whole as it is, and values of --fields that have been tried on it."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from harness.errors import UserError
+from prepare.readers.fields import Fields
+from prepare.readers.formats import Broken, Unclear
+from prepare.readers.ledger import Ledger, Taken
+from prepare.readers.parts import Empty, read_record
+from prepare.readers.proposals import all_proposals
+from prepare.readers.records import find_records, grouped
+from prepare.readers.shape import Shape, sample_of, shape_of
+from prepare.readers.turns import Message
+from prepare.readers.values import dotted
+
+MOST_SHOWN = 25  # fields
+MOST_OFFERED = 3  # values of --fields
+
+Cures = dict[str, str]  # what each value of --fields does
+
+
+def advise(rows: list[Any], unread: Sequence[str], among_others: bool) -> str:
+    """Returns the fields of these rows, and the ways to read them. One way is to do without the `unread` fields."""
+    cures = cures_for(rows)
+    if among_others:  # --fields applies to all of a folder's files
+        cures = {with_usual_text(value): effect for value, effect in cures.items()}
+    if unread:
+        cures[f"unused={'+'.join(unread)}"] = "reads the rest as it is"
+    return f"{describe(shape_of(sample_of(rows)))}\n{list_cures(cures)}"
+
+
+def with_usual_text(value: str) -> str:
+    paths = Fields(value).paths("text")
+    return f"{value}+text" if paths and "text" not in paths else value
+
+
+def field_names(rows: list[Any]) -> str:
+    names = dict.fromkeys(path[0][:40] for path in shape_of(sample_of(rows)).values if path)
+    return ", ".join(list(names)[:MOST_SHOWN]) or "none"
+
+
+def describe(shape: Shape) -> str:
+    """Returns a line for each field, with its share of the text and an example."""
+    total = max(1, shape.chars(()))
+    paths = sorted(shape.values, key=shape.chars, reverse=True)[:MOST_SHOWN]
+    width = max((len(dotted(path)[:60]) for path in paths), default=0)
+    lines = ["Its fields, with their shares of the text in the rows that were looked at:"]
+    for path in shape.values:
+        if path in paths:
+            example = next(filter(None, shape.values[path]), shape.values[path][0])
+            lines.append(f"  {dotted(path)[:60]:{width}}  {shape.chars(path) / total:4.0%}  {quoted(example)}")
+    if len(shape.values) > len(paths):
+        lines.append("  ...")
+    return "\n".join(lines)
+
+
+def list_cures(cures: Cures) -> str:
+    if not cures:
+        return "docs/formats.md says how --fields and --text_field describe a file."
+    lines = ["Say what to learn, by one of these or by a --fields or --text_field of your own (docs/formats.md):"]
+    for value, effect in cures.items():
+        lines += [f"  --fields={value}", f"      {effect}"]
+    return "\n".join(lines)
+
+
+def quoted(value: Any) -> str:
+    if isinstance(value, str) and len(value) > 50:
+        value = value[:47] + "..."
+    return json.dumps(value, ensure_ascii=False, default=str)[:70]
+
+
+def cures_of(unclear: Unclear, fields: Fields, rows: list[Any]) -> Cures:
+    """Returns those of an unclear record's own cures that work on these rows, as values of --fields."""
+    cures = {}
+    for entry, effect in unclear.cures.items():
+        trial = try_fields(Fields(fields.with_entry(entry)), sample_of(rows))
+        if trial and (trial.documents or entry.startswith("label=")):  # a label may drop all of so few rows
+            cures[trial.value] = effect
+    return cures
+
+
+def cures_for(rows: list[Any]) -> Cures:
+    """Returns the likeliest values that read these rows, each of which reads them differently."""
+    rows = sample_of(rows)
+    tried = []
+    for rank, entries in all_proposals(shape_of(rows), is_one_row=len(rows) == 1):
+        trial = try_fields(Fields(",".join(entries)), rows)
+        if trial and trial.documents:
+            share = trial.ledger.unread_share
+            tried.append(((share > 0.5, rank, round(share, 2), len(trial.value)), trial))
+    best: dict[str, Trial] = {}
+    for _, trial in sorted(tried, key=lambda pair: pair[0]):
+        same = best.setdefault(repr(trial.documents), trial)
+        same.value = min(same.value, trial.value, key=len)
+    return {trial.value: trial.effect() for trial in list(best.values())[:MOST_OFFERED]}
+
+
+@dataclass
+class Trial:
+    """What one value of --fields makes of the rows."""
+
+    value: str
+    documents: list[str | list[Message]]
+    ledger: Ledger
+
+    def effect(self) -> str:
+        first = self.documents[0]
+        if isinstance(first, str):
+            effect = f"learns texts such as {quoted(first)}"
+        else:
+            index = next(i for i, turn in enumerate(first) if turn["role"] == "assistant")
+            effect = f"learns {quoted(first[index]['content'])} after {quoted(first[index - 1]['content'])}"
+        unread = [dotted(path) for path, chars in self.ledger.by_path.most_common(3) if chars]
+        return f"{effect}, and leaves out {', '.join(unread)}" if unread else effect
+
+
+def try_fields(fields: Fields, rows: list[Any]) -> Trial | None:
+    """Returns what the rows give with these fields, or None if that is an error."""
+    trial = Trial(fields.value, [], Ledger())
+    unseen = fields.record_paths
+    try:
+        if fields.paths("group"):
+            rows = [row for _, row in grouped(enumerate(rows), fields.paths("group")[0], "")]
+        for row in rows:
+            taken = Taken()
+            for record in find_records(row, fields, taken, looks_inside=True):
+                unseen = record.lacks(unseen)
+                with suppress(Empty):
+                    trial.documents.append(read_record(record, taken))
+            trial.ledger.enter(row, taken, is_chat=True)
+    except (Broken, UserError):
+        return None
+    except Unclear as unclear:  # it works only with one of these added
+        entry = list(unclear.cures)[-1]
+        if entry in fields.value.split(","):
+            return None
+        return try_fields(Fields(fields.with_entry(entry)), rows)
+    return None if unseen else trial

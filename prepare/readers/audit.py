@@ -1,0 +1,103 @@
+"""Decides whether enough of a file's text has been read. If not, it stops with advice, and otherwise names the rest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from harness.encoding import Unusable
+from harness.errors import UserError
+from prepare.readers.advice import advise, field_names
+from prepare.readers.fields import Fields
+from prepare.readers.ledger import REAL_SHARE, Ledger, Taken
+from prepare.readers.notes import Notes
+from prepare.readers.records import Record
+from prepare.readers.values import dotted
+from prepare.sources import File
+
+SAMPLE_CHARS = 2**18  # a file is first judged after this much of its text, or these many rows
+SAMPLE_ROWS = 1000
+EXAMPLES = 20  # rows that advice is worked out on: as many of the first, and of the first with unread text
+SETTINGS_CHARS = 1000  # a lone object with less text than this is a file of settings
+
+
+class NoFields(Unusable):
+    """None of a file's records has a field that we know."""
+
+    def __init__(self, message: str, is_corpus: bool) -> None:
+        super().__init__(message)
+        self.is_corpus = is_corpus  # to leave it out would be to lose text
+
+
+class Audit:
+    """Keeps the accounts of one pass over one file."""
+
+    def __init__(self, file: File, fields: Fields, notes: Notes, may_leave_text: bool, from_start: bool) -> None:
+        self.file = file
+        self.fields = fields
+        self.notes = notes
+        self.may_leave_text = may_leave_text or bool(fields.named)  # whoever names a field has chosen
+        self.from_start = from_start
+        self.ledger = Ledger()
+        if not from_start:  # its start was judged when the stream came by, and a short rest must not be judged alone
+            self.ledger.read = 10 * SAMPLE_CHARS
+
+        self.rows = 0
+        self.documents = 0
+        self.known = 0  # records with a field that we know
+        self.unknown = 0
+        self.examples: list[Any] = []
+        self.noted = 0  # how many unread fields have been named
+        self.unseen = fields.record_paths  # the named fields that no record has had so far
+
+    @property
+    def has_sample(self) -> bool:
+        has_enough_text = self.ledger.read + self.ledger.unread >= SAMPLE_CHARS
+        return self.rows >= SAMPLE_ROWS or (has_enough_text and self.known > 0)
+
+    def enter(self, row: Any, records: list[Record], taken: Taken, documents: Sequence[object]) -> None:
+        """Counts a row, once its records have been read."""
+        is_early = len(self.examples) < EXAMPLES and self.ledger.read + self.ledger.unread < SAMPLE_CHARS
+        unread_before = self.ledger.unread
+        self.ledger.enter(row, taken, is_chat=bool(documents) and not isinstance(documents[0], str))
+        if is_early or (self.ledger.unread > unread_before and len(self.examples) < 2 * EXAMPLES):
+            self.examples.append(row)
+
+        self.rows += 1
+        self.documents += len(documents)
+        for record in records:
+            if record.parts:
+                self.known += 1
+            elif isinstance(record.value, dict):
+                self.unknown += 1
+            self.unseen = record.lacks(self.unseen)
+        for remark in sorted(taken.remarks):
+            self.notes.once(self.file.name, remark)
+
+    def judge(self) -> None:
+        """Raises if no record has a field that we know, or too much text is unread. Less is named in a note."""
+        ledger = self.ledger
+        if self.unknown and not self.known and self.from_start:
+            raise self.no_fields_error()
+        if not self.may_leave_text and ledger.unread_share > REAL_SHARE:
+            paths = [dotted(path) for path, chars in ledger.by_path.most_common(5) if chars]
+            problem = f"has {ledger.unread_share:.0%} of its text in {', '.join(paths)}, which nothing reads"
+            raise UserError(self.message(problem, may_do_without=paths if self.documents else []))
+        if self.noted < len(ledger.by_path):
+            self.noted = len(ledger.by_path)
+            self.notes.on_unused(self.file.name, [dotted(path) for path in ledger.by_path])
+
+    def finish(self) -> None:
+        """Judges the whole file. In a folder, a named field may be another file's; otherwise it is misspelled."""
+        self.judge()
+        if self.unseen and self.known and self.file.named and self.from_start:
+            raise UserError(self.message(f"has no field {self.unseen[0]}"))
+
+    def no_fields_error(self) -> NoFields:
+        asked_for = self.fields.text_field or self.fields.value
+        missing = f"field for {asked_for}" if asked_for else "text or chat field"
+        message = self.message(f"has no {missing}; its fields are: {field_names(self.examples)}")
+        has_text = self.ledger.unread > (SETTINGS_CHARS if self.rows == 1 else 0)
+        return NoFields(message, is_corpus=has_text and not self.may_leave_text)
+
+    def message(self, problem: str, may_do_without: Sequence[str] = ()) -> str:
+        advice = advise(self.examples, may_do_without, among_others=not self.file.named)
+        return f"{self.file.name} {problem}.\n{advice}"

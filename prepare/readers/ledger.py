@@ -1,0 +1,141 @@
+"""Accounts for a file's text.
+
+Whatever reads a row takes each string through a `Taken`. The `Ledger` then goes over the whole row, and counts the text
+that was not taken. It knows nothing of shapes, so a reader that overlooks a field cannot hide that.
+"""
+
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.tokenizer import fix_surrogates
+from prepare.readers.formats import MAX_RECORD, TOO_LONG, Broken
+from prepare.readers.values import FieldPath, by_name, is_blank, leaves, snake
+
+REAL_SHARE = 0.1  # of a file's text; if more than this is unread, preparing stops
+MOST_PATHS = 200  # in some files, every record has keys of its own
+MOST_REMEMBERED = 10_000  # short values, to tell which of them repeat
+
+LETTER = re.compile(r"[^\W\d_]")
+IDENTIFIER = re.compile(r"\w+:\S+|(?=.*[\d_/@.:#-].)[\w.:/\\@#%&=+~<>-]+", re.ASCII)  # an id, address, path or date
+DATE = re.compile(r"(\w{3,9},? ){0,2}\d{1,2},? (\w{3,9},? )?\d{4}[\w :+,-]{0,20}")  # with its month in letters
+SENTENCE = re.compile(r"\n|[.?!。？！]\s*$")
+LINKS = "id|uuid|hash|key|node|parent|children|type|role|from|sender|speaker"  # these hold a file's structure
+LABELS = (  # and these say what a record is, or whose
+    "name|author|user|source|dataset|split|category|categories|subject|topic|tags?|labels?|lang|language|script|model"
+    "|licen[cs]es?|date|time|at|url|path|status|version"
+)
+LINK_NAME = re.compile(rf"(.+_)?({LINKS})")
+LABEL_NAME = re.compile(rf"(.+_)?({LINKS}|{LABELS})")
+
+
+@dataclass
+class Taken:
+    """What has become of the strings in one row."""
+
+    read: set[str] = field(default_factory=set)  # learned or seen
+    set_aside: set[str] = field(default_factory=set)  # left out because the data says so
+    remarks: set[str] = field(default_factory=set)  # for the user
+
+    def text(self, value: Any) -> str:
+        """Takes a value, and returns it as text."""
+        if isinstance(value, str):
+            if len(value) > MAX_RECORD:
+                raise Broken(TOO_LONG)
+            self.read.add(value)
+            return fix_surrogates(value).replace("\0", "")
+        if is_blank(value):
+            return ""
+        if isinstance(value, bytes):
+            try:
+                return self.text(value.decode())
+            except UnicodeDecodeError:
+                raise Broken("a binary column holds something other than UTF-8 text") from None
+        if isinstance(value, list):
+            return join_lines([self.text(item) for item in value if item is not None])
+        if isinstance(value, dict):
+            if not {"text", "value"} & {snake(key) for key in value}:
+                raise Broken(f"expected text, found an object with the fields {', '.join(list(value)[:20])}")
+            fields = by_name(value)
+            return self.text(fields.get("text", fields.get("value")))
+        return json.dumps(value) if isinstance(value, bool) else str(value)
+
+    def whole(self, value: Any) -> Any:
+        """Takes all that is inside a value, and returns the value."""
+        self.read.update(strings_in(value))
+        return value
+
+    def json(self, value: Any) -> str:
+        """Takes a list or an object, and returns it as JSON."""
+        return fix_surrogates(json.dumps(self.whole(value), ensure_ascii=False, default=str))
+
+    def leave(self, value: Any, what: str | None = None) -> None:
+        """Sets a value aside. `what` tells the user what it is, unless that is counted elsewhere."""
+        strings = strings_in(value)
+        self.set_aside.update(strings)
+        if what and strings:
+            self.remarks.add(f"left out {what}")
+
+
+def strings_in(value: Any) -> list[str]:
+    return [leaf for _, leaf in leaves(value) if isinstance(leaf, str)]
+
+
+def join_lines(lines: list[str]) -> str:
+    """Joins lines, which may or may not have their ends."""
+    ended = [line if line.endswith("\n") else line + "\n" for line in lines[:-1]]
+    return "".join(ended + lines[-1:])
+
+
+def is_text(value: Any) -> bool:
+    """Returns False for numbers, ids, addresses and dates."""
+    if not isinstance(value, str) or not LETTER.search(value):
+        return False
+    return not IDENTIFIER.fullmatch(value) and not DATE.fullmatch(value)
+
+
+class Ledger:
+    """Counts the characters of one file that were read, and by field those that were not."""
+
+    def __init__(self) -> None:
+        self.read = 0
+        self.unread = 0
+        self.by_path: Counter[FieldPath] = Counter()  # a field that holds only labels is listed with 0
+        self.short_values: set[tuple[FieldPath, str]] = set()
+
+    @property
+    def unread_share(self) -> float:
+        return self.unread / max(1, self.read + self.unread)
+
+    def enter(self, row: Any, taken: Taken, is_chat: bool) -> None:
+        """Counts one row, once all of its records have been read."""
+        self.read += sum(map(len, taken.read))
+        for path, value in leaves(row, taken.read):
+            if not is_text(value) or value in taken.set_aside:
+                continue
+            is_copy = len(taken.read) <= 4 and any(value in text for text in taken.read)  # as a title often is
+            if is_copy:
+                continue
+            chars = 0 if self.is_label(path, value, is_chat) else len(value)
+            self.unread += chars
+            if not chars and LINK_NAME.fullmatch(snake(path[-1])):
+                continue
+            if path in self.by_path or len(self.by_path) < MOST_PATHS:
+                self.by_path[path] += chars
+
+    def is_label(self, path: FieldPath, value: str, is_chat: bool) -> bool:
+        """Returns whether a few words only file their record: their field's name says so, or they have come before."""
+        if len(value) > 100 or SENTENCE.search(value):
+            return False
+        name = snake(path[-1]) if path else ""
+        if LABEL_NAME.fullmatch(name) or (is_chat and name == "title"):
+            return True
+        if len(value) > 32 or value.count(" ") > 1:
+            return False
+        if (path, value) in self.short_values:
+            return True
+        if len(self.short_values) < MOST_REMEMBERED:
+            self.short_values.add((path, value))
+        return False

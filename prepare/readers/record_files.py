@@ -1,0 +1,122 @@
+"""Reads a file of rows as texts and chats. Nothing is given out before the audit has passed the file's start."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+from harness.errors import UserError
+from prepare.readers.advice import cures_for, cures_of, list_cures
+from prepare.readers.audit import Audit
+from prepare.readers.contents import Contents
+from prepare.readers.fields import Fields, wanted_columns
+from prepare.readers.formats import Broken, Row, Unclear
+from prepare.readers.ledger import Taken
+from prepare.readers.notes import Notes
+from prepare.readers.parts import Empty, read_record
+from prepare.readers.records import Record, as_rows, find_records, grouped
+from prepare.readers.turns import Message
+
+
+@dataclass(slots=True)
+class Item:
+    """A text or a chat, and its place in the file."""
+
+    content: str | list[Message]
+    index: int  # among the file's records
+    number: int  # its line or row
+    position: int  # stored bytes read so far
+
+
+class RecordFile:
+    """One pass over a file of rows, from the record number `skip` on."""
+
+    def __init__(self, contents: Contents, fields: Fields, notes: Notes, skip: int) -> None:
+        self.contents = contents
+        self.fields = fields
+        self.notes = notes
+        self.skip = skip
+        self.count = 0  # records that lie before the next row
+        self.left_out: Counter[str] = Counter()  # records, by reason
+
+    def items(self, skips_broken: bool, may_leave_text: bool) -> Iterator[Item]:
+        rows = self.rows()
+        audit = Audit(self.contents.file, self.fields, self.notes, may_leave_text, from_start=not self.skip)
+        held = []
+        for number, row in rows:
+            taken = Taken()
+            records = find_records(row, self.fields, taken, looks_inside=self.contents.format == "json")
+            first_index = self.count
+            self.count += len(records)
+            if self.count <= self.skip:
+                continue
+
+            documents = []
+            for index, record in enumerate(records, first_index):
+                try:
+                    content = self.read(record, taken)
+                except Unclear as unclear:
+                    raise self.unclear_error(unclear, number, [*audit.examples, row]) from None
+                except Broken as broken:
+                    if not skips_broken:
+                        raise self.broken_error(broken, number, [*audit.examples, row]) from None
+                    taken.leave(record.value)
+                    self.left_out["broken records"] += 1
+                    continue
+                if content and index >= self.skip:
+                    documents.append(content)
+                    held.append(Item(content, index, number, self.contents.position))
+            audit.enter(row, records, taken, documents)
+            if audit.has_sample:
+                audit.judge()
+                yield from held
+                held.clear()
+        if self.count == 0:
+            self.left_out["empty files"] += 1
+        audit.finish()
+        yield from held
+
+    def rows(self) -> Iterator[Row]:
+        """Returns the file's rows. Where each is one record and the format can skip, those before `skip` are gone."""
+        fields = self.fields
+        if self.contents.is_columnar and not fields.paths("records") and not fields.paths("group"):
+            self.count = self.skip
+        wanted = partial(wanted_columns, fields=fields)
+        rows = self.contents.rows(wanted, self.count, only_wanted="text" in fields.named and not fields.inner_paths)
+        first = list(islice(rows, 2 if self.contents.format == "json" else 1))
+        self.notes.on_unused(self.contents.file.name, self.contents.unloaded)  # which is known by now
+        rows = chain(first, rows)
+
+        if self.contents.format == "json" and first and isinstance(first[0][1], dict):
+            number, value = first[0]
+            self.fields = fields.for_shape(list(value))
+            table = as_rows(value) if len(first) == 1 and not self.fields.paths("records") else []
+            if table:
+                rows = ((number, row) for row in table)
+        if fields.paths("group"):
+            rows = grouped(rows, fields.paths("group")[0], self.contents.file.name)
+        return rows
+
+    def read(self, record: Record, taken: Taken) -> str | list[Message] | None:
+        """Returns a record's text or chat. One with nothing to learn is counted."""
+        if record.parts:
+            self.notes.on_reading(self.contents.file.name, record.parts)
+        try:
+            return read_record(record, taken)
+        except Empty as empty:
+            self.left_out[empty.reason] += 1
+            return None
+
+    def unclear_error(self, unclear: Unclear, number: int, rows: list[Any]) -> UserError:
+        cures = cures_of(unclear, self.fields, rows) or cures_for(rows)
+        return UserError(f"{self.contents.where(number)}: {unclear.cause}.\n{list_cures(cures)}")
+
+    def broken_error(self, broken: Broken, number: int, rows: list[Any]) -> UserError:
+        """Returns the error for the last of these rows, which may be sound and only of a shape that we do not know."""
+        message = f"{self.contents.where(number)}: {broken.cause}.\nFix the record, or pass --on_bad_record=skip."
+        cures = cures_for(rows) if isinstance(rows[-1], dict | list) else {}
+        if cures:
+            message += f"\nOr is it sound? {list_cures(cures)}"
+        return UserError(message)

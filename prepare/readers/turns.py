@@ -1,0 +1,270 @@
+"""Reads the turns of a conversation as messages: OpenAI's, ShareGPT's, Anthropic's, Gemini's, or as --fields says."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.files import Json
+from prepare.readers.fields import NAMES, Fields
+from prepare.readers.formats import Broken
+from prepare.readers.ledger import Taken
+from prepare.readers.values import by_name, find_key, from_cell, is_blank, snake, values_at
+
+Message = Json  # as harness/tokenizer/chat.py renders it
+
+ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai"], "assistant"),
+    **dict.fromkeys(["function_call", "tool_call"], "call"),
+    **dict.fromkeys(["tool", "function", "observation", "ipython", "function_response", "tool_response"], "tool"),
+}
+
+# The names that a turn's fields go by.
+SPEAKER = ["role", "from", "sender", "speaker", "author"]
+CONTENT = ["content", "value", "text", "parts", "message"]
+THINKING = NAMES["thinking"].split()
+CALLS = ["tool_calls", "function_call"]
+WEIGHTS = ["weight", "loss_weight", "loss", "train", "training", "label"]  # if 0 or false, the turn is only seen
+
+PART_TYPES = {
+    **dict.fromkeys(["text", "input_text", "output_text"], "text"),
+    **dict.fromkeys(THINKING, "thinking"),
+    **dict.fromkeys(["tool_use", "tool_call", "function_call"], "call"),
+    **dict.fromkeys(["tool_result", "function_response"], "result"),
+}
+MEDIA = re.compile(r"((input|output)_)?(image|audio|video|file|document|inline_data)(_(url|data|asset_pointer))?")
+
+
+def first_of(fields: Json, names: list[str]) -> Any:
+    """Returns the first of these fields that is there, or None."""
+    for name in names:
+        if name in fields:
+            return fields[name]
+    return None
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    """Returns a value that should be a list. A lone object counts as a list of one, and a blank as an empty one."""
+    value = from_cell(value)
+    if isinstance(value, list):
+        return value
+    if isinstance(value, dict):
+        return [value]
+    if is_blank(value) or not str(value).strip():
+        return []
+    raise Broken(f"{what} is not a list")
+
+
+def speaker_of(fields: Json) -> Any:
+    speaker = first_of(fields, SPEAKER)
+    return speaker.get("role") if isinstance(speaker, dict) else speaker
+
+
+def known_role(value: Any) -> str | None:
+    speaker = speaker_of(by_name(value)) if isinstance(value, dict) else None
+    return ROLES.get(snake(speaker)) if isinstance(speaker, str) and len(speaker) < 32 else None
+
+
+def is_turn(value: Any) -> bool:
+    """Returns whether a value is plainly a turn: it has a role that we know, and something to say."""
+    return known_role(value) is not None and any(snake(key) in CONTENT + CALLS for key in value)
+
+
+def is_turns(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 0 and is_turn(value[0])
+
+
+def type_of(part: Any) -> str:
+    """Returns the type of one part of a turn's content, or "" for an object that is no part but the user's data."""
+    if not isinstance(part, dict):
+        return "text"
+    fields = by_name(part)
+    declared = first_of(fields, ["type", "content_type"])
+    if isinstance(declared, str):
+        is_wrapper = "content_type" in fields and not MEDIA.fullmatch(declared)  # ChatGPT's, around its parts
+        return "text" if is_wrapper else snake(declared)
+    names = fields.keys() - {"thought", "thought_signature"}  # Gemini's parts are known by their one key
+    if names <= {"text"} or names == {"value"}:
+        return "thinking" if fields.get("thought") is True else "text"
+    name = names.pop()
+    is_part = not names and (name.startswith("function_") or name.endswith("_data"))
+    return name if is_part else ""
+
+
+def is_data(value: Any, role: str) -> bool:
+    """Returns whether a turn's content is a list or an object to be learned as JSON, and not the parts of a message."""
+    if not isinstance(value, list | dict):
+        return False
+    parts = value if isinstance(value, list) else [value]
+    if role == "tool":
+        parts = [part for part in parts if isinstance(part, dict) and part.keys() & {"type", "content_type"}]
+    elif all(isinstance(part, int | float | list) for part in parts):
+        return True
+    return not any(type_of(part) in PART_TYPES or MEDIA.fullmatch(type_of(part)) for part in parts)
+
+
+@dataclass
+class Content:
+    """The parts of a turn's content, sorted by their type."""
+
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[Any] = field(default_factory=list)
+    calls: list[Any] = field(default_factory=list)
+    tool_results: list[Message] = field(default_factory=list)
+
+
+@dataclass
+class TurnReader:
+    """Reads the turns of one record."""
+
+    fields: Fields
+    taken: Taken
+
+    def messages(self, turns: list[Any]) -> list[Message]:
+        messages = []
+        for index, turn in enumerate(turns):
+            messages += self.entry(turn, index)
+        return messages
+
+    def entry(self, turn: Any, index: int) -> list[Message]:
+        """Returns the messages of one entry in a conversation: a turn, or a question with its answer."""
+        by_position = "assistant" if index % 2 else "user"
+        if isinstance(turn, list) and len(turn) == 2 and not any(map(is_turn, turn)):
+            return self.turn("user", {"content": turn[0]}) + self.turn("assistant", {"content": turn[1]})
+        if isinstance(turn, str) and self.fields.paths("messages"):
+            return self.turn(by_position, {"content": turn})
+        if not isinstance(turn, dict):
+            raise Broken("a turn is not an object with a role and content")
+
+        fields = by_name(turn)
+        has_content = any(snake(key) in CONTENT + CALLS for key in turn)
+        if self.fields.paths("content"):
+            contents = self.named_values(turn, "content")
+            has_content = bool(contents)
+            fields["content"] = contents[0] if len(contents) == 1 else list(map(self.taken.text, contents))
+        if self.fields.named.get("role") == []:
+            return self.turn(by_position, fields)
+        speaker = next(iter(self.named_values(turn, "role")), speaker_of(fields))
+        if speaker is None:
+            return self.exchange(turn)
+        if not has_content:
+            raise Broken(f"a turn needs a role and content, and has {', '.join(turn)}")
+        role = self.role_of(str(speaker))
+        if role is None:
+            raise Broken(f"a turn has the role {speaker!r:.40}, not system, user, assistant or tool")
+        self.taken.leave(speaker)
+        return self.turn(role, fields)
+
+    def named_values(self, turn: Json, part: str) -> list[Any]:
+        values = []
+        for path in self.fields.paths(part):
+            values += values_at(turn, path)
+        return values
+
+    def role_of(self, speaker: str) -> str | None:
+        for role in ("system", "user", "assistant", "tool"):
+            if role in self.fields.named and find_key(speaker, self.fields.paths(role)):
+                return role
+        return ROLES.get(snake(speaker))
+
+    def exchange(self, turn: Json) -> list[Message]:
+        """Returns the messages of an entry that has a field for each speaker, as {"human": ..., "bot": ...} has."""
+        said: dict[str, list[Any]] = {"system": [], "user": [], "assistant": []}
+        for key, value in turn.items():
+            role = self.role_of(key)
+            if not role and snake(key) in NAMES["prompt"].split():
+                role = "user"
+            elif not role and snake(key) in NAMES["answer"].split():
+                role = "assistant"
+            if role in said and not is_blank(value):
+                said[role].append(value)
+        if not any(said.values()) or len(said["assistant"]) > 1:
+            raise Broken(f"a turn needs a role and content, and has {', '.join(turn) or 'nothing'}")
+        messages = []
+        for role, values in said.items():
+            if values:
+                messages += self.turn(role, {"content": values[0] if len(values) == 1 else values})
+        return messages
+
+    def turn(self, role: str, fields: Json) -> list[Message]:
+        """Returns the turn's message, after those of any tool results inside it."""
+        value = first_of(fields, CONTENT)
+        if role == "call":
+            role = "assistant"
+            content = Content(calls=as_list(value, "a tool call"))
+        elif is_data(value, role):
+            content = Content(texts=[self.taken.json(value)])
+        else:
+            content = Content()
+            self.add_parts(content, value, role)
+        if content.texts and isinstance(fields.get("text"), str) and content.texts[0] in fields["text"]:
+            self.taken.leave(fields["text"])  # Claude's exports spell the parts out again here
+
+        message: Message = {"role": role, "content": "\n".join(content.texts)}
+        message |= self.extras(role, fields, content)
+        if content.tool_results and not content.texts and not content.calls:
+            return content.tool_results
+        return [*content.tool_results, message]
+
+    def add_parts(self, content: Content, value: Any, role: str) -> None:
+        for part in value if isinstance(value, list) else [value]:
+            if not isinstance(part, dict):
+                if part is not None:
+                    content.texts.append(self.taken.text(part))
+                continue
+            fields = by_name(part)
+            kind = PART_TYPES.get(type_of(part))
+            if kind == "text":
+                self.add_parts(content, first_of(fields, CONTENT), role)
+            elif kind == "thinking" and role == "assistant":
+                content.thoughts.append(first_of(fields, CONTENT + THINKING))
+            elif kind == "call":
+                content.calls.append(fields.get("function_call", part))
+            elif kind == "result":
+                result = by_name(fields.get("function_response", part))
+                output = first_of(result, ["content", "response"])
+                extras = {"name": result.get("name"), "tool_call_id": result.get("tool_use_id")}
+                content.tool_results += self.turn("tool", {"content": output} | extras)
+            else:
+                raise Broken(f"a turn has a part of the type {type_of(part)!r:.40}, and only text can be read")
+
+    def extras(self, role: str, fields: Json, content: Content) -> Json:
+        """Returns what a message has besides its role and content."""
+        extras: Json = {}
+        if role == "tool":
+            for key in ("name", "tool_call_id"):
+                extras[key] = self.taken.text(fields.get(key))
+        if role == "assistant":
+            thinking = self.taken.text([first_of(fields, THINKING), *content.thoughts])
+            if thinking.strip():
+                extras["thinking"] = thinking
+            calls = content.calls + as_list(first_of(fields, CALLS), "tool_calls")
+            extras["tool_calls"] = [self.call(call) for call in calls]
+        extras = {key: value for key, value in extras.items() if value}
+        if role == "assistant" and is_masked(fields):
+            extras["weight"] = 0
+        return extras
+
+    def call(self, call: Any) -> Json:
+        """Returns a tool call in OpenAI's shape, but with its arguments as an object."""
+        function = None
+        if isinstance(call, dict):
+            function = from_cell(call.get("function") or call)
+        if not isinstance(function, dict) or not function.get("name"):
+            raise Broken("a tool call has no name")
+        arguments = from_cell(first_of(by_name(function), ["arguments", "parameters", "input", "args"]) or {})
+        if not isinstance(arguments, dict):
+            raise Broken("a tool call's arguments are not a JSON object")
+
+        result: Json = {"type": "function"}
+        if call.get("id"):
+            result["id"] = str(call["id"])
+        result["function"] = {"name": self.taken.text(function["name"]), "arguments": self.taken.whole(arguments)}
+        return result
+
+
+def is_masked(fields: Json) -> bool:
+    """Returns whether a turn is marked as one to be seen and not learned."""
+    weights = {str(fields[name]).strip().lower() for name in WEIGHTS if name in fields}
+    return bool(weights & {"0", "0.0", "false"}) or fields.get("masked") is True
