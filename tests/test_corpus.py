@@ -290,3 +290,9 @@ def test_an_old_stream_goes_on_only_if_its_source_still_gives_the_same_tokens(tm
         else:
             with pytest.raises(RunError, match="no longer gives the tokens"):
                 batches(resumed, range(20, 22))
+
+
+def test_a_stream_that_began_as_text_stops_at_a_chat(tmp_path):
+    cfg = streamed(tmp_path, save(tmp_path / "rows.jsonl", ROWS + chats(3)))
+    with closing(open_corpus(cfg)) as corpus, pytest.raises(UserError, match="(?s)line 401: a chat.*mixture"):
+        all_shards(corpus)

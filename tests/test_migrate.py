@@ -108,3 +108,31 @@ def test_the_first_releases_runs_go_on_from_their_own_bins(workspace, name, slac
         Path("corpus.txt").unlink()
     train(out_dir=name, init_from="resume", device="cpu")
     assert_went_on(name, stored(f"{name}.json"), slack)
+
+
+READ_ANEW = {"titles_run": "titles", "rows_run": "rows.jsonl"}  # words in titles were splits; a field was left unread
+READERS = COMMON | SHAPE | {"tokenizer": "char", "schedule": "constant", "warmup_iters": 0}
+
+
+@pytest.mark.parametrize("name", READ_ANEW)
+def test_a_released_run_finds_its_bins_though_its_source_now_reads_differently(workspace, name):
+    unpack("format_1_readers", workspace)
+    train(READERS, source=READ_ANEW[name], out_dir=name)
+    assert_went_on(name, stored("losses.json")[name])
+
+
+@pytest.mark.parametrize("name, cause", [("titles_run", "read differently"), ("rows_run", "in body")])
+def test_without_those_bins_it_is_refused_with_the_way_on(workspace, name, cause):
+    unpack("format_1_readers", workspace)
+    shutil.rmtree("data")
+    with pytest.raises(UserError, match=f"(?s){cause}.*--init_from={name}/checkpoints/step_000004"):
+        train(READERS, source=READ_ANEW[name], out_dir=name)
+    anew = train(COMMON, source="titles/the-long-road.txt", init_from="titles_run/checkpoints/step_000004", max_iters=1)
+    assert anew["steps"] == 1
+
+
+def test_the_flag_that_reads_a_file_as_before_lets_its_run_go_on(workspace):
+    unpack("format_1_readers", workspace)
+    shutil.rmtree("data")
+    train(READERS, source="rows.jsonl", fields="unused=body", out_dir="rows_run")
+    assert_went_on("rows_run", stored("losses.json")["rows_run"])

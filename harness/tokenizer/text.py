@@ -16,6 +16,8 @@ CUTS = [
 
 def fix_surrogates(text: str) -> str:
     """Returns the text with U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
+    if text.isascii():  # which Python knows without looking
+        return text
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -1,9 +1,10 @@
 """Writes the tokenizer and the bins of each source, and returns what meta.json says of them."""
 
+import gc
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
@@ -119,7 +120,7 @@ def encode_all(plan: Plan, encoders: dict[str, Encoder]) -> Iterator[tuple[str, 
         return all(encoder.room <= 0 for encoder in encoders.values())
 
     bar = progress_bar("preparing", stored_bytes(plan), "B", shown=not plan.first_part)
-    with ThreadPoolExecutor(THREADS) as pool, bar:
+    with ThreadPoolExecutor(THREADS) as pool, bar, seldom_collecting():
         for batch in batches(plan.pieces(), batch_chars(plan.row)):
             batch_jobs = {}
             for split, encoder in encoders.items():
@@ -133,6 +134,17 @@ def encode_all(plan: Plan, encoders: dict[str, Encoder]) -> Iterator[tuple[str, 
                 break
         while jobs and not all_full():
             yield from finish_oldest()
+
+
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """Has Python look for garbage less often. A batch is many small objects, and each full look covers all of torch."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def stored_bytes(plan: Plan) -> int | None:

@@ -50,8 +50,7 @@ class Audit:
 
     @property
     def has_sample(self) -> bool:
-        has_enough_text = self.ledger.read + self.ledger.unread >= SAMPLE_CHARS
-        return self.rows >= SAMPLE_ROWS or (has_enough_text and self.known > 0)
+        return self.rows >= SAMPLE_ROWS or (self.known > 0 and self.ledger.read + self.ledger.unread >= SAMPLE_CHARS)
 
     def enter(self, row: Any, records: list[Record], taken: Taken, documents: Sequence[object]) -> None:
         """Counts a row, once its records have been read."""
@@ -68,8 +67,9 @@ class Audit:
                 self.known += 1
             elif isinstance(record.value, dict):
                 self.unknown += 1
-            self.unseen = record.lacks(self.unseen)
-        for remark in sorted(taken.remarks):
+            if self.unseen:
+                self.unseen = record.lacks(self.unseen)
+        for remark in taken.remarks:
             self.notes.once(self.file.name, remark)
 
     def judge(self) -> None:

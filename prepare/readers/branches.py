@@ -15,23 +15,22 @@ PARENT_ID = ["parent", "parent_id", "parentId", "parent_message_id", "parent_mes
 OTHER_BRANCHES = "the abandoned or lower-ranked branches of its conversations"
 
 
-def is_tree(value: Any) -> bool:
-    """Returns whether a value is a turn that holds its replies, or an object of nodes that name their parents."""
-    if not isinstance(value, dict):
-        return False
-    if is_turn(value):
-        return isinstance(first_of(value, REPLIES), list)
-    return has_nodes(value) and any(is_turn(turn_in(node)) for node in value.values())
+def has_replies(value: Any) -> bool:
+    """Returns whether a value is a turn that holds its replies."""
+    return isinstance(value, dict) and isinstance(first_of(value, REPLIES), list) and is_turn(value)
 
 
-def has_nodes(value: Json) -> bool:
-    if not all(isinstance(node, dict) for node in value.values()):
+def has_nodes(value: Any) -> bool:
+    """Returns whether a value is an object of nodes that name their parents."""
+    if not isinstance(value, dict) or not all(isinstance(node, dict) for node in value.values()):
         return False
     return any(node.keys() & PARENT_ID for node in value.values())
 
 
 def holds_turns(value: Any) -> bool:
-    return is_turns(value) or is_tree(value)
+    if has_nodes(value):
+        return any(is_turn(turn_in(node)) for node in value.values())
+    return is_turns(value) or has_replies(value)
 
 
 def turn_in(node: Json) -> Json | None:
@@ -49,7 +48,7 @@ def best(replies: list[Json]) -> Json:
 def main_branch(conversation: Any, last_id: Any, taken: Taken) -> list[Any]:
     """Returns a conversation's turns. Of a tree, those lead to the node `last_id`, or else by the best replies."""
     conversation = from_cell(conversation)
-    if isinstance(conversation, dict) and has_nodes(conversation):
+    if has_nodes(conversation):
         return linked_branch(conversation, last_id, taken)
     turns = as_list(conversation, "the conversation")
     if not is_objects(turns):

@@ -38,7 +38,7 @@ SHAPES = {  # files that are known by their keys, and the --fields that reads ea
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fields:
     """What the user has said about the fields."""
 
@@ -131,7 +131,7 @@ def choice_letter(key: str) -> str:
 
 
 @lru_cache(maxsize=256)
-def parts_by_name(keys: tuple[str, ...], fields: Fields, absent: frozenset[str] = frozenset()) -> Parts:
+def parts_by_name(keys: tuple[str, ...], fields: Fields, absent: tuple[str, ...] = ()) -> Parts:
     """Returns the parts of a record with these keys and without the `absent` paths.
 
     It has none if it lacks an essential part that the user named.
@@ -168,8 +168,9 @@ def is_pair(parts: Parts) -> bool:
 
 
 def is_chat(parts: Parts) -> bool:
-    has_question = "prompt" in parts or is_pair(parts)  # a pair may hold its own prompt
-    return "messages" in parts or ("answer" in parts and has_question)
+    if "messages" in parts:
+        return True
+    return "answer" in parts and ("prompt" in parts or is_pair(parts))  # a pair may hold its own prompt
 
 
 def wanted_columns(columns: Sequence[str], fields: Fields) -> list[str]:

@@ -8,6 +8,7 @@ import json
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from harness.tokenizer import fix_surrogates
@@ -19,7 +20,9 @@ MOST_PATHS = 200  # in some files, every record has keys of its own
 MOST_REMEMBERED = 10_000  # short values, to tell which of them repeat
 
 LETTER = re.compile(r"[^\W\d_]")
-IDENTIFIER = re.compile(r"\w+:\S+|(?=.*[\d_/@.:#-].)[\w.:/\\@#%&=+~<>-]+", re.ASCII)  # an id, address, path or date
+IDENTIFIER = re.compile(
+    r"\w+:\S+|(?=[A-Za-z<]*+[\d_/@.:#-].|[A-Za-z]++\d$)[\w.:/\\@#%&=+~<>-]++", re.ASCII
+)  # an id, address, path or date
 DATE = re.compile(r"(\w{3,9},? ){0,2}\d{1,2},? (\w{3,9},? )?\d{4}[\w :+,-]{0,20}")  # with its month in letters
 SENTENCE = re.compile(r"\n|[.?!。？！]\s*$")
 LINKS = "id|uuid|hash|key|node|parent|children|type|role|from|sender|speaker"  # these hold a file's structure
@@ -27,17 +30,16 @@ LABELS = (  # and these say what a record is, or whose
     "name|author|user|source|dataset|split|category|categories|subject|topic|tags?|labels?|lang|language|script|model"
     "|licen[cs]es?|date|time|at|url|path|status|version"
 )
-LINK_NAME = re.compile(rf"(.+_)?({LINKS})")
 LABEL_NAME = re.compile(rf"(.+_)?({LINKS}|{LABELS})")
 
 
-@dataclass
+@dataclass(slots=True)
 class Taken:
     """What has become of the strings in one row."""
 
     read: set[str] = field(default_factory=set)  # learned or seen
     set_aside: set[str] = field(default_factory=set)  # left out because the data says so
-    remarks: set[str] = field(default_factory=set)  # for the user
+    remarks: list[str] = field(default_factory=list)  # for the user
 
     def text(self, value: Any) -> str:
         """Takes a value, and returns it as text."""
@@ -76,7 +78,7 @@ class Taken:
         strings = strings_in(value)
         self.set_aside.update(strings)
         if what and strings:
-            self.remarks.add(f"left out {what}")
+            self.remarks.append(f"left out {what}")
 
 
 def strings_in(value: Any) -> list[str]:
@@ -91,9 +93,14 @@ def join_lines(lines: list[str]) -> str:
 
 def is_text(value: Any) -> bool:
     """Returns False for numbers, ids, addresses and dates."""
-    if not isinstance(value, str) or not LETTER.search(value):
+    if type(value) is not str or IDENTIFIER.fullmatch(value):
         return False
-    return not IDENTIFIER.fullmatch(value) and not DATE.fullmatch(value)
+    return LETTER.search(value) is not None and not DATE.fullmatch(value)
+
+
+@lru_cache
+def is_link(key: str) -> bool:
+    return re.fullmatch(rf"(.+_)?({LINKS})", snake(key)) is not None
 
 
 class Ledger:
@@ -115,27 +122,27 @@ class Ledger:
         for path, value in leaves(row, taken.read):
             if not is_text(value) or value in taken.set_aside:
                 continue
-            is_copy = len(taken.read) <= 4 and any(value in text for text in taken.read)  # as a title often is
-            if is_copy:
-                continue
-            chars = 0 if self.is_label(path, value, is_chat) else len(value)
-            self.unread += chars
-            if not chars and LINK_NAME.fullmatch(snake(path[-1])):
-                continue
-            if path in self.by_path or len(self.by_path) < MOST_PATHS:
-                self.by_path[path] += chars
+            if self.is_label(path, value, is_chat):
+                if path not in self.by_path and not is_link(path[-1]):
+                    self.count(path, 0)
+            elif len(taken.read) > 4 or not any(value in text for text in taken.read):  # as a title often is
+                self.count(path, len(value))
+
+    def count(self, path: FieldPath, chars: int) -> None:
+        self.unread += chars
+        if path in self.by_path or len(self.by_path) < MOST_PATHS:
+            self.by_path[path] += chars
 
     def is_label(self, path: FieldPath, value: str, is_chat: bool) -> bool:
         """Returns whether a few words only file their record: their field's name says so, or they have come before."""
-        if len(value) > 100 or SENTENCE.search(value):
-            return False
-        name = snake(path[-1]) if path else ""
-        if LABEL_NAME.fullmatch(name) or (is_chat and name == "title"):
-            return True
-        if len(value) > 32 or value.count(" ") > 1:
-            return False
         if (path, value) in self.short_values:
             return True
+        if not path or len(value) > 100 or SENTENCE.search(value):
+            return False
+        name = snake(path[-1])
+        is_named = LABEL_NAME.fullmatch(name) is not None or (is_chat and name == "title")
+        if len(value) > 32 or value.count(" ") > 1:
+            return is_named
         if len(self.short_values) < MOST_REMEMBERED:
             self.short_values.add((path, value))
-        return False
+        return is_named

@@ -129,7 +129,7 @@ def drop_end_markers(messages: list[Message], taken: Taken) -> None:
         is_meant_as_text = not answer or marker in question or (marker == "</s>" and "<s>" in answer)
         if not is_meant_as_text:
             turn["content"] = answer
-            taken.remarks.add(f"dropped {marker} from the ends of answers, where the model's own stop token goes")
+            taken.remarks.append(f"dropped {marker} from the ends of answers, where the model's own stop token goes")
 
 
 def check_has_answer(messages: list[Message]) -> None:

@@ -22,7 +22,7 @@ def answered(record: Record, context: list[Message], turns: TurnReader) -> list[
     choices = {} if context else read_choices(record, taken)
     reply = read_reply(record, choices, turns)
     while len(context) > 1 and context[-1]["role"] == "assistant":
-        taken.remarks.add("left out the last answer of each conversation, since a field of its own takes its place")
+        taken.remarks.append("left out the last answer of each conversation, since a field of its own takes its place")
         context = context[:-1]
     context = only_seen(context) or read_question(record, choices, reply, turns)
 
@@ -51,7 +51,7 @@ def read_question(record: Record, choices: Choices, reply: list[Message], turns:
         if article != answer and not spells_out(article, [*texts, answer]):
             starts_with_instruction = snake(record.parts["prompt"][0]) == "instruction"
             texts.insert(1 if starts_with_instruction else 0, turns.taken.text(article))
-            turns.taken.remarks.add(f"reading {record.parts['text'][0]} as a part of the prompt")
+            turns.taken.remarks.append(f"reading {record.parts['text'][0]} as a part of the prompt")
     if choices and (messages or paragraphs(texts)):
         texts.append(written_out(choices))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.errors import UserError
 from harness.files import Json
-from prepare.readers.branches import holds_turns, is_tree
+from prepare.readers.branches import has_replies, holds_turns
 from prepare.readers.fields import NAMES, UNWANTED, Fields, Parts, is_chat, key_of, keys_named, parts_by_name
 from prepare.readers.formats import Broken, Row
 from prepare.readers.ledger import LABEL_NAME, Taken
@@ -55,7 +55,7 @@ def as_record(value: Any, fields: Fields, beside: Json) -> Record:
     """Returns a value as a record. A bare text, a bare conversation and a list of columns all become objects."""
     if value is None or isinstance(value, str):
         value = {fields.text_field or "text": value}
-    elif is_objects(value) or (is_turn(value) and is_tree(value)):
+    elif has_replies(value) or is_objects(value):
         value = {"messages": value}
     elif isinstance(value, list):
         value = {str(index): item for index, item in enumerate(value)}
@@ -68,16 +68,16 @@ def as_record(value: Any, fields: Fields, beside: Json) -> Record:
 
 def find_parts(record: Json, fields: Fields) -> Parts:
     """Returns the parts of a record, or none if they make neither a text nor a chat."""
-    absent = frozenset(path for path in fields.inner_paths if not values_at(record, path))
+    absent = tuple([path for path in fields.inner_paths if not values_at(record, path)])
     parts = parts_by_name(tuple(record), fields, absent)
-    if is_chat(parts) or any(fields.paths(part) for part in ("text", "messages")):
+    if is_chat(parts) or fields.paths("text") or fields.paths("messages"):
         return parts
-    containers = [key for key, value in record.items() if isinstance(value, list | dict)]
-    chats = [key for key in containers if holds_turns(record[key]) and not UNWANTED.search(snake(key))]
+    chats = [key for key, value in record.items() if type(value) in (list, dict) and holds_turns(value)]
+    chats = [key for key in chats if not UNWANTED.search(snake(key))]
     if len(chats) == 1 and "messages" not in fields.named and not fields.paths("prompt"):
         return parts | {"messages": chats}
     if "text" in parts and not is_turn(record):  # a lone turn is no text: it may be a question
-        return {part: parts[part] for part in ("text", "label") if part in parts}
+        return {"text": parts["text"]}
     return {}
 
 

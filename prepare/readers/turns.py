@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from harness.files import Json
@@ -61,8 +62,15 @@ def speaker_of(fields: Json) -> Any:
     return speaker.get("role") if isinstance(speaker, dict) else speaker
 
 
+@lru_cache
+def names_speaker(keys: tuple[str, ...]) -> bool:
+    return any(snake(key) in SPEAKER for key in keys)
+
+
 def known_role(value: Any) -> str | None:
-    speaker = speaker_of(by_name(value)) if isinstance(value, dict) else None
+    if not isinstance(value, dict) or not names_speaker(tuple(value)):
+        return None
+    speaker = speaker_of(by_name(value))
     return ROLES.get(snake(speaker)) if isinstance(speaker, str) and len(speaker) < 32 else None
 
 
@@ -124,7 +132,11 @@ class TurnReader:
     def messages(self, turns: list[Any]) -> list[Message]:
         messages = []
         for index, turn in enumerate(turns):
-            messages += self.entry(turn, index)
+            if is_plain(turn) and not self.fields.named:  # most are, and there may be a billion
+                messages.append({"role": turn["role"], "content": self.taken.text(turn["content"])})
+                self.taken.read.add(turn["role"])
+            else:
+                messages += self.entry(turn, index)
         return messages
 
     def entry(self, turn: Any, index: int) -> list[Message]:
@@ -153,7 +165,7 @@ class TurnReader:
         role = self.role_of(str(speaker))
         if role is None:
             raise Broken(f"a turn has the role {speaker!r:.40}, not system, user, assistant or tool")
-        self.taken.leave(speaker)
+        self.taken.read.add(str(speaker))
         return self.turn(role, fields)
 
     def named_values(self, turn: Json, part: str) -> list[Any]:
@@ -262,6 +274,13 @@ class TurnReader:
             result["id"] = str(call["id"])
         result["function"] = {"name": self.taken.text(function["name"]), "arguments": self.taken.whole(arguments)}
         return result
+
+
+def is_plain(turn: Any) -> bool:
+    """Returns whether a turn is a message already."""
+    if type(turn) is not dict or len(turn) != 2:
+        return False
+    return type(turn.get("content")) is str and turn.get("role") in ("system", "user", "assistant")
 
 
 def is_masked(fields: Json) -> bool:

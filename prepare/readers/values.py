@@ -75,8 +75,9 @@ def is_keyed(value: Any) -> bool:
     if not isinstance(value, dict) or not value:
         return False
     items = value.values()
-    if not all(isinstance(item, dict | list) for item in items):
-        return False
+    for item in items:
+        if type(item) not in (dict, list):
+            return False
     numbered = sum(1 for key in value if re.search(r"\d", key))
     if len(value) > MOST_NAMED or 2 * numbered > len(value):
         return True
@@ -109,30 +110,31 @@ def follow(value: Any, steps: Sequence[str]) -> Iterator[Any]:
 
 def values_at(record: Json, path: str) -> list[Any]:
     """Returns the values at a key or a dotted path. A key may itself have dots."""
-    key = find_key(path, record)
+    key = path if path in record else find_key(path, record)
     if key is not None:
         return [record[key]]
     return list(follow(record, path.split(".")))
 
 
-def leaves(value: Any, known: Container[str] = (), path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
-    """Yields every string and number inside a value, with its path. The `known` strings are passed over."""
-    if isinstance(value, str):
-        if value in known:
-            return
-        value = from_cell(value)
-    if is_keyed(value):
+def leaves(value: Any, known: Container[str] = (), path: FieldPath = ()) -> list[tuple[FieldPath, Any]]:
+    """Returns every string and number inside a value, with its path. The `known` strings are passed over."""
+    found = []
+    if isinstance(value, dict) and is_keyed(value):
         for key, item in value.items():
-            yield from leaves(key, known, (*path, "key"))
-            yield from leaves(item, known, path)
+            found += leaves(key, known, (*path, "key")) + leaves(item, known, path)
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from leaves(item, known, (*path, key))
-    elif isinstance(value, list | tuple):
+            if type(item) is not str or CELL.match(item):
+                found += leaves(item, known, (*path, key))
+            elif item not in known:
+                found.append(((*path, key), item))
+    elif type(value) in (list, tuple):
         for item in value:
-            yield from leaves(item, known, path)
-    else:
-        yield path, value
+            found += leaves(item, known, path)
+    elif type(value) is not str or value not in known:
+        inner = from_cell(value)
+        return [(path, value)] if inner is value else leaves(inner, known, path)
+    return found
 
 
 def dotted(path: FieldPath) -> str:
