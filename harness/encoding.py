@@ -13,7 +13,9 @@ CANDIDATES = (  # what chardet may answer; the rest of its list wins only by cha
     "utf-8 utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252 iso8859-15 mac-roman cp850 cp1250 iso8859-2 "
     "cp1251 koi8-r cp1253 cp1254 cp1255 cp1256 cp1257 cp874 gb18030 big5 cp932 euc-jp iso2022_jp cp949"
 )
-CONTROLS = re.compile(rb"[\0-\6\x0e-\x19][^\0]|\x1b\$")  # UTF-16, ISO 2022 and binary data can consist of ASCII's bytes
+SURE = 0.2  # chardet's confidence. A few accents never reach it, so for Windows' cp1252 a near tie is enough
+NEAR_TIE = 0.02
+CONTROLS = re.compile(rb"[\0-\6\x0e-\x19][^\0]|\x1b\$")  # a few make UTF-16, UTF-32, ISO 2022 or binary data
 
 
 class Unusable(UserError):
@@ -32,28 +34,33 @@ def utf8_share(chunk: bytes) -> float:
     valid, _ = codecs.utf_8_decode(chunk, "ignore")  # unlike bytes.decode, this forgives a last character cut in two
     all_characters, _ = codecs.utf_8_decode(chunk, "replace")
     plain = len(valid.encode("ascii", "ignore"))
-    return (len(valid) - plain + 0.1) / (len(all_characters) - plain + 0.1)
+    return (len(valid) - plain) / max(1, len(all_characters) - plain)
+
+
+def is_wide(chunk: bytes) -> bool:
+    return chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or len(CONTROLS.findall(chunk[:4096])) > 2
 
 
 def choose_encoding(chunk: bytes, name: str, given: str | None, tell: Callable[[str], None]) -> str:
-    """Returns a file's encoding. What its bytes make certain beats `given`, so a folder may mix old and new files."""
-    if len(CONTROLS.findall(chunk)) <= 2:
-        if utf8_share(chunk) >= 0.5:
-            return "utf-8"
-        chunk = b"\n".join(line for line in chunk.splitlines() if not line.isascii())  # the rest drowns the evidence
+    """Returns a file's encoding. `given` is passed over where it cannot be right, so a folder may mix old and new."""
+    if not is_wide(chunk) and utf8_share(chunk) >= 0.5:
+        return "utf-8"
+    if given and (not is_wide(chunk) or is_wide("wide".encode(given))):
+        return given
 
     import chardet
 
+    if not is_wide(chunk):  # lines of plain ASCII would drown the evidence
+        chunk = b"\n".join(line for line in chunk.splitlines() if not line.isascii())
     guesses = chardet.detect_all(chunk, ignore_threshold=True, compat_names=False, include_encodings=CANDIDATES.split())
-    best = max(guesses, key=lambda guess: guess["confidence"] + 0.02 * (guess["encoding"] == "cp1252"))  # Windows' own
-    encoding = best["encoding"]
+    best = guesses[0]["confidence"]
+    near_ties = [guess["encoding"] for guess in guesses if guess["confidence"] >= best - NEAR_TIE]
+    encoding = "cp1252" if "cp1252" in near_ties else near_ties[0]
     if not encoding:
-        raise Unusable(f"{name} is not text but binary data.\nUnpack or convert it.")
-    if given and best["confidence"] < 0.9:
-        return given
-    if best["confidence"] < 0.2 and encoding != "cp1252":  # chardet is never sure of a few accents
+        raise Unusable(f"{name} is not text but binary data.\nUnpack or convert it. If it is text, give --encoding.")
+    if best < SURE and encoding != "cp1252":
         raise UserError(f"{name} is not UTF-8; it may be {encoding}.\nName it with --encoding, or save it as UTF-8.")
-    if best["confidence"] < 1 and encoding != "utf-8":  # a byte order mark is no guess
+    if best < 1 and encoding != "utf-8":  # a byte order mark is no guess
         tell(f"{name} is not UTF-8; read as {encoding} (--encoding overrides)")
     return encoding
 
@@ -64,11 +71,13 @@ def decode(chunks: Iterator[bytes], name: str, given: str | None, tell: Callable
     The decoders are those of io.TextIOWrapper. But that needs the encoding at once, and a stream may be ASCII for
     gigabytes before it shows its own.
     """
-    encoding = "ascii"
-    decoder = codecs.getincrementaldecoder(encoding)()
+    encoding = None
+    decoder = codecs.getincrementaldecoder(given or "ascii")("replace")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     for index, chunk in enumerate(chain(chunks, [b""])):  # the empty chunk flushes both decoders
-        if encoding == "ascii" and (not chunk.isascii() or (index == 0 and len(CONTROLS.findall(chunk)) > 2)):
+        if not encoding and (not chunk.isascii() or (index == 0 and is_wide(chunk))):
+            if not chunk[-1:].isascii():  # a character may be cut in two
+                chunk += next(chunks, b"")
             encoding = choose_encoding(chunk, name, given, tell)
             decoder = codecs.getincrementaldecoder(encoding)("replace" if given else "strict")
         try:
@@ -78,7 +87,7 @@ def decode(chunks: Iterator[bytes], name: str, given: str | None, tell: Callable
             raise UserError(f"{name} has bytes that are not {encoding}.\n{cure}.") from None
 
         damaged = text.count("\ufffd") - chunk.count("\ufffd".encode()) if given else 0
-        has_utf8 = encoding == "cp1252" and not chunk.isascii() and utf8_share(chunk) > 0.2  # cp1252 takes any bytes
+        has_utf8 = encoding == "cp1252" and utf8_share(chunk) > 0.2  # cp1252 takes nearly any bytes
         if has_utf8 or damaged > 4 + len(text) // 500:
             raise UserError(f"{name} is not all {encoding} text.\nGive another --encoding, or save it all as UTF-8.")
         if damaged > 0:

@@ -90,10 +90,13 @@ def hashed_splits(files: list[File], reader: int) -> list[str]:
     """Returns the files' splits as they enter the hash in a recipe of this version. Stored bins are found by it."""
     if reader == 1:
         return []
-    if reader > 2:
-        return [file.split for file in files]
+    if reader == 2:
+        return splits_by_any_word(files)
+    return [file.split for file in files]
 
-    # Version 2 has the first such word anywhere in a path, if one path has "train" or begins with a split's name.
+
+def splits_by_any_word(files: list[File]) -> list[str]:
+    """Returns the first split's word anywhere in each path, if one path has "train" or begins with a split's name."""
     paths = data_paths(files)
     splits = {}
     for file, path in paths.items():

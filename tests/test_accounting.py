@@ -61,6 +61,7 @@ NEED_NO_FLAG = {
     "by_name.json": (json.dumps({grain: {"text": a} for grain, a in zip(GRAINS, ANSWERS, strict=True)}), ANSWERS),
     "chats_by_id.json": (json.dumps({f"c{i}": chat for i, chat in enumerate(CHATS)}), CHATS),
     "two_lists.json": (json.dumps({"a": [{"text": ANSWERS[0]}], "sails": [{"text": ANSWERS[1]}]}), ANSWERS[:2]),
+    "named_columns.json": (json.dumps({"columns": ["question", "answer"], "data": QA}), CHATS),
     "columns.json": (json.dumps(by_column(QA)), CHATS),
     "pandas.json": (json.dumps({key: dict(enumerate(column)) for key, column in by_column(QA).items()}), CHATS),
     "pandas_split.json": (json.dumps({"columns": ["question", "answer"], "index": [], "data": PAIRS}), CHATS),
@@ -77,6 +78,10 @@ NEED_NO_FLAG = {
             ]
             for grain in GRAINS
         ],
+    ),
+    "glossary.json": (
+        json.dumps({word: {"text": f"On {word}."} for word in [*GRAINS, "train", "test", "bad"]}),
+        [f"On {word}." for word in [*GRAINS, "train", "test", "bad"]],
     ),
     "web.jsonl": (jsonl([{"text": a} | WEB_PAGE for a in ANSWERS]), ANSWERS),
     "web.parquet": (parquet([{"text": a} | WEB_PAGE for a in ANSWERS]), ANSWERS),
@@ -123,6 +128,15 @@ NEED_A_FLAG = {
     "examples.json": (json.dumps({"shots": QA[:1], "bad_shots": [QA[0] | {"answer": "No."}], "items": QA}), CHATS),
     "wrapped_chats.json": (json.dumps({"conversations": [{"messages": chat} for chat in CHATS]}), CHATS),
     "judged.jsonl": (jsonl([{"question": q, "student_answer": a} for q, a in PAIRS]), CHATS),
+    "speaker_rows.jsonl": (
+        jsonl([{"id": i, **t} for i, p in enumerate(PAIRS) for t in dialogue(*p, "speaker")]),
+        CHATS,
+    ),
+    "short_question.jsonl": (
+        jsonl([{"question": q, "text": a * 20} for q, a in PAIRS]),
+        [[q, a | {"content": a["content"] * 20}] for q, a in CHATS],
+    ),
+    "gaps.csv": (table(*((a, "" if i < 2 else i) for i, a in enumerate(ANSWERS))), ANSWERS),
     "body.jsonl": (jsonl([{"id": i, "body": a} for i, a in enumerate(ANSWERS)]), ANSWERS),
     "texts.json": (json.dumps({"texts": ANSWERS}), ANSWERS),
     "texts_by_id.json": (json.dumps(dict(enumerate(ANSWERS))), ANSWERS),
@@ -175,9 +189,10 @@ def test_a_file_is_judged_before_its_first_document_and_again_as_it_goes(tmp_pat
     assert "And sack 2999 is not." in read(late, fields=offered(late)[0])[-1]
 
 
-def test_a_stream_that_goes_on_near_the_end_of_a_file_is_not_judged_by_that_end_alone(tmp_path):
-    records = [{"text": f"Sack {i} is full."} for i in range(99)] + [{"text": "Last.", "note": "A longer remark."}]
-    source = reader(save(tmp_path / "a.jsonl", jsonl(records)))
+@pytest.mark.parametrize("name, write", [("a.jsonl", jsonl), ("a.parquet", parquet)])
+def test_a_stream_that_goes_on_in_a_file_is_not_judged_by_the_rest_alone(tmp_path, name, write):
+    records = [{"text": f"Sack {i} is full.", "note": "A longer remark." * (i > 97)} for i in range(99)]
+    source = reader(save(tmp_path / name, write(records)))
     last = list(source.documents())[-1]
     assert list(source.documents(last.cursor)) == [last]
 
@@ -256,9 +271,13 @@ SET_ASIDE = {  # what a note may say was left out, and the fields that hold such
 }
 
 
-def check_accounted_for(maker, documents, notes, may_leave):
+def check_accounted_for(maker, source, capsys):
     """Each piece is in a document, or else a note names its field or says why it was left out."""
-    text = json.dumps(documents)
+    capsys.readouterr()
+    text = json.dumps([document.messages or document.text for document in source.documents()])
+    notes = capsys.readouterr().err
+    if source.left_out.keys() - {"records with no text field"}:  # a whole record, which is counted with its reason
+        return
     missing = {piece: path for piece, path in maker.pieces.items() if piece not in text}
     named = re.findall(r"unused in (.*) \(", notes)
     named = {field.rpartition(".")[2] for fields in named for field in fields.split(", ")}
@@ -266,8 +285,8 @@ def check_accounted_for(maker, documents, notes, may_leave):
     set_aside = {key for remark, keys in SET_ASIDE.items() if f"left out {remark}" in notes for key in keys}
     for piece, path in missing.items():
         assert piece in unused or set_aside & set(path), (piece, path)
-    if not may_leave and not set_aside:
-        assert len(unused) <= 0.11 * len(maker.pieces)
+    if not source.fields and not set_aside:
+        assert len(unused) <= 0.15 * len(maker.pieces)  # a tenth of the characters, among which are the roles
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -276,18 +295,13 @@ def test_each_piece_of_a_random_record_is_accounted_for(tmp_path, capsys, seed):
     for number in range(150):
         maker = Maker(1000 * seed + number)
         path = save(tmp_path / "a.jsonl", jsonl([maker.record([], depth=number % 3)]))
-        capsys.readouterr()
         try:
-            documents = read(path)
+            check_accounted_for(maker, reader(path), capsys)
+            outcomes.add("read")
         except UserError as error:
             outcomes.add("refused")
             assert "a.jsonl" in str(error)
             for value in re.findall(r"--fields=(\S+)", str(error)):
                 outcomes.add("cured")
-                capsys.readouterr()
-                documents = read(path, fields=value.split(","))
-                check_accounted_for(maker, documents, capsys.readouterr().err, may_leave=True)
-        else:
-            outcomes.add("read")
-            check_accounted_for(maker, documents, capsys.readouterr().err, may_leave=False)
+                check_accounted_for(maker, reader(path, fields=value.split(",")), capsys)
     assert outcomes == {"read", "refused", "cured"}

@@ -51,7 +51,7 @@ def test_other_records_are_another_run_and_a_plan_writes_nothing(workspace):
         (["One text.", "See a.txt or b/c"], ["One text.", "See a.txt or b/c"]),
         ([f"name{letter}" for letter in "abcdefghi"], [f"name{letter}" for letter in "abcdefghi"]),
         (np.array(["น้ำ", "ไทย"]), ["น้ำ", "ไทย"]),
-        ({"b c", "a b"}, ["a b", "b c"]),
+        ({"b c.", "a b."}, ["a b.", "b c."]),
         ([CHAT, {"question": "Q", "answer": "A"}, "A text.", None], [CHAT, CHAT, "A text."]),
         ([{"text": "A text.", "day": date(2020, 1, 2), "score": np.float32(1), "ids": np.arange(2)}], ["A text."]),
     ],
@@ -61,15 +61,19 @@ def test_texts_dicts_and_chats_are_read_as_in_a_file(workspace, records, documen
 
 
 @pytest.mark.parametrize(
-    "names", [["boks", "wiki"], ["my book.txt", "a.jsonl.gz"], ["hf://datasets/a/b", "old notes"], ["a/", "b/*"]]
+    "names", [["boks", "my wiki"], ["my book.txt", "a.jsonl.gz"], ["hf://datasets/a/b", "old notes"], ["a/", "b/*"]]
 )
 def test_names_stay_names_though_no_such_files_exist(workspace, names):
     assert source_of(names) == source_of(map(str, names)) == names
 
 
+def test_the_order_of_a_records_fields_does_not_matter():
+    assert source_of([{"question": "Q", "answer": "A"}]) == source_of([{"answer": "A", "question": "Q"}])
+
+
 def test_a_flag_always_names_files():
-    flags = split_args(["--source=my books,your books"]).flags
-    assert check_settings(flags)["source"] == ["my books", "your books"]
+    flags = split_args(["--source=Some books.,More books!"]).flags
+    assert check_settings(flags)["source"] == ["Some books.", "More books!"]
 
 
 def test_what_is_no_record_is_named():

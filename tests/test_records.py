@@ -128,6 +128,13 @@ CHATS = [
         [Q, A],
     ),
     ({"messages": repr([Q, A])}, [Q, A]),
+    ({"messages": [Q, turn("assistant", "T", channel="analysis"), A | {"channel": "final"}]}, [Q, THOUGHT]),
+    ({"question": "Q", "choices": "['1', '0']", "answer": 1}, PICK),
+    ({"question": "Q", "choices": [{"label": "A", "text": "1"}, {"label": "B", "text": "0"}], "answer": "B"}, PICK),
+    (
+        {"question": "Q", "answer": "A", "text": "Q, they asked. A was the reply."},
+        [turn("user", "Q, they asked. A was the reply.\n\nQ"), A],
+    ),
     # Labels, weights and pairs.
     ({"prompt": "Q", "completion": "A", "label": True}, [Q, A]),
     ({"messages": [Q, W | {"weight": 0}, Q, A | {"weight": 1}]}, [Q, SEEN, Q, A]),
@@ -295,6 +302,13 @@ def test_unused_text_inside_a_turn_and_a_rejected_answer_are_named(tmp_path, cap
         ({"question": "Q", "answer": "6", "response": "A"}, "answer and response", ["answer=response"], [Q, A]),
         ({"question": "Q", "answer": "A", "label": 0}, "label is 0", ["label="], [Q, A]),
         ({"question": "Q", "choices": ["x"], "answer": 1}, "index", ["choices="], [Q, turn("assistant", "1")]),
+        ({"question": "Q", "choices": ["1", "0"], "answer": 2}, "count_from=1", ["count_from=1"], PICK),
+        (
+            {"question": "Q", "answers": ["1", "0"], "correct": 1},
+            "choices=answers,answer=correct",
+            ["choices=answers", "answer=correct"],
+            PICK,
+        ),
         ({"left": [Q, W], "right": [Q, A]}, "fields are: left, right", ["messages=right"], [Q, A]),
         (
             {"en": "Q", "fr": {"why": "T", "best": ["A", "W"]}},
@@ -327,6 +341,26 @@ def test_a_picture_in_a_turn_is_not_dropped_in_silence(tmp_path):
     content = [part("image", url="mill.png"), part("text", text="Q")]
     with pytest.raises(UserError, match="type 'image'"):
         read(save(tmp_path / "a.parquet", parquet([{"messages": [turn("user", content)]}])))
+
+
+def test_a_result_inside_an_answer_comes_after_its_call(tmp_path):
+    parts = [part("tool_use", name="weigh", input=CALL["arguments"]), part("tool_result", content="42")]
+    record = {"messages": [Q, turn("assistant", [*parts, part("text", text="A")])], "tools": [TOOL]}
+    assert read(save(tmp_path / "a.jsonl", jsonl([record]))) == [CALLING]
+
+
+def test_what_a_chats_interface_showed_is_not_learned(tmp_path):
+    def shown(parent, **content):
+        return {"parent": parent, "message": {"author": {"role": "assistant"}, "content": content}}
+
+    nodes = {
+        "a": node(None, "user", "Q"),
+        "b": shown("a", content_type="model_editable_context", model_set_context="The user is a miller."),
+        "c": shown("b", content_type="thoughts", thoughts=[{"summary": "Weighing it", "content": "T"}]),
+        "d": shown("c", content_type="reasoning_recap", content="Thought for 6 seconds"),
+        "e": node("d", "assistant", "A"),
+    }
+    assert read(save(tmp_path / "a.json", json.dumps([{"mapping": nodes, "current_node": "e"}]))) == [[Q, THOUGHT]]
 
 
 def test_a_call_does_not_gain_the_arguments_of_other_rows(tmp_path):

@@ -136,6 +136,8 @@ def test_reading_local_text_imports_neither_pyarrow_nor_requests():
         {"gsm8k_main_train.jsonl": "train", "gsm8k_main_test.jsonl": "test", "the-acid-test.jsonl": "train"},
         {"Stories-train.txt": "train", "Stories-valid.txt": "val", "acid-test.txt": "train"},
         {"c4-train.00000-of-01024.json.gz": "train", "c4-validation.00000-of-00008.json.gz": "val"},
+        {"train.txt": "train", "test_data.txt": "test", "the-last-train.txt": "train", "the-last-test.txt": "train"},
+        {"cnn_daily_train.jsonl": "train", "cnn_dm_test.jsonl": "test", "dev_with_answers.jsonl": "val"},
         {"train_data/a.txt": "train", "dev_data/a.txt": "val"},
         dict.fromkeys(["the-acid-test.txt", "the-night-train.txt", "val-of-the-hills.txt", "a-road.txt"], "train"),
         dict.fromkeys(["Night Train/1.txt", "Test of Time/1.txt", "night-train.jsonl", "acid-test.jsonl"], "train"),

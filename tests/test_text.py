@@ -123,6 +123,20 @@ def test_a_prompt_file_is_read_like_a_corpus(tmp_path):
         read_text_file(tmp_path / "missing.txt", None)
 
 
+@pytest.mark.parametrize("before", [0, 2**16 - 4])
+def test_a_first_accent_at_the_end_of_a_chunk_is_read_rightly(tmp_path, before):
+    text = "x" * before + "café et thé"
+    for encoding in ("utf-8", "cp1252"):
+        assert read(save(tmp_path / "a.txt", text.encode(encoding)), encoding="cp1252") == [text]
+    assert read(save(tmp_path / "a.txt", text.encode())) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-7", "iso2022_jp"])
+def test_a_named_encoding_is_used_where_nothing_could_tell_it(tmp_path, encoding):
+    text = "Всесчастливыесемьи" * 9
+    assert read(save(tmp_path / "a.txt", text.encode(encoding)), encoding=encoding) == [text]
+
+
 def test_a_picture_in_a_folder_is_left_out_whatever_encoding_is_named(tmp_path):
     save(tmp_path / "a.txt", FRENCH.encode("latin-1"))
     save(tmp_path / "b.png", random.Random(0).randbytes(5000))

@@ -10,10 +10,13 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, time
+from decimal import Decimal
 from functools import cache
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
+from typing import Any
+from uuid import UUID
 
 from harness.errors import UserError
 
@@ -47,11 +50,11 @@ def as_source(value: object, setting: str) -> object:
 
 
 def are_names(items: list[object]) -> bool:
-    """Returns whether the items name sources. A misspelled name must be an error, and never a text to learn."""
+    """Returns whether the items name sources. They need not exist: a misspelled name is to be an error."""
     if not all(isinstance(item, str | PathLike) for item in items):
         return False
     texts = [str(item) for item in items]
-    are_few_words = len(texts) <= 8 and all(re.fullmatch(r"[\w-]+", text, re.ASCII) for text in texts)
+    are_few_words = len(texts) <= 8 and all(re.fullmatch(r"[\w-]+( [\w-]+){0,2}", text, re.ASCII) for text in texts)
     return are_few_words or 2 * sum(map(is_name, texts)) >= len(texts)
 
 
@@ -68,10 +71,14 @@ def save_records(items: Iterator[object], setting: str) -> str:
     with tempfile.NamedTemporaryFile(dir=records_folder().name, delete=False) as file:
         for number, item in enumerate(items, start=1):
             try:
-                line = json.dumps(as_record(item), default=as_json).encode() + b"\n"
+                record = as_object(item)
+                line = json.dumps(record, default=as_json).encode() + b"\n"
+                fields = sorted(record.items(), key=lambda field: str(field[0]))  # their order says nothing
+                digest.update(json.dumps(fields, default=as_json).encode())
             except (TypeError, ValueError, RecursionError) as error:
-                raise UserError(f"record {number} of {setting}: {error}.\nGive texts, dicts or chats.") from None
-            digest.update(line)
+                raise UserError(
+                    f"record {number} of {setting}: {error}.\nGive texts, dicts or chats, without that value."
+                ) from None
             file.write(line)
             if file.tell() > MOST_BYTES:
                 cure = "Save them as files, or give their hf:// path with --stream."
@@ -81,13 +88,15 @@ def save_records(items: Iterator[object], setting: str) -> str:
     return name
 
 
-def as_record(item: object) -> object:
+def as_object(item: object) -> Mapping[Any, object]:
     if isinstance(item, str) or item is None:
         return {"text": item}
     if isinstance(item, list | tuple) and all(isinstance(turn, Mapping) for turn in item):
         return {"messages": item}
     if isinstance(item, list | tuple):  # such as a question and its answer
         return dict(enumerate(item))
+    if not isinstance(item, Mapping):
+        raise TypeError(f"it is a {type(item).__name__}")
     return item
 
 
@@ -97,6 +106,8 @@ def as_json(value: object) -> object:
         return dict(value)
     if isinstance(value, date | time):
         return value.isoformat()
+    if isinstance(value, UUID | Decimal | PathLike):
+        return str(value)
     if hasattr(value, "tolist"):  # numpy's and torch's
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}, which is not text")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.errors import UserError
@@ -28,8 +28,9 @@ def advise(rows: list[Any], unread: Sequence[str], among_others: bool) -> str:
     cures = cures_for(rows)
     if among_others:  # --fields applies to all of a folder's files
         cures = {with_usual_text(value): effect for value, effect in cures.items()}
-    if unread:
-        cures[f"unused={'+'.join(unread)}"] = "reads the rest as it is"
+    without = Fields(f"unused={'+'.join(unread)}")
+    if unread and try_fields(without, sample_of(rows)).documents:
+        cures[without.value] = "reads the rest as it is"
     return f"{describe(shape_of(sample_of(rows)))}\n{list_cures(cures)}"
 
 
@@ -78,7 +79,7 @@ def cures_of(unclear: Unclear, fields: Fields, rows: list[Any]) -> Cures:
     cures = {}
     for entry, effect in unclear.cures.items():
         trial = try_fields(Fields(fields.with_entry(entry)), sample_of(rows))
-        if trial and (trial.documents or entry.startswith("label=")):  # a label may drop all of so few rows
+        if trial.documents:
             cures[trial.value] = effect
     return cures
 
@@ -86,17 +87,17 @@ def cures_of(unclear: Unclear, fields: Fields, rows: list[Any]) -> Cures:
 def cures_for(rows: list[Any]) -> Cures:
     """Returns the likeliest values that read these rows, each of which reads them differently."""
     rows = sample_of(rows)
-    tried = []
+    trials = []
     for rank, entries in all_proposals(shape_of(rows), is_one_row=len(rows) == 1):
         trial = try_fields(Fields(",".join(entries)), rows)
-        if trial and trial.documents:
-            share = trial.ledger.unread_share
-            tried.append(((share > 0.5, rank, round(share, 2), len(trial.value)), trial))
-    best: dict[str, Trial] = {}
-    for _, trial in sorted(tried, key=lambda pair: pair[0]):
-        same = best.setdefault(repr(trial.documents), trial)
-        same.value = min(same.value, trial.value, key=len)
-    return {trial.value: trial.effect() for trial in list(best.values())[:MOST_OFFERED]}
+        if trial.documents:
+            trials.append(replace(trial, rank=rank))
+    distinct: dict[str, Trial] = {}  # by what they learn
+    for trial in sorted(trials, key=Trial.order):
+        same = distinct.setdefault(repr(trial.documents), trial)
+        if len(trial.value) < len(same.value):
+            distinct[repr(trial.documents)] = trial
+    return {trial.value: trial.effect() for trial in list(distinct.values())[:MOST_OFFERED]}
 
 
 @dataclass
@@ -106,6 +107,12 @@ class Trial:
     value: str
     documents: list[str | list[Message]]
     ledger: Ledger
+    rank: int = 0  # of its proposal
+
+    def order(self) -> tuple[bool, int, float]:
+        """Returns a key to sort by: first those that read most of the text, then the likeliest, then the fullest."""
+        share = self.ledger.unread_share
+        return share > 0.5, self.rank, round(share, 2)
 
     def effect(self) -> str:
         first = self.documents[0]
@@ -114,14 +121,17 @@ class Trial:
         else:
             index = next(i for i, turn in enumerate(first) if turn["role"] == "assistant")
             effect = f"learns {quoted(first[index]['content'])} after {quoted(first[index - 1]['content'])}"
-        unread = [dotted(path) for path, chars in self.ledger.by_path.most_common(3) if chars]
+        unread = [dotted(path) for path, _ in self.ledger.by_path.most_common(3)]
         return f"{effect}, and leaves out {', '.join(unread)}" if unread else effect
 
 
-def try_fields(fields: Fields, rows: list[Any]) -> Trial | None:
-    """Returns what the rows give with these fields, or None if that is an error."""
+def try_fields(fields: Fields, rows: list[Any]) -> Trial:
+    """Returns what the rows give with these fields, or no documents if that is an error."""
     trial = Trial(fields.value, [], Ledger())
+    failed = Trial(fields.value, [], Ledger())
     unseen = fields.record_paths
+    if rows and isinstance(rows[0], dict):
+        fields = fields.for_shape(list(rows[0]))
     try:
         if fields.paths("group"):
             rows = [row for _, row in grouped(enumerate(rows), fields.paths("group")[0], "")]
@@ -133,10 +143,10 @@ def try_fields(fields: Fields, rows: list[Any]) -> Trial | None:
                     trial.documents.append(read_record(record, taken))
             trial.ledger.enter(row, taken, is_chat=True)
     except (Broken, UserError):
-        return None
+        return failed
     except Unclear as unclear:  # it works only with one of these added
         entry = list(unclear.cures)[-1]
-        if entry in fields.value.split(","):
-            return None
+        if fields.with_entry(entry) == fields.value:
+            return failed
         return try_fields(Fields(fields.with_entry(entry)), rows)
-    return None if unseen else trial
+    return failed if unseen else trial

@@ -1,21 +1,24 @@
 """Decides whether enough of a file's text has been read. If not, it stops with advice, and otherwise names the rest."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from harness.encoding import Unusable
 from harness.errors import UserError
 from prepare.readers.advice import advise, field_names
-from prepare.readers.fields import Fields
+from prepare.readers.fields import NAMES, Fields
 from prepare.readers.ledger import REAL_SHARE, Ledger, Taken
 from prepare.readers.notes import Notes
-from prepare.readers.records import Record
-from prepare.readers.values import dotted
+from prepare.readers.records import Record, takes_turns
+from prepare.readers.values import dotted, snake
 from prepare.sources import File
 
 SAMPLE_CHARS = 2**18  # a file is first judged after this much of its text, or these many rows
 SAMPLE_ROWS = 1000
 EXAMPLES = 20  # rows that advice is worked out on: as many of the first, and of the first with unread text
+MOST_COMPRESSION = 20  # characters in a stored byte
+SIDE_NAMES = set(f"definition {NAMES['prompt']} {NAMES['choices']} {NAMES['answer']}".split())
 SETTINGS_CHARS = 1000  # a lone object with less text than this is a file of settings
 
 
@@ -30,23 +33,29 @@ class NoFields(Unusable):
 class Audit:
     """Keeps the accounts of one pass over one file."""
 
-    def __init__(self, file: File, fields: Fields, notes: Notes, may_leave_text: bool, from_start: bool) -> None:
+    def __init__(self, file: File, fields: Fields, notes: Notes, may_leave_text: bool) -> None:
         self.file = file
         self.fields = fields
         self.notes = notes
-        self.may_leave_text = may_leave_text or bool(fields.named)  # whoever names a field has chosen
-        self.from_start = from_start
-        self.ledger = Ledger()
-        if not from_start:  # its start was judged when the stream came by, and a short rest must not be judged alone
-            self.ledger.read = 10 * SAMPLE_CHARS
+        self.may_leave_text = may_leave_text or fields.is_chosen
+        self.ledger = Ledger(fields.paths("unused"))
+        self.from_start = True
 
         self.rows = 0
         self.documents = 0
+        self.has_texts = False
+        self.is_judged = False
         self.known = 0  # records with a field that we know
         self.unknown = 0
+        self.one_sided: Counter[str] = Counter()  # rows in which a field named as a prompt or an answer is unread
         self.examples: list[Any] = []
         self.noted = 0  # how many unread fields have been named
         self.unseen = fields.record_paths  # the named fields that no record has had so far
+
+    def pass_over(self, stored_bytes: int) -> None:
+        """Takes the file's start as read. It was judged when the stream came by, and the rest is not judged alone."""
+        self.from_start = False
+        self.ledger.read += MOST_COMPRESSION * stored_bytes
 
     @property
     def has_sample(self) -> bool:
@@ -55,13 +64,15 @@ class Audit:
     def enter(self, row: Any, records: list[Record], taken: Taken, documents: Sequence[object]) -> None:
         """Counts a row, once its records have been read."""
         is_early = len(self.examples) < EXAMPLES and self.ledger.read + self.ledger.unread < SAMPLE_CHARS
-        unread_before = self.ledger.unread
-        self.ledger.enter(row, taken, is_chat=bool(documents) and not isinstance(documents[0], str))
-        if is_early or (self.ledger.unread > unread_before and len(self.examples) < 2 * EXAMPLES):
+        unread = self.ledger.enter(row, taken, is_chat=bool(documents) and not isinstance(documents[0], str))
+        if is_early or (unread and len(self.examples) < 2 * EXAMPLES):
             self.examples.append(row)
+        if unread:
+            self.one_sided.update({snake(path[0]) for path in unread if path} & SIDE_NAMES)
 
         self.rows += 1
         self.documents += len(documents)
+        self.has_texts |= bool(documents) and isinstance(documents[0], str)
         for record in records:
             if record.parts:
                 self.known += 1
@@ -74,22 +85,39 @@ class Audit:
 
     def judge(self) -> None:
         """Raises if no record has a field that we know, or too much text is unread. Less is named in a note."""
-        ledger = self.ledger
         if self.unknown and not self.known and self.from_start:
             raise self.no_fields_error()
-        if not self.may_leave_text and ledger.unread_share > REAL_SHARE:
-            paths = [dotted(path) for path, chars in ledger.by_path.most_common(5) if chars]
-            problem = f"has {ledger.unread_share:.0%} of its text in {', '.join(paths)}, which nothing reads"
-            raise UserError(self.message(problem, may_do_without=paths if self.documents else []))
-        if self.noted < len(ledger.by_path):
-            self.noted = len(ledger.by_path)
-            self.notes.on_unused(self.file.name, [dotted(path) for path in ledger.by_path])
+        if not self.may_leave_text:
+            self.check_share()
+            if not self.is_judged and self.from_start:
+                self.check_sides()
+        self.is_judged = True
+        if self.noted < len(self.ledger.to_mention):
+            self.noted = len(self.ledger.to_mention)
+            self.notes.on_unused(self.file.name, [dotted(path) for path in self.ledger.to_mention])
+
+    def check_share(self) -> None:
+        share = self.ledger.unread_share
+        if share > REAL_SHARE:
+            paths = [dotted(path) for path, _ in self.ledger.by_path.most_common(5)]
+            problem = f"has {share:.0%} of its text in {', '.join(paths) or 'fields'}, which nothing reads"
+            raise UserError(self.message(problem, may_do_without=paths))
+
+    def check_sides(self) -> None:
+        """Refuses to read half of a chat, however short the other half is, or to take its turns for plain texts."""
+        names = [name for name, rows in self.one_sided.items() if 2 * rows > self.rows]
+        if names:
+            raise UserError(self.message(f"has text in {', '.join(names)}, which nothing reads", may_do_without=names))
+        if self.has_texts and takes_turns(self.examples):
+            raise UserError(self.message("has rows that may be the turns of conversations"))
 
     def finish(self) -> None:
         """Judges the whole file. In a folder, a named field may be another file's; otherwise it is misspelled."""
         self.judge()
-        if self.unseen and self.known and self.file.named and self.from_start:
+        if self.unseen and self.known and self.file.named and self.from_start and self.fields.is_chosen:
             raise UserError(self.message(f"has no field {self.unseen[0]}"))
+        if self.known and not self.documents and self.ledger.read and self.file.named and not self.may_leave_text:
+            raise UserError(self.message("has no text, and no chat with both a question and an answer to learn"))
 
     def no_fields_error(self) -> NoFields:
         asked_for = self.fields.text_field or self.fields.value

@@ -7,7 +7,7 @@ from prepare.readers.fields import choice_letter
 from prepare.readers.formats import Unclear
 from prepare.readers.ledger import Taken, is_text
 from prepare.readers.records import Record
-from prepare.readers.values import from_cell, is_blank
+from prepare.readers.values import from_cell, is_blank, is_objects
 
 Choices = dict[str, str]  # by letter. Those that are written out in one string come under ""
 
@@ -19,7 +19,7 @@ def read_choices(record: Record, taken: Taken) -> Choices:
     if len(paths) > 1 and all(map(choice_letter, paths)):
         choices = {choice_letter(path): record.at(path) for path in paths}
         is_picked = str(record.one("answer")).strip().upper() in choices
-        if not is_picked and not any(map(is_text, choices.values())) and "choices" not in record.fields.named:
+        if len(paths) == 2 and not is_picked and not any(map(is_text, choices.values())):
             return {}  # columns such as a and b may be any numbers
     elif len(paths) > 1:
         choices = [record.at(path) for path in paths]
@@ -27,6 +27,8 @@ def read_choices(record: Record, taken: Taken) -> Choices:
         choices = from_cell(record.one("choices"))
     if isinstance(choices, str):
         return {"": taken.text(choices)}
+    if is_objects(choices) and all(choice.keys() == {"label", "text"} for choice in choices):
+        choices = {str(choice["label"]): choice["text"] for choice in choices}
     if isinstance(choices, list):
         choices = {chr(ord("A") + index): choice for index, choice in enumerate(choices)}
     if not isinstance(choices, dict):
@@ -57,16 +59,19 @@ def written_out(choices: Choices) -> str:
     return "\n".join(lines)
 
 
-def picked(answer: Any, choices: Choices, taken: Taken) -> str:
+def picked(answer: Any, choices: Choices, record: Record, taken: Taken) -> str:
     """Returns the choice whose letter or index the answer is. Any other answer is returned as it is."""
     text = taken.text(answer)
     letter = text.strip().removesuffix(".0")
-    is_index = letter.isdecimal() and letter not in choices and answer not in choices.values()
-    if is_index:
-        if len(letter) > 4 or int(letter) >= len(choices):
-            problem = f"the answer {letter:.20} is not an index from 0 into its {len(choices)} choices"
-            raise Unclear(problem, {"choices=": "learns it as it is, without them"})
-        letter = list(choices)[int(letter)]
+    stored = record.one("choices")
+    is_a_choice = answer in choices.values() or (isinstance(stored, list) and answer in stored)
+    count_from = record.fields.paths("count_from")
+    if letter.isdecimal() and (count_from or (letter not in choices and not is_a_choice)):
+        first = int(count_from[0]) if count_from else 0
+        if len(letter) > 4 or not 0 <= int(letter) - first < len(choices):
+            problem = f"the answer {letter:.20} is not an index from {first} into its {len(choices)} choices"
+            raise Unclear(problem, {"count_from=1": "counts from 1", "choices=": "learns it as it is, without them"})
+        letter = list(choices)[int(letter) - first]
     if letter not in choices and letter not in choices.values():
         letter = letter.strip("().").upper()
     if letter in choices:

@@ -92,6 +92,7 @@ class Contents(ExitStack):
     ) -> None:
         super().__init__()
         self.file = file
+        self.tell = tell
         self.temp_dir = temp_dir
         self.stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
         self.position = 0  # about how many stored bytes have been read; it does not depend on how they arrived
@@ -149,7 +150,7 @@ class Contents(ExitStack):
         other that may hold text.
         """
         if self.format == "csv":
-            return csv_rows(self.window, self.file.name, wanted)
+            return csv_rows(self.window, self.file.name, wanted, self.tell)
         if self.format == "json":
             return json_rows(self.window, self.file.name, named_lines=self.file.suffix not in (".json", ".ipynb"))
         return self.columnar_rows(wanted, skip, only_wanted)

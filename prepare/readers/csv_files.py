@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -82,10 +82,13 @@ def guess_header(rows: list[SampleRow], delimiter: str, wanted: Wanted) -> Guess
     usual_fill = max(fills, key=lambda fill: fills[fill])
     first_full = next(row for row in rows if row.filled >= usual_fill)
 
+    may_be_title = " " in "".join(first_full.cells)
+    last_line = first_full.lines_above + (3 if may_be_title else 0)
     for row in [first_full, *rows[:12]]:
-        if row.lines_above <= first_full.lines_above + 3 and wanted(row.cells):
+        if row.lines_above <= last_line and wanted(row.cells):
             return Guess(delimiter, row, has_wanted_column=True, regularity=regularity)
-    return Guess(delimiter, first_full, has_wanted_column=False, regularity=regularity)
+    first = first_full if is_header(first_full.cells, wanted) else rows[0]  # without a header, there is no title
+    return Guess(delimiter, first, has_wanted_column=False, regularity=regularity)
 
 
 def has_stray_quotes(table: str, layout: Layout) -> bool:
@@ -149,10 +152,12 @@ def column_names(cells: list[str], wanted: Wanted) -> list[str]:
     return list(names)
 
 
-def csv_rows(window: Window, name: str, wanted: Wanted) -> Iterator[Row]:
+def csv_rows(window: Window, name: str, wanted: Wanted, tell: Callable[[str], None]) -> Iterator[Row]:
     """Yields each row below the header, as a dict by column name."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     layout = find_layout(window.peek(HEAD), wanted)
+    if layout.lines_above:
+        tell(f"{name}: left out what lies above its header in line {layout.lines_above + 1}")
     reader = layout.reader(table_lines(window, name, layout.lines_above))
     header: list[str] = []
     first_row: list[str] = []  # if that is the header

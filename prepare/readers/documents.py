@@ -182,7 +182,7 @@ class Reader:
         """Returns the error for a source with no documents. It quotes the refusal that a flag is likeliest to cure."""
         what = self.files[0].name if len(self.files) == 1 else f"the {len(self.files)} files of the source"
         counts = ", ".join(f"{reason}: {count}" for reason, count in left_out.items())
-        why = max(refusals, key=lambda refusal: "--text_field" in refusal, default="See docs/formats.md.")
+        why = max(refusals, key=lambda refusal: "--text_field" in refusal, default="Point --source at some text.")
         return UserError(f"nothing to read in {what} ({counts or 'no records'}).\n{why}")
 
 

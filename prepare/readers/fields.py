@@ -25,16 +25,24 @@ NAMES = {  # a prompt is all of its fields in this order, and most other parts t
 MODELS = "model assistant ai gpt bot gold correct final preferred expected reference complex"
 QUALIFIERS = {"prompt": "user human", "thinking": MODELS, "answer": MODELS}  # may precede a name: model_response
 PICKS = ("correct", "answer_key", "gold")  # beside choices, these name the answer too
-CHOICE_COLUMN = re.compile(r"(?:option|choice)_?([a-h0-8])|([a-h])")
+CHOICE_COLUMN = re.compile(r"(?:option|choice)_?([a-h0-8])|(?:op|answer_?)?([a-h])")
 UNWANTED = re.compile(r"(^|_)(rejected|wrong|incorrect|bad|worse|negative|non_preferred|dispreferred)(_|$)")
+REJECTED = re.compile(  # those of such names that are sure to hold answers
+    r"(.+_)?(rejected|non_preferred|dispreferred)(_.+)?|(wrong|incorrect|bad|worse)_(answer|response|output)s?"
+)
 
 OF_FILES = ("records", "group")  # which list or object holds the records; which field joins rows into one chat
 OF_TURNS = ("role", "content", "user", "assistant", "tool")  # two of a turn's fields, and what speakers are called
 ESSENTIAL = ("text", "messages", "prompt", "answer")
 
 SHAPES = {  # files that are known by their keys, and the --fields that reads each
-    ("cells", "nbformat"): "text=cells.source",
-    ("definition", "instances"): "records=instances,prompt=definition+input,answer=output.0,thinking=",
+    ("cells", "nbformat"): "text=cells.source,unused=cells.outputs+cells.attachments+cells.metadata+metadata",
+    ("mapping", "current_node"): "messages=mapping,unused=title+mapping.message.metadata",  # ChatGPT's export
+    ("chat_messages", "uuid"): "messages=chat_messages,unused=name+summary+chat_messages.text",  # Claude's
+    ("definition", "instances"): (  # Natural Instructions
+        "records=instances,prompt=definition+input,answer=output.0,thinking=,"
+        "unused=positive_examples+negative_examples+instances.output+reasoning+contributors+domains"
+    ),
 }
 
 
@@ -44,6 +52,11 @@ class Fields:
 
     value: str = ""  # of --fields, as in prompt=context+question,answer=answers.0
     text_field: str | None = None
+    of_shape: bool = False  # the value is from SHAPES, and the user has said nothing
+
+    @property
+    def is_chosen(self) -> bool:
+        return bool(self.value or self.text_field) and not self.of_shape
 
     @cached_property
     def named(self) -> Parts:
@@ -51,7 +64,7 @@ class Fields:
         named = {}
         for entry in filter(None, self.value.split(",")):
             part, sign, paths = entry.partition("=")
-            parts = [*OF_FILES, *NAMES, *OF_TURNS, "unused"]
+            parts = [*OF_FILES, *NAMES, *OF_TURNS, "count_from", "unused"]
             if not sign or snake(part) not in parts:
                 cure = f"Write --fields=PART=FIELD,... The parts are {', '.join(parts)}."
                 raise UserError(f"cannot map {entry!r}.\n{cure}")
@@ -88,14 +101,15 @@ class Fields:
             names = {snake(key) for key in keys}
             for signature, value in SHAPES.items():
                 if names.issuperset(signature):
-                    return Fields(f"{value},{self.value}")
+                    return Fields(f"{value},{self.value}".rstrip(","), of_shape=not self.value)
         return self
 
 
 def parse_fields(entries: Sequence[str], text_field: str | None = None) -> Fields:
     """Returns the two settings as one, and refuses an entry that names no part."""
     fields = Fields(",".join(entries), text_field or None)
-    fields.named  # noqa: B018 (parsing checks it)
+    if fields.paths("count_from") not in ([], ["0"], ["1"]):
+        raise UserError("--fields=count_from says how answers number their choices.\nIt must be 0 or 1.")
     return fields
 
 
@@ -137,29 +151,31 @@ def parts_by_name(keys: tuple[str, ...], fields: Fields, absent: tuple[str, ...]
     It has none if it lacks an essential part that the user named.
     """
     parts = {}
-    unused = [find_key(path, keys) for path in fields.paths("unused")]
-    free = [key for key in keys if key not in unused]
-    for part in NAMES:
-        starts = {path: key_of(path, keys) for path in fields.paths(part)}
-        present = [path for path, key in starts.items() if key is not None and path not in absent]
-        if starts and not present and part in ESSENTIAL:
+    for part in NAMES.keys() & fields.named.keys():
+        parts[part] = [path for path in fields.paths(part) if key_of(path, keys) is not None and path not in absent]
+        if part in ESSENTIAL and fields.paths(part) and not parts[part]:
             return {}
-        parts[part] = present
-        free = [key for key in free if key not in starts.values()]
-    for part in NAMES.keys() - fields.named.keys():
-        parts[part] = keys_named(part, free)
+    if fields.paths("text"):
+        return {"text": parts["text"]}
 
-    columns = [key for key in free if choice_letter(key)]
-    if len(columns) >= 2 and not parts["choices"] and "choices" not in fields.named:
-        parts["choices"] = columns
-    if parts["choices"] and not parts["answer"] and "answer" not in fields.named:
-        parts["answer"] = [key for key in free if snake(key) in PICKS]
-        parts["label"] = [key for key in parts["label"] if key not in parts["answer"]]
+    spoken_for = [key_of(path, keys) for paths in parts.values() for path in paths]
+    spoken_for += [find_key(path, keys) for path in fields.paths("unused")]
+    parts = usual_parts([key for key in keys if key not in spoken_for], has_choices=bool(parts.get("choices"))) | parts
     if fields.paths("prompt") and not fields.paths("messages"):
         del parts["messages"]
-    if fields.paths("text"):
-        parts = {"text": parts["text"], "label": parts["label"]}
     return {part: paths for part, paths in parts.items() if paths}
+
+
+def usual_parts(keys: list[str], has_choices: bool) -> Parts:
+    """Returns the parts that these keys are by their names alone."""
+    parts = {part: keys_named(part, keys) for part in NAMES}
+    columns = sorted(filter(choice_letter, keys), key=choice_letter)
+    if len(columns) >= 2 and not parts["choices"]:
+        parts["choices"] = columns
+    if (has_choices or parts["choices"]) and not parts["answer"]:
+        parts["answer"] = [key for key in keys if snake(key) in PICKS]
+        parts["label"] = [key for key in parts["label"] if key not in parts["answer"]]
+    return parts
 
 
 def is_pair(parts: Parts) -> bool:

@@ -23,6 +23,7 @@ class Broken(Exception):
     """A record cannot be read, though those after it can."""
 
     cause: str
+    may_be_sound: bool = True  # and only have fields that mean something else
 
 
 @dataclass

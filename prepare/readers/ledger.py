@@ -7,28 +7,31 @@ that was not taken. It knows nothing of shapes, so a reader that overlooks a fie
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from harness.tokenizer import fix_surrogates
 from prepare.readers.formats import MAX_RECORD, TOO_LONG, Broken
-from prepare.readers.values import FieldPath, by_name, is_blank, leaves, snake
+from prepare.readers.values import FieldPath, by_name, dotted, is_blank, leaves, snake
 
 REAL_SHARE = 0.1  # of a file's text; if more than this is unread, preparing stops
 MOST_PATHS = 200  # in some files, every record has keys of its own
+SMALL_ROW = 16  # strings; only in such a row is one looked for inside the others, which takes quadratic time
 MOST_REMEMBERED = 10_000  # short values, to tell which of them repeat
 
 LETTER = re.compile(r"[^\W\d_]")
-IDENTIFIER = re.compile(
-    r"\w+:\S+|(?=[A-Za-z<]*+[\d_/@.:#-].|[A-Za-z]++\d$)[\w.:/\\@#%&=+~<>-]++", re.ASCII
-)  # an id, address, path or date
-DATE = re.compile(r"(\w{3,9},? ){0,2}\d{1,2},? (\w{3,9},? )?\d{4}[\w :+,-]{0,20}")  # with its month in letters
+ADDRESS = r"\w+://\S+"  # https://..., s3://...
+CODE = r"(?=[A-Za-z<]*+([\d_/@.:#-].|\d$))[\w.:/\\@#%&?=+~<>-]++"  # one ASCII word with more than letters: CC-MAIN-2013
+IDENTIFIER = re.compile(f"{ADDRESS}|{CODE}", re.ASCII)
+DATE = re.compile(r"(\w{3,9},? ){0,2}\d{1,2},? (\w{3,9},? )?\d{4}[\w :+,-]{0,20}")  # Sat, 18 May 2013 05:48 GMT
 SENTENCE = re.compile(r"\n|[.?!。？！]\s*$")
-LINKS = "id|uuid|hash|key|node|parent|children|type|role|from|sender|speaker"  # these hold a file's structure
+# Fields of these names hold a file's structure,
+LINKS = "id|uuid|hash|key|node|parent|children|type|role|from|sender|speaker|recipient|channel"
 LABELS = (  # and these say what a record is, or whose
     "name|author|user|source|dataset|split|category|categories|subject|topic|tags?|labels?|lang|language|script|model"
-    "|licen[cs]es?|date|time|at|url|path|status|version"
+    "|licen[cs]es?|date|time|at|url|path|status|version|country"
 )
 LABEL_NAME = re.compile(rf"(.+_)?({LINKS}|{LABELS})")
 
@@ -106,43 +109,57 @@ def is_link(key: str) -> bool:
 class Ledger:
     """Counts the characters of one file that were read, and by field those that were not."""
 
-    def __init__(self) -> None:
+    def __init__(self, unused: Sequence[str] = ()) -> None:
+        self.unused = tuple(f"{dotted(tuple(path.split('.')))}." for path in unused)  # fields to do without
         self.read = 0
         self.unread = 0
-        self.by_path: Counter[FieldPath] = Counter()  # a field that holds only labels is listed with 0
+        self.by_path: Counter[FieldPath] = Counter()
+        self.to_mention: dict[FieldPath, None] = {}  # in order: those fields, and the ones whose text does not count
         self.short_values: set[tuple[FieldPath, str]] = set()
 
     @property
     def unread_share(self) -> float:
         return self.unread / max(1, self.read + self.unread)
 
-    def enter(self, row: Any, taken: Taken, is_chat: bool) -> None:
-        """Counts one row, once all of its records have been read."""
+    def enter(self, row: Any, taken: Taken, is_chat: bool) -> list[FieldPath]:
+        """Counts one row, once all of its records have been read. Returns the paths of its unread text."""
         self.read += sum(map(len, taken.read))
-        for path, value in leaves(row, taken.read):
-            if not is_text(value) or value in taken.set_aside:
+        left = [(path, value) for path, value in leaves(row, taken.read) if is_text(value)]
+        is_small = len(left) + len(taken.read) <= SMALL_ROW
+        unread = []
+        for path, value in left:
+            if value in taken.set_aside:
                 continue
             if self.is_label(path, value, is_chat):
-                if path not in self.by_path and not is_link(path[-1]):
-                    self.count(path, 0)
-            elif len(taken.read) > 4 or not any(value in text for text in taken.read):  # as a title often is
-                self.count(path, len(value))
+                if path not in self.to_mention and not is_link(path[-1]):
+                    self.mention(path)
+            elif self.unused and f"{dotted(path)}.".startswith(self.unused):
+                self.mention(path)
+            elif not is_small or not any(value in text for text in taken.read):  # a title is often in its text
+                self.unread += len(value)
+                self.mention(path)
+                if path in self.to_mention:
+                    self.by_path[path] += len(value)
+                    unread.append(path)
+        return unread
 
-    def count(self, path: FieldPath, chars: int) -> None:
-        self.unread += chars
-        if path in self.by_path or len(self.by_path) < MOST_PATHS:
-            self.by_path[path] += chars
+    def mention(self, path: FieldPath) -> None:
+        if len(self.to_mention) < MOST_PATHS:
+            self.to_mention[path] = None
 
     def is_label(self, path: FieldPath, value: str, is_chat: bool) -> bool:
-        """Returns whether a few words only file their record: their field's name says so, or they have come before."""
+        """Returns whether a few words only file their record: their field's name says so, or they have come before.
+
+        It remembers the shortest values, in order to tell.
+        """
         if (path, value) in self.short_values:
             return True
         if not path or len(value) > 100 or SENTENCE.search(value):
             return False
-        name = snake(path[-1])
-        is_named = LABEL_NAME.fullmatch(name) is not None or (is_chat and name == "title")
-        if len(value) > 32 or value.count(" ") > 1:
-            return is_named
-        if len(self.short_values) < MOST_REMEMBERED:
+        words = value.count(" ") + 1
+        if words <= 2 and len(value) <= 32 and len(self.short_values) < MOST_REMEMBERED:
             self.short_values.add((path, value))
-        return is_named
+        name = snake(path[-1])
+        if is_chat and name in ("title", "name"):
+            return True
+        return words <= 4 and len(value) <= 50 and LABEL_NAME.fullmatch(name) is not None

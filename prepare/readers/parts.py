@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 from harness.files import Json
 from prepare.readers.branches import main_branch
-from prepare.readers.fields import UNWANTED, is_chat, is_pair
+from prepare.readers.fields import REJECTED, is_chat, is_pair
 from prepare.readers.formats import Broken, Unclear
 from prepare.readers.ledger import Taken
 from prepare.readers.questions import answered, paragraphs, spells_out
 from prepare.readers.records import Record
 from prepare.readers.turns import Message, TurnReader, is_turns
-from prepare.readers.values import from_cell, snake
+from prepare.readers.values import by_name, from_cell, is_objects, snake
 
 WRONG_LABELS = ("false", "bad", "wrong", "incorrect", "rejected", "undesirable")
 UNCLEAR_LABELS = ("0", "0.0", "-1", "no")  # each may as well be a class, or the answer itself
@@ -67,12 +67,13 @@ def read_chat(record: Record, taken: Taken) -> list[Message]:
     if tools and messages:
         messages[0]["tools"] = tools
 
+    contents = [turn["content"] for turn in messages]
     for key, value in record.value.items():
         if isinstance(value, str) and value in taken.read:
             continue
-        if UNWANTED.search(snake(key)) and not record.fields.named:
+        if REJECTED.fullmatch(snake(key)) and not record.fields.is_chosen:
             taken.leave(value, f"the rejected answers in {key}")
-        elif isinstance(value, str) and spells_out(value, [turn["content"] for turn in messages]):
+        elif isinstance(value, str) and spells_out(value, contents):
             taken.leave(value, f"{key}, which spells each chat out again")
     drop_end_markers(messages, taken)
     check_has_answer(messages)
@@ -113,20 +114,22 @@ def read_tools(record: Record, taken: Taken) -> list[Json]:
         return []
     tools: list[Json] = []
     for entry in taken.whole(entries):
-        tools += entry.get("functionDeclarations") or entry.get("function_declarations") or [entry]
+        declared = by_name(entry).get("function_declarations", [])  # Gemini's
+        tools += declared if is_objects(declared) else [entry]
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
 def drop_end_markers(messages: list[Message], taken: Taken) -> None:
     """Removes another trainer's end token from the end of each answer. The chat's template adds the model's own."""
+    question = next((turn["content"] for turn in messages if turn["role"] == "user"), "")
+    mentioned = [marker for marker in END_MARKERS if marker in question]
     for turn in messages:
         answer = turn["content"].rstrip()
         if turn["role"] != "assistant" or not answer.endswith(END_MARKERS):
             continue
         marker = next(marker for marker in END_MARKERS if answer.endswith(marker))
         answer = answer.removesuffix(marker).rstrip()
-        question = next((other["content"] for other in messages if other["role"] == "user"), "")
-        is_meant_as_text = not answer or marker in question or (marker == "</s>" and "<s>" in answer)
+        is_meant_as_text = not answer or marker in mentioned or (marker == "</s>" and "<s>" in answer)
         if not is_meant_as_text:
             turn["content"] = answer
             taken.remarks.append(f"dropped {marker} from the ends of answers, where the model's own stop token goes")

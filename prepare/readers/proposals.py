@@ -1,17 +1,20 @@
 """Guesses at values of --fields that read a file. That is harmless here: advice.py tries each, and the user picks."""
 
+import re
 from collections.abc import Iterator
 
 from prepare.readers.fields import NAMES, UNWANTED, Fields, parts_by_name
-from prepare.readers.shape import Shape
+from prepare.readers.questions import PICK
+from prepare.readers.shape import Shape, is_below
 from prepare.readers.turns import ROLES, SPEAKER
 from prepare.readers.values import FieldPath, dotted, snake
 
 MOST_TRIED = 8  # lists that are tried as the holders of records or turns
+CONVERSATION = re.compile("messages|conversation|dialog|turns|chat")
 HINTS = {  # words in a field's name
     "prompt": {*NAMES["prompt"].split(), "q", "user", "human", "ask", "source", "src"},
     "thinking": {*NAMES["thinking"].split(), "explanation"},
-    "answer": {*NAMES["answer"].split(), "a", "reply", "assistant", "bot", "target", "tgt", "summary"},
+    "answer": {*NAMES["answer"].split(), "a", "reply", "assistant", "bot", "target", "tgt", "summary", "ideal"},
 }
 
 # How likely a proposal is to be what the user means, the likeliest first.
@@ -21,69 +24,93 @@ Proposal = tuple[int, list[str]]  # one of those, and the entries of --fields
 
 def relative(paths: list[FieldPath], holder: FieldPath) -> str:
     """Returns fields as the records in `holder` call them. One that lies beside that list goes by its own name."""
-    inside = [path[len(holder) :] if path[: len(holder)] == holder else path[-1:] for path in paths]
+    inside = [path[len(holder) :] if is_below(path, holder) else path[-1:] for path in paths]
     return "+".join(map(dotted, inside))
 
 
 def hinted(part: str, paths: list[FieldPath]) -> list[FieldPath]:
-    return [path for path in paths if HINTS[part] & set(dotted(path[-2:]).replace(".", "_").split("_"))]
+    return [path for path in paths if HINTS[part] & set(snake(path[-1]).split("_"))]
 
 
 def record_proposals(shape: Shape, holder: FieldPath) -> Iterator[Proposal]:
     """Yields ways to read the objects in one list, or the rows themselves, as texts or as questions and answers."""
-    columns = shape.columns(holder)
+    columns = [path for path in shape.columns(holder) if path != holder]
     own = shape.texts(columns)
-    above = [path for path in shape.values if path and holder[: len(path) - 1] == path[:-1]]
-    texts = shape.texts([path for path in above if path not in columns and len(path) <= len(holder)]) + own
     if own:
         yield TEXT, [f"text={relative(own, holder)}"]
+    beside = [path for path in shape.values if 0 < len(path) <= len(holder) and is_below(holder, path[:-1])]
+    texts = shape.texts(beside) + own
+    texts += [path for path in shape.lists if path[:-1] == holder and snake(path[-1]) in NAMES["prompt"].split()]
 
-    known = parts_by_name(tuple(dict.fromkeys(path[len(holder)] for path in columns)), Fields())
-    named = [path for path in columns if path[len(holder)] in known.get("answer", [])]
-    answers = named or shape.texts(hinted("answer", columns)) or own[-1:]
+    keys = {path: path[len(holder)] for path in columns}  # the record's own key that each lies under
+    known = parts_by_name(tuple(dict.fromkeys(keys.values())), Fields())
+    placed = []  # those that are read by their names in any case
+    for part in ("system", "choices", "thinking", "tools", "history"):
+        placed += [path for path in columns if keys[path] in known.get(part, [])]
+    texts = [path for path in texts if path not in placed]
+
+    answers = [path for path in columns if keys[path] in known.get("answer", [])]
+    if "choices" in known:
+        answers += [path for path in columns if PICK.search(snake(path[-1])) and path not in placed]
+    answers += hinted("answer", texts) or [path for path in hinted("answer", columns) if path not in placed]
+    answers = list(dict.fromkeys(answers)) or [path for path in own if path in texts][-1:]
     for answer in answers[:2]:
-        placed = [key for part in ("system", "choices", "thinking", "tools", "history") for key in known.get(part, [])]
-        others = [path for path in texts if path not in answers and not set(placed) & set(path[len(holder) :][:1])]
-        thinking = [path for path in hinted("thinking", others) if path in own and "thinking" not in known]
-        prompt = [path for path in others if path not in thinking]
-        if not prompt:
-            continue
-        is_question = str(shape.values[prompt[-1]][0]).rstrip().endswith("?")
-        is_named = is_question or hinted("answer", [answer]) or hinted("prompt", prompt)
-        entries = [f"prompt={relative(prompt, holder)}", f"answer={relative([answer], holder)}"]
-        if thinking:
-            entries.insert(1, f"thinking={relative(thinking, holder)}")
-        yield NAMED_CHAT if is_named else OTHER_CHAT, entries
+        yield from chat_proposals(shape, holder, answer, [path for path in texts if path not in answers])
+
+
+def chat_proposals(shape: Shape, holder: FieldPath, answer: FieldPath, others: list[FieldPath]) -> Iterator[Proposal]:
+    """Yields the way to learn one field after all the others."""
+    thinking = [path for path in hinted("thinking", others) if is_below(path, holder)]
+    prompt = [path for path in others if path not in thinking]
+    if not prompt:
+        return
+    entries = [f"prompt={relative(prompt, holder)}"]
+    if thinking:
+        entries.append(f"thinking={relative(thinking, holder)}")
+    entries.append(f"answer={relative([answer], holder)}")
+    is_question = any(str(value).rstrip().endswith("?") for value in shape.values.get(prompt[-1], []))
+    is_likely = is_question or hinted("answer", [answer]) or hinted("prompt", prompt)
+    yield NAMED_CHAT if is_likely else OTHER_CHAT, entries
+
+
+def speakers_in(shape: Shape, turns: FieldPath) -> dict[FieldPath, list[str]]:
+    """Returns the fields of a list's objects that may name a speaker, with their values in order."""
+    speakers = {}
+    for path in shape.columns(turns):
+        values = list(dict.fromkeys(snake(str(value)[:99]) for value in shape.values[path] if value is not None))
+        is_named = any(snake(key) in SPEAKER for key in path[len(turns) :])
+        are_few = 2 <= len(values) <= 3 and all(len(value) < 25 and value.count("_") < 2 for value in values)
+        if is_named or (are_few and turns):
+            speakers[path] = values
+    return speakers
+
+
+def cast(speakers: list[str]) -> list[str]:
+    """Returns the entries that give each speaker a role. Whoever speaks second is taken for the assistant."""
+    users = [speaker for speaker in speakers if speaker not in ROLES]
+    entries = []
+    has_assistant = any(ROLES.get(speaker) == "assistant" for speaker in speakers)
+    others = [speaker for speaker in speakers[1:] if ROLES.get(speaker) != "user"]
+    if not has_assistant and others:
+        assistant = others[-1] if speakers[0] == "system" else others[0]
+        entries.append(f"assistant={assistant}")
+        users = [speaker for speaker in users if speaker != assistant]
+    return [f"user={'+'.join(users)}", *entries] if users else entries
 
 
 def turn_proposals(shape: Shape, turns: FieldPath) -> Iterator[Proposal]:
     """Yields ways to read the objects in one list as turns."""
-    columns = shape.columns(turns)
-    speakers = {}  # the fields that may name a speaker, and their values
-    for path in columns:
-        values = list(dict.fromkeys(str(value) for value in shape.values[path] if value is not None))
-        is_named = bool({snake(key) for key in path[len(turns) :]} & set(SPEAKER))
-        are_few = 2 <= len(values) <= 3 and all(len(value) < 25 and value.count(" ") < 2 for value in values)
-        if is_named or (are_few and turns):
-            speakers[path] = values
-    below = [path for path in shape.values if path[: len(turns)] == turns and path not in speakers]
-    texts = shape.texts(below)
+    speakers = speakers_in(shape, turns)
+    texts = shape.texts([path for path in shape.values if is_below(path, turns) and path not in speakers])
     if not texts:
         return
     content = f"content={relative([max(texts, key=shape.chars)], turns)}"
     for path, values in list(speakers.items())[:3]:
-        unknown = [snake(value) for value in values if snake(value) not in ROLES]
-        known = {ROLES.get(snake(value)) for value in values}
-        entries = [f"role={relative([path], turns)}", content]
-        if len(unknown) > 4:  # people's own names
+        if len(values) > 5:  # people's own names
             yield TURNS, ["role=", content]
-            continue
-        if "assistant" not in known and unknown:
-            entries.append(f"assistant={unknown.pop(0 if 'user' in known else min(1, len(unknown) - 1))}")
-        if unknown:
-            entries.insert(2, f"user={'+'.join(unknown)}")
-        yield TURNS, entries
-    own = [path for path in texts if len(path) == len(turns) + 1]
+        else:
+            yield TURNS, [f"role={relative([path], turns)}", content, *cast(values)]
+    own = [path for path in texts if path[:-1] == turns]
     if turns and not speakers and len(own) == 2:
         yield NAMED_CHAT, [f"user={relative(own[:1], turns)}", f"assistant={relative(own[1:], turns)}"]
     elif turns and not speakers:
@@ -94,12 +121,15 @@ def chat_list_proposals(shape: Shape, turns: FieldPath, is_one_row: bool) -> Ite
     """Yields ways to read one list as a conversation."""
     holder = shape.holder_of(turns)
     entries = [*in_records(holder), f"messages={relative([turns], holder)}"]
-    context = [path for path in shape.texts(shape.columns(holder)) if path != turns and snake(path[-1]) != "title"]
+    beside = [path for path in shape.texts(shape.columns(holder)) if path != turns]
+    context = [path for path in beside if snake(path[-1]) not in ("title", "name", "summary")]
     if context:  # such as a document that the conversation is about
         entries.append(f"system={relative(context, holder)}")
-    is_likely = turns in shape.lists and (holder or not is_one_row)
-    roles = {snake(str(value)) for path in shape.columns(turns) for value in shape.values[path]} & set(ROLES)
-    if len(roles) > 1:
+
+    is_likely = bool(holder or not is_one_row)
+    if turns in shape.text_lists:
+        is_likely &= CONVERSATION.search(snake(turns[-1])) is not None
+    if len(shape.roles_in(turns)) > 1:
         yield TURNS, entries
     else:
         yield NAMED_CHAT if is_likely else OTHER_CHAT, entries
@@ -118,6 +148,19 @@ def grouping_proposals(shape: Shape) -> Iterator[Proposal]:
                 yield rank, [f"group={dotted(path)}", *more]
 
 
+def whole_file_proposals(shape: Shape) -> Iterator[Proposal]:
+    """Yields ways to read a file that is one object: its lists of texts, or its values by their keys."""
+    lists = shape.text_lists[:MOST_TRIED]
+    train = [path for path in lists if snake(path[-1]) == "train"]
+    if lists:
+        yield NAMED_CHAT if train or len(lists) == len(shape.values) else TEXT, in_records(*(train or lists))
+    keys = [path[0] for path in shape.values if path]
+    if keys and all(key.endswith("?") for key in keys):
+        yield TURNS, ["records=.", "prompt=key", "answer=text"]
+    elif len(keys) > MOST_TRIED or all(re.search(r"[\d ]", key) for key in keys) or keys[:1] == ["key"]:
+        yield TURNS, ["records=."]
+
+
 def in_records(*holders: FieldPath) -> list[str]:
     return [f"records={'+'.join(map(dotted, holders))}"] if holders[0] else []
 
@@ -126,18 +169,17 @@ def all_proposals(shape: Shape, is_one_row: bool) -> Iterator[Proposal]:
     for turns in shape.lists[:MOST_TRIED] + shape.text_lists[:MOST_TRIED]:
         yield from chat_list_proposals(shape, turns, is_one_row)
     yield from grouping_proposals(shape)
+    if is_one_row:
+        yield from whole_file_proposals(shape)
 
-    wanted = [holder for holder in shape.lists if not UNWANTED.search(snake(holder[-1]))][:MOST_TRIED]
-    for holder in [*wanted, ()]:
-        siblings = [other for other in wanted if holder and other[:-1] == holder[:-1]]
+    # The turns of a conversation are never offered as records, since its questions would then be learned.
+    chats = [path for path in shape.lists if len(shape.roles_in(path)) > 1 and speakers_in(shape, path)]
+    chats = [path for path in chats if not any(other != path and is_below(other, path) for other in chats)]
+    holders = [path for path in shape.lists if not any(is_below(path, chat) for chat in chats)]
+    holders = [path for path in holders if not UNWANTED.search(snake(path[-1]))][:MOST_TRIED]
+    for holder in [*holders, ()]:
+        siblings = [other for other in holders if holder and other[:-1] == holder[:-1]]
         for rank, entries in record_proposals(shape, holder):
             yield rank, in_records(holder) + entries
-            if len(siblings) > 1 and rank == TEXT:
+            if len(siblings) > 1:
                 yield rank, in_records(*siblings) + entries
-
-    if is_one_row and shape.text_lists:
-        yield NAMED_CHAT if len(shape.values) == 1 else TEXT, in_records(*shape.text_lists[:MOST_TRIED])
-    keys = [path[0] for path in shape.columns(())]
-    if is_one_row and keys and all(" " in key or key[-1:].isdigit() for key in keys):  # each key leads to a text
-        yield TEXT, ["records=."]
-        yield NAMED_CHAT if keys[0].endswith("?") else OTHER_CHAT, ["records=.", "prompt=key", "answer=text"]

@@ -10,9 +10,10 @@ from prepare.readers.formats import Unclear
 from prepare.readers.ledger import Taken
 from prepare.readers.records import Record
 from prepare.readers.turns import Message, TurnReader, as_list, is_turns, known_role
-from prepare.readers.values import from_cell, is_blank, snake
+from prepare.readers.values import from_cell, is_blank, is_objects, snake
 
 TRANSCRIPT = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # how a preference pair with no prompt may hold its turns
+PICK = re.compile(r"correct|right|gold|label|index|idx|answer_key")  # a field that may tell which answer is right
 TEMPLATE = 300  # characters that a template may add to each piece of a chat
 
 
@@ -23,7 +24,7 @@ def answered(record: Record, context: list[Message], turns: TurnReader) -> list[
     reply = read_reply(record, choices, turns)
     while len(context) > 1 and context[-1]["role"] == "assistant":
         taken.remarks.append("left out the last answer of each conversation, since a field of its own takes its place")
-        context = context[:-1]
+        context.pop()
     context = only_seen(context) or read_question(record, choices, reply, turns)
 
     thoughts = [value for value in record.values("thinking") if isinstance(value, str | list | dict)]
@@ -73,12 +74,16 @@ def read_reply(record: Record, choices: Choices, turns: TurnReader) -> list[Mess
     if is_turns(entries) and known_role(entries[-1]) in ("assistant", "call"):
         return turns.messages(entries)
 
-    if isinstance(answer, list) and all(isinstance(item, dict) and item.get("type") == "text" for item in answer):
+    if (
+        isinstance(answer, list)
+        and answer
+        and all(isinstance(item, dict) and item.get("type") == "text" for item in answer)
+    ):
         text = turns.taken.text(answer)
     elif isinstance(answer, list | dict):
         text = turns.taken.json(answer)
     elif any(choices):
-        text = picked(answer, choices, turns.taken)
+        text = picked(answer, choices, record, turns.taken)
     else:
         text = turns.taken.text(answer)
     return [{"role": "assistant", "content": text}]
@@ -88,7 +93,8 @@ def agreed_answer(record: Record, taken: Taken) -> Any:
     """Returns the answer. Several fields must agree, unless the user named them: then they are joined."""
     answers = record.values("answer")
     if not answers:
-        return None
+        is_empty_list = record.at(record.parts["answer"][0]) == [] and snake(record.parts["answer"][0]) != "answers"
+        return "[]" if is_empty_list else None
     if len(answers) > 1 and record.fields.paths("answer"):
         return "\n\n".join(as_text(answer, taken) for answer in answers)
     paths = record.parts["answer"]
@@ -96,19 +102,33 @@ def agreed_answer(record: Record, taken: Taken) -> Any:
         paths = [path for path in paths if not is_blank(record.at(path))]
         cures = {f"answer={snake(path)}": f"learns {path}" for path in paths}
         raise Unclear(f"{' and '.join(paths)} could each be the answer", cures)
-    if snake(paths[0]) == "answers" and isinstance(answers[0], dict | list):
-        return first_alternative(answers[0], taken)
+    if snake(paths[0]) == "answers" and isinstance(from_cell(answers[0]), dict | list):
+        return first_alternative(from_cell(answers[0]), record, taken)
     return answers[0]
 
 
-def first_alternative(answers: Json | list[Any], taken: Taken) -> Any:
-    """Returns the first of several answers that are all right, as SQuAD has them."""
+def first_alternative(answers: Json | list[Any], record: Record, taken: Taken) -> Any:
+    """Returns the first of several answers that are all right, as in SQuAD. Asks if they may not all be."""
     alternatives = answers.get("text", answers) if isinstance(answers, dict) else answers
-    if not isinstance(alternatives, list):
+    if not isinstance(alternatives, list) or not alternatives:
+        return alternatives or None
+    is_named = bool(record.fields.paths("answer"))
+    if is_objects(alternatives) and all(item.keys() <= {"text", "answer_start"} for item in alternatives):
+        alternatives = [item.get("text") for item in alternatives]
+    elif is_objects(alternatives) and is_named:
         return alternatives
+    elif is_objects(alternatives):
+        first = alternatives[0]
+        longest = snake(max(first, key=lambda key: len(str(first[key]))))
+        cures = {f"answer=answers.0.{longest}": f"learns the first one's {longest}"}
+        raise Unclear("answers holds objects, which may not all be right", cures | {"answer=answers": "learns JSON"})
+
+    picks = [snake(key) for key in record.value if PICK.search(snake(key))]
+    if picks and len(alternatives) > 1 and not is_named:
+        cures = {f"choices=answers,answer={picks[0]},label=": "reads them as choices"}
+        raise Unclear(f"{picks[0]} may tell which answer is right", cures | {"answer=answers.0": "learns the first"})
     taken.leave(alternatives[1:], "all but the first of each question's answers")
-    first = next(iter(alternatives), None)
-    return first.get("text", first) if isinstance(first, dict) else first
+    return alternatives[0]
 
 
 def as_text(value: Any, taken: Taken) -> str:
@@ -126,10 +146,14 @@ def paragraphs(texts: list[str]) -> str:
 
 def spells_out(text: str, pieces: list[str]) -> bool:
     """Returns whether a text is only a chat's pieces in some template, like the `text` of many copies of Alpaca."""
-    length = sum(len(piece.strip()) for piece in pieces)
-    if len(pieces) < 2 or not length <= len(text) <= length + TEMPLATE * len(pieces):
+    if len(pieces) < 2:
         return False
-    return all(piece.strip() in text for piece in pieces[-8:])
+    answer = pieces[-1].strip()
+    before, found, after = text.rpartition(answer) if answer else ("", "", "")
+    if not found or after.count(" ") > 1 or len(after) > 40:  # only an end marker may follow
+        return False
+    length = sum(len(piece) + TEMPLATE for piece in pieces)
+    return len(text) <= length and all(piece.strip() in before for piece in pieces[-8:-1])
 
 
 def transcript_turns(text: str) -> list[Json]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -30,6 +31,35 @@ class Item:
     position: int  # stored bytes read so far
 
 
+def open_rows(contents: Contents, fields: Fields, skip: int) -> tuple[Fields, int, Iterator[Row]]:
+    """Returns the fields to read a file by, the number of records that its format could skip, and the rows after."""
+    row_is_record = contents.is_columnar and not fields.paths("records") and not fields.paths("group")
+    skipped = skip if row_is_record else 0
+    wanted = partial(wanted_columns, fields=fields)
+    rows = contents.rows(wanted, skipped, only_wanted="text" in fields.named and not fields.inner_paths)
+    first = list(islice(rows, 2 if contents.format == "json" else 1))
+    rows = chain(first, rows)
+
+    if contents.format == "json" and first and isinstance(first[0][1], dict):
+        number, value = first[0]
+        fields = fields.for_shape(list(value))
+        table = as_rows(value) if len(first) == 1 and not fields.paths("records") else []
+        if table:
+            rows = ((number, row) for row in table)
+    if fields.paths("group"):
+        rows = grouped(rows, fields.paths("group")[0], contents.file.name)
+    return fields, skipped, rows
+
+
+def next_rows(rows: Iterator[Row]) -> list[Any]:
+    """Returns a few more rows to work advice out on. A fault among them can wait."""
+    more = []
+    with suppress(UserError):
+        for _, row in islice(rows, 10):
+            more.append(row)
+    return more
+
+
 class RecordFile:
     """One pass over a file of rows, from the record number `skip` on."""
 
@@ -38,66 +68,45 @@ class RecordFile:
         self.fields = fields
         self.notes = notes
         self.skip = skip
-        self.count = 0  # records that lie before the next row
         self.left_out: Counter[str] = Counter()  # records, by reason
 
     def items(self, skips_broken: bool, may_leave_text: bool) -> Iterator[Item]:
-        rows = self.rows()
-        audit = Audit(self.contents.file, self.fields, self.notes, may_leave_text, from_start=not self.skip)
+        """Yields the texts and chats. Skipped records are read too, where they must be parsed in any case."""
+        fields, index, rows = open_rows(self.contents, self.fields, self.skip)
+        self.notes.on_unused(self.contents.file.name, self.contents.unloaded)
+        audit = Audit(self.contents.file, fields, self.notes, may_leave_text)
+        if index:
+            audit.pass_over(self.contents.position)
         held = []
         for number, row in rows:
             taken = Taken()
-            records = find_records(row, self.fields, taken, looks_inside=self.contents.format == "json")
-            first_index = self.count
-            self.count += len(records)
-            if self.count <= self.skip:
-                continue
-
+            records = find_records(row, fields, taken, looks_inside=self.contents.format == "json")
             documents = []
-            for index, record in enumerate(records, first_index):
+            for record in records:
+                content = None
                 try:
                     content = self.read(record, taken)
                 except Unclear as unclear:
-                    raise self.unclear_error(unclear, number, [*audit.examples, row]) from None
+                    raise self.unclear_error(unclear, number, [row, *audit.examples, *next_rows(rows)]) from None
                 except Broken as broken:
-                    if not skips_broken:
-                        raise self.broken_error(broken, number, [*audit.examples, row]) from None
+                    if not skips_broken and index >= self.skip:
+                        raise self.broken_error(broken, number, [row, *audit.examples, *next_rows(rows)]) from None
                     taken.leave(record.value)
                     self.left_out["broken records"] += 1
-                    continue
-                if content and index >= self.skip:
+                if content:
                     documents.append(content)
+                if content and index >= self.skip:
                     held.append(Item(content, index, number, self.contents.position))
+                index += 1
             audit.enter(row, records, taken, documents)
             if audit.has_sample:
                 audit.judge()
                 yield from held
                 held.clear()
-        if self.count == 0:
+        if index == 0:
             self.left_out["empty files"] += 1
         audit.finish()
         yield from held
-
-    def rows(self) -> Iterator[Row]:
-        """Returns the file's rows. Where each is one record and the format can skip, those before `skip` are gone."""
-        fields = self.fields
-        if self.contents.is_columnar and not fields.paths("records") and not fields.paths("group"):
-            self.count = self.skip
-        wanted = partial(wanted_columns, fields=fields)
-        rows = self.contents.rows(wanted, self.count, only_wanted="text" in fields.named and not fields.inner_paths)
-        first = list(islice(rows, 2 if self.contents.format == "json" else 1))
-        self.notes.on_unused(self.contents.file.name, self.contents.unloaded)  # which is known by now
-        rows = chain(first, rows)
-
-        if self.contents.format == "json" and first and isinstance(first[0][1], dict):
-            number, value = first[0]
-            self.fields = fields.for_shape(list(value))
-            table = as_rows(value) if len(first) == 1 and not self.fields.paths("records") else []
-            if table:
-                rows = ((number, row) for row in table)
-        if fields.paths("group"):
-            rows = grouped(rows, fields.paths("group")[0], self.contents.file.name)
-        return rows
 
     def read(self, record: Record, taken: Taken) -> str | list[Message] | None:
         """Returns a record's text or chat. One with nothing to learn is counted."""
@@ -114,9 +123,9 @@ class RecordFile:
         return UserError(f"{self.contents.where(number)}: {unclear.cause}.\n{list_cures(cures)}")
 
     def broken_error(self, broken: Broken, number: int, rows: list[Any]) -> UserError:
-        """Returns the error for the last of these rows, which may be sound and only of a shape that we do not know."""
+        """Returns the error for the first of these rows, which may be sound and only of a shape that we do not know."""
         message = f"{self.contents.where(number)}: {broken.cause}.\nFix the record, or pass --on_bad_record=skip."
-        cures = cures_for(rows) if isinstance(rows[-1], dict | list) else {}
+        cures = cures_for(rows) if broken.may_be_sound and isinstance(rows[0], dict | list) else {}
         if cures:
             message += f"\nOr is it sound? {list_cures(cures)}"
         return UserError(message)

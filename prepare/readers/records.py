@@ -2,17 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any
 
 from harness.errors import UserError
 from harness.files import Json
 from prepare.readers.branches import has_replies, holds_turns
 from prepare.readers.fields import NAMES, UNWANTED, Fields, Parts, is_chat, key_of, keys_named, parts_by_name
-from prepare.readers.formats import Broken, Row
+from prepare.readers.formats import Row
 from prepare.readers.ledger import LABEL_NAME, Taken
-from prepare.readers.turns import ROLES, is_turn, is_turns
-from prepare.readers.values import MOST_NAMED, find_key, from_cell, is_blank, is_keyed, is_objects, snake, values_at
+from prepare.readers.turns import ROLES, first_of, is_turn, is_turns
+from prepare.readers.values import (
+    MOST_NAMED,
+    by_name,
+    find_key,
+    from_cell,
+    is_blank,
+    is_keyed,
+    is_objects,
+    snake,
+    values_at,
+)
 from prepare.sources.marks import SPLIT_WORD
 
 SHARED_PARTS = ("system", "tools", "prompt")  # what lies beside a list under one of these names belongs to each record
@@ -86,7 +96,7 @@ def find_records(row: Any, fields: Fields, taken: Taken, looks_inside: bool) -> 
     if fields.paths("records"):
         records: list[Record] = []
         for path in fields.paths("records"):
-            records += records_at(row, path, fields, beside={})
+            records += named_records(row, path, fields, beside={})
         return records or [Record(row, {}, fields)]
     if is_objects(row) and not could_be_turns(row) and not is_turns(row) and not fields.paths("messages"):
         return [record for item in row for record in find_records(item, fields, taken, looks_inside)]
@@ -95,23 +105,23 @@ def find_records(row: Any, fields: Fields, taken: Taken, looks_inside: bool) -> 
     if not looks_inside or not isinstance(record.value, dict):
         return [record]
     if not record.parts:
-        return records_inside(record.value, fields, taken, beside={}) or [record]
+        return search_wrapper(record.value, fields, taken, beside={}) or [record]
     if fields.text_field and "." in fields.text_field:  # each value on that path is a document
         return [as_record({fields.text_field: text}, fields, {}) for text in record.values("text")] or [record]
     return [record]
 
 
-def records_at(value: Any, path: str, fields: Fields, beside: Json) -> Iterator[Record]:
+def named_records(value: Any, path: str, fields: Fields, beside: Json) -> Iterator[Record]:
     """Yields the records in the list or object at a dotted path. A lone dot stands for the value itself."""
     value = from_cell(value)
     step, _, rest = path.strip(".").partition(".")
     key = find_key(step, value) if step and isinstance(value, dict) else None
     if key is not None:
-        yield from records_at(value[key], rest, fields, beside | shared_fields(value, fields, but=key))
+        yield from named_records(value[key], rest, fields, beside | shared_fields(value, fields, but=key))
     elif isinstance(value, list) or (step and is_keyed(value)):
         for item in value.values() if isinstance(value, dict) else value:
             if step:
-                yield from records_at(item, path, fields, beside)
+                yield from named_records(item, path, fields, beside)
             else:
                 yield as_record(item, fields, beside)
     elif isinstance(value, dict) and not step:
@@ -133,7 +143,7 @@ def shared_fields(wrapper: Json, fields: Fields, but: str | None = None) -> Json
     return {key: wrapper[key] for key in shared if key is not None}
 
 
-def records_inside(wrapper: Json, fields: Fields, taken: Taken, beside: Json) -> list[Record]:
+def search_wrapper(wrapper: Json, fields: Fields, taken: Taken, beside: Json) -> list[Record]:
     """Returns the records in {"data": [...]}, in {"id1": {...}, "id2": {...}} or deeper, if there is no doubt."""
     has_ids = is_keyed(wrapper)
     if has_ids and could_be_turns(list(wrapper.values())):
@@ -142,24 +152,30 @@ def records_inside(wrapper: Json, fields: Fields, taken: Taken, beside: Json) ->
     found = {}
     for key, child in wrapper.items():
         own = {name: value for name, value in shared.items() if name != key}
-        records = records_in(child, fields, taken, own | {"key": key} if has_ids else own)
-        is_field = isinstance(child, dict) and not has_ids and len(records) == 1 and not is_chat(records[0].parts)
-        if records and not is_field:  # an object such as {"text": ...} may be anything, unless it has an id
+        records = search_field(child, fields, taken, own | {"key": key} if has_ids else own)
+        if records:
             found[key] = records
+    lone_texts = [key for key in found if isinstance(wrapper[key], dict) and is_lone_text(found[key])]
+    if len(lone_texts) < 3 and not has_ids:  # a field such as {"text": ...} may be anything, even a question
+        found = {key: records for key, records in found.items() if key not in lone_texts}
     return choose_among(found, wrapper, taken)
 
 
-def records_in(value: Any, fields: Fields, taken: Taken, beside: Json) -> list[Record]:
+def is_lone_text(records: list[Record]) -> bool:
+    return len(records) == 1 and not is_chat(records[0].parts)
+
+
+def search_field(value: Any, fields: Fields, taken: Taken, beside: Json) -> list[Record]:
     """Returns the readable records in one field of a wrapper."""
     if isinstance(value, dict) or is_turns(value):
         record = as_record(value, fields, beside)
         if record.parts:
             return [record]
-        return records_inside(value, fields, taken, beside) if isinstance(value, dict) else []
+        return search_wrapper(value, fields, taken, beside) if isinstance(value, dict) else []
     records = []
     if isinstance(value, list):
         for item in value:
-            records += records_in(item, fields, taken, beside)
+            records += search_field(item, fields, taken, beside)
         if not any(is_chat(record.parts) for record in records) and could_be_turns(value):
             return []
     return records
@@ -167,14 +183,14 @@ def records_in(value: Any, fields: Fields, taken: Taken, beside: Json) -> list[R
 
 def choose_among(found: dict[str, list[Record]], wrapper: Json, taken: Taken) -> list[Record]:
     """Returns the records of all the fields that hold some, or of the training split, or none if the user must say."""
+    if len(found) > MOST_NAMED:  # the keys are ids
+        return [record for held in found.values() for record in held]
     splits = {key: SPLIT_WORD.fullmatch(snake(key)) for key in found}
     if any(split and split.lastgroup == "train" for split in splits.values()):
         for key in [key for key, split in splits.items() if split and split.lastgroup != "train"]:
             taken.leave(wrapper[key], f"{key}, as a split that is not for training")
             del found[key]
     records = [record for held in found.values() for record in held]
-    if len(found) > MOST_NAMED:  # the keys are ids
-        return records
     names = [snake(key) for key in found]
     if any(UNWANTED.search(name) for name in names):
         return []
@@ -206,15 +222,28 @@ def could_be_turns(items: Sequence[Any]) -> bool:
     return False
 
 
+def takes_turns(rows: Sequence[Any]) -> bool:
+    """Returns whether rows name two speakers, who mostly alternate."""
+    if len(rows) < 4 or not is_objects(rows):
+        return False
+    speakers = [str(first_of(by_name(row), ["role", "from", "sender", "speaker"])) for row in rows]
+    changes = sum(1 for before, after in pairwise(speakers) if before != after)
+    return len(set(speakers)) == 2 and changes > 0.7 * len(rows)
+
+
 def as_rows(table: Json) -> list[Json]:
     """Returns the rows of a table that is stored by column, as pandas and datasets can. Others have none."""
     if not table:
         return []
     columns = list(table.values())
     if table.keys() - {"index"} == {"columns", "data"} and all(isinstance(column, list) for column in columns):
-        return [dict(zip(map(str, table["columns"]), row, strict=False)) for row in table["data"]]
+        names = [str(name) for name in table["columns"]]
+        if all(isinstance(row, list) and len(row) == len(names) for row in table["data"]):
+            return [dict(zip(names, row, strict=True)) for row in table["data"]]
+        return []
     if all(isinstance(column, dict) and column and all(map(str.isdecimal, column)) for column in columns):
-        return [{name: column.get(index) for name, column in table.items()} for index in columns[0]]
+        is_table = all(column.keys() == columns[0].keys() for column in columns) and not is_keyed(columns[0])
+        return [{name: table[name][index] for name in table} for index in columns[0]] if is_table else []
     are_columns = all(isinstance(column, list) and len(column) == len(columns[0]) > 1 for column in columns)
     if len(columns) > 1 and are_columns and not any(isinstance(column[0], dict) for column in columns):
         return [dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -224,16 +253,24 @@ def as_rows(table: Json) -> list[Json]:
 def grouped(rows: Iterator[Row], path: str, name: str) -> Iterator[Row]:
     """Yields one row of messages for each run of rows that have the same value at `path`."""
 
-    def chat_of(row: Row) -> str:
-        return str(values_at(row[1], path)) if isinstance(row[1], dict) else f"line {row[0]}"
-
     seen = set()
-    for chat, run in groupby(rows, chat_of):
-        numbers, turns = zip(*run, strict=True)
-        if chat in seen:
-            raise UserError(f"{name}: the turns with the {path} {chat[1:-1]} are apart.\nSort the file by {path}.")
-        seen.add(chat)
-        if isinstance(turns[0], Broken) or chat == "[]":
-            yield from zip(numbers, turns, strict=True)
-        else:
-            yield numbers[0], {"messages": list(turns)}
+    chat: list[Any] = []  # its value at the path
+    turns: list[Json] = []
+    first_number = 0
+    for number, row in rows:
+        own_chat = values_at(row, path) if isinstance(row, dict) else []
+        if not own_chat:  # it is broken, or no turn
+            yield number, row
+            continue
+        if own_chat != chat:
+            if turns:
+                yield first_number, {"messages": turns}
+            if str(own_chat) in seen:
+                raise UserError(f"{name}: the turns with the {path} {own_chat[0]} are apart.\nSort the file by {path}.")
+            seen.add(str(own_chat))
+            chat = own_chat
+            turns = []
+            first_number = number
+        turns.append(row)
+    if turns:
+        yield first_number, {"messages": turns}

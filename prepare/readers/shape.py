@@ -6,11 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prepare.readers.fields import UNWANTED, Fields
-from prepare.readers.ledger import Ledger, is_text
+from prepare.readers.ledger import SENTENCE, Ledger, is_text
 from prepare.readers.records import as_record
+from prepare.readers.turns import ROLES, SPEAKER
 from prepare.readers.values import FieldPath, from_cell, is_keyed, leaves, snake
 
 MOST_FIELDS = 250
+
+
+def is_below(path: FieldPath, other: FieldPath) -> bool:
+    """Returns whether a path is the other, or goes on from it."""
+    return path[: len(other)] == other
 
 
 @dataclass
@@ -24,11 +30,11 @@ class Shape:
 
     def chars(self, path: FieldPath) -> int:
         """Returns how much text is at or below a path."""
-        return sum(chars for other, chars in self.text_chars.items() if other[: len(path)] == path)
+        return sum(chars for other, chars in self.text_chars.items() if is_below(other, path))
 
     def holder_of(self, path: FieldPath) -> FieldPath:
         """Returns the innermost list of objects that a path lies in, or () if there is none."""
-        holders = [other for other in self.lists if len(other) < len(path) and path[: len(other)] == other]
+        holders = [other for other in self.lists if other != path and is_below(path, other)]
         return max(holders, key=len, default=())
 
     def columns(self, holder: FieldPath) -> list[FieldPath]:
@@ -37,7 +43,20 @@ class Shape:
 
     def texts(self, paths: list[FieldPath]) -> list[FieldPath]:
         """Returns those of the fields that hold text, and not labels or rejected answers."""
-        return [path for path in paths if self.text_chars[path] and not UNWANTED.search(snake(path[-1]))]
+        paths = [path for path in paths if self.text_chars[path] and not UNWANTED.search(snake(path[-1]))]
+        return [path for path in paths if not self.is_class(path)]
+
+    def is_class(self, path: FieldPath) -> bool:
+        """Returns whether a field has a few short values, again and again."""
+        values = [str(value) for value in self.values[path]]
+        are_short = all(len(value) < 25 and not SENTENCE.search(value) for value in values)
+        return are_short and 2 * len(set(values)) <= len(values)
+
+    def roles_in(self, turns: FieldPath) -> set[str]:
+        """Returns the known roles that the objects in a list have."""
+        below = [path for path in self.values if is_below(path, turns) and self.is_class(path)]
+        below += [path for path in self.values if path[:-1] == turns and snake(path[-1]) in SPEAKER]
+        return {snake(str(value)) for path in below for value in self.values[path]} & ROLES.keys()
 
 
 def shape_of(rows: list[Any]) -> Shape:

@@ -3,13 +3,14 @@
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 from harness.files import Json
-from prepare.readers.fields import NAMES, Fields
+from prepare.readers.fields import NAMES, OF_TURNS, Fields
 from prepare.readers.formats import Broken
 from prepare.readers.ledger import Taken
-from prepare.readers.values import by_name, find_key, from_cell, is_blank, snake, values_at
+from prepare.readers.values import by_name, find_key, follow, from_cell, is_blank, is_objects, snake, values_at
 
 Message = Json  # as harness/tokenizer/chat.py renders it
 
@@ -34,6 +35,7 @@ PART_TYPES = {
     **dict.fromkeys(["tool_use", "tool_call", "function_call"], "call"),
     **dict.fromkeys(["tool_result", "function_response"], "result"),
 }
+INTERFACE = ("user_editable_context", "model_editable_context", "reasoning_recap")  # in ChatGPT's exports
 MEDIA = re.compile(r"((input|output)_)?(image|audio|video|file|document|inline_data)(_(url|data|asset_pointer))?")
 
 
@@ -90,8 +92,9 @@ def type_of(part: Any) -> str:
     fields = by_name(part)
     declared = first_of(fields, ["type", "content_type"])
     if isinstance(declared, str):
-        is_wrapper = "content_type" in fields and not MEDIA.fullmatch(declared)  # ChatGPT's, around its parts
-        return "text" if is_wrapper else snake(declared)
+        kind = snake(declared)
+        is_known = kind in PART_TYPES or kind in INTERFACE or MEDIA.fullmatch(kind)
+        return kind if is_known or "type" in fields else "text"  # ChatGPT has many kinds of text
     names = fields.keys() - {"thought", "thought_signature"}  # Gemini's parts are known by their one key
     if names <= {"text"} or names == {"value"}:
         return "thinking" if fields.get("thought") is True else "text"
@@ -109,7 +112,12 @@ def is_data(value: Any, role: str) -> bool:
         parts = [part for part in parts if isinstance(part, dict) and part.keys() & {"type", "content_type"}]
     elif all(isinstance(part, int | float | list) for part in parts):
         return True
-    return not any(type_of(part) in PART_TYPES or MEDIA.fullmatch(type_of(part)) for part in parts)
+    kinds = [type_of(part) for part in parts]
+    return not any(kind in PART_TYPES or kind in INTERFACE or MEDIA.fullmatch(kind) for kind in kinds)
+
+
+def is_result(part: Any) -> bool:
+    return PART_TYPES.get(type_of(part)) == "result"
 
 
 @dataclass
@@ -117,9 +125,8 @@ class Content:
     """The parts of a turn's content, sorted by their type."""
 
     texts: list[str] = field(default_factory=list)
-    thoughts: list[Any] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
     calls: list[Any] = field(default_factory=list)
-    tool_results: list[Message] = field(default_factory=list)
 
 
 @dataclass
@@ -131,13 +138,15 @@ class TurnReader:
 
     def messages(self, turns: list[Any]) -> list[Message]:
         messages = []
+        has_usual_names = self.fields.named.keys().isdisjoint((*OF_TURNS, "system"))
         for index, turn in enumerate(turns):
-            if is_plain(turn) and not self.fields.named:  # most are, and there may be a billion
-                messages.append({"role": turn["role"], "content": self.taken.text(turn["content"])})
-                self.taken.read.add(turn["role"])
+            if has_usual_names and is_plain(turn):  # most turns are, and there may be a billion
+                speaker, content = turn.values()
+                self.taken.read.add(speaker)
+                messages.append({"role": ROLES[speaker], "content": self.taken.text(content)})
             else:
                 messages += self.entry(turn, index)
-        return messages
+        return without_empty_turns(messages)
 
     def entry(self, turn: Any, index: int) -> list[Message]:
         """Returns the messages of one entry in a conversation: a turn, or a question with its answer."""
@@ -165,7 +174,7 @@ class TurnReader:
         role = self.role_of(str(speaker))
         if role is None:
             raise Broken(f"a turn has the role {speaker!r:.40}, not system, user, assistant or tool")
-        self.taken.read.add(str(speaker))
+        self.taken.set_aside.add(str(speaker))
         return self.turn(role, fields)
 
     def named_values(self, turn: Json, part: str) -> list[Any]:
@@ -200,46 +209,69 @@ class TurnReader:
         return messages
 
     def turn(self, role: str, fields: Json) -> list[Message]:
-        """Returns the turn's message, after those of any tool results inside it."""
+        """Returns the turn's message. The results of tools that lie among its parts become messages of their own."""
         value = first_of(fields, CONTENT)
         if role == "call":
-            role = "assistant"
-            content = Content(calls=as_list(value, "a tool call"))
-        elif is_data(value, role):
-            content = Content(texts=[self.taken.json(value)])
-        else:
-            content = Content()
-            self.add_parts(content, value, role)
-        if content.texts and isinstance(fields.get("text"), str) and content.texts[0] in fields["text"]:
-            self.taken.leave(fields["text"])  # Claude's exports spell the parts out again here
+            return [self.message("assistant", fields, Content(calls=as_list(value, "a tool call")))]
+        if is_data(value, role) and "parts" not in fields:
+            return [self.message(role, fields, Content(texts=[self.taken.json(value)]))]
 
-        message: Message = {"role": role, "content": "\n".join(content.texts)}
-        message |= self.extras(role, fields, content)
-        if content.tool_results and not content.texts and not content.calls:
-            return content.tool_results
-        return [*content.tool_results, message]
+        messages = []
+        for are_results, parts in groupby(value if isinstance(value, list) else [value], is_result):
+            if are_results:
+                messages += [self.result(part) for part in parts]
+                continue
+            content = Content()
+            self.add_parts(content, list(parts), role)
+            messages.append(self.message(role, fields, content))
+        return messages or [self.message(role, fields, Content())]
+
+    def result(self, part: Json) -> Message:
+        result = by_name(by_name(part).get("function_response", part))
+        output = first_of(result, ["content", "response"])
+        fields = {"content": output, "name": result.get("name"), "tool_call_id": result.get("tool_use_id")}
+        return self.turn("tool", fields)[-1]
 
     def add_parts(self, content: Content, value: Any, role: str) -> None:
+        """Sorts the parts into `content`. One of an unknown type is left to the ledger."""
         for part in value if isinstance(value, list) else [value]:
             if not isinstance(part, dict):
                 if part is not None:
                     content.texts.append(self.taken.text(part))
                 continue
             fields = by_name(part)
-            kind = PART_TYPES.get(type_of(part))
-            if kind == "text":
-                self.add_parts(content, first_of(fields, CONTENT), role)
-            elif kind == "thinking" and role == "assistant":
-                content.thoughts.append(first_of(fields, CONTENT + THINKING))
-            elif kind == "call":
+            kind = type_of(part)
+            if MEDIA.fullmatch(kind):
+                raise Broken(
+                    f"a turn has a part of the type {kind!r:.40}, and only text can be read", may_be_sound=False
+                )
+            if kind in INTERFACE:
+                self.taken.leave(part, "what the chat's interface showed or remembered")
+            elif PART_TYPES.get(kind) == "thinking" and role == "assistant":
+                content.thoughts.append(self.thought(first_of(fields, CONTENT + THINKING)))
+            elif PART_TYPES.get(kind) == "call":
                 content.calls.append(fields.get("function_call", part))
-            elif kind == "result":
-                result = by_name(fields.get("function_response", part))
-                output = first_of(result, ["content", "response"])
-                extras = {"name": result.get("name"), "tool_call_id": result.get("tool_use_id")}
-                content.tool_results += self.turn("tool", {"content": output} | extras)
-            else:
-                raise Broken(f"a turn has a part of the type {type_of(part)!r:.40}, and only text can be read")
+            elif PART_TYPES.get(kind) == "text" or not kind:
+                self.add_parts(content, first_of(fields, [*CONTENT, "result"]), role)
+
+    def thought(self, value: Any) -> str:
+        """Returns thinking as text. ChatGPT's is a list of steps, each with a heading."""
+        if is_objects(value) and "content" in value[0]:
+            value = list(follow(self.taken.whole(value), ["content"]))
+        return self.taken.text(value)
+
+    def message(self, role: str, fields: Json, content: Content) -> Message:
+        if role == "user":  # Claude's exports keep pasted files apart
+            pasted = follow(fields.get("attachments", []), ["extracted_content"])
+            content.texts[:0] = [self.taken.text(text) for text in pasted if text]
+        text = "\n".join(content.texts)
+        if role == "assistant" and (fields.get("is_thought") is True or fields.get("channel") == "analysis"):
+            content = Content(thoughts=[*content.thoughts, text], calls=content.calls)
+            text = ""
+        elif role == "assistant" and isinstance(fields.get("recipient"), str) and fields["recipient"] != "all":
+            content.calls.append({"name": fields["recipient"], "arguments": {"input": text}})
+            text = ""
+        return {"role": role, "content": text} | self.extras(role, fields, content)
 
     def extras(self, role: str, fields: Json, content: Content) -> Json:
         """Returns what a message has besides its role and content."""
@@ -277,10 +309,25 @@ class TurnReader:
 
 
 def is_plain(turn: Any) -> bool:
-    """Returns whether a turn is a message already."""
-    if type(turn) is not dict or len(turn) != 2:
+    """Returns whether a turn is a speaker and a text, and nothing else."""
+    if type(turn) is not dict or tuple(turn) not in (("role", "content"), ("from", "value")):
         return False
-    return type(turn.get("content")) is str and turn.get("role") in ("system", "user", "assistant")
+    speaker, content = turn.values()
+    return type(content) is str and speaker in ("system", "user", "human", "assistant", "gpt")
+
+
+def without_empty_turns(messages: list[Message]) -> list[Message]:
+    """Drops a turn that says nothing if its speaker goes on. The next takes over its thinking."""
+    kept: list[Message] = []
+    for message in messages:
+        before = kept[-1] if kept else {}
+        is_empty = before.get("content") == "" and "tool_calls" not in before
+        if is_empty and before["role"] == message["role"] != "tool":
+            kept.pop()
+            if "thinking" in before:
+                message["thinking"] = f"{before['thinking']}\n{message.get('thinking', '')}".strip()
+        kept.append(message)
+    return kept
 
 
 def is_masked(fields: Json) -> bool:

@@ -56,7 +56,8 @@ def from_cell(value: Any) -> Any:
     parsed = parse_line(value.strip())
     if not isinstance(parsed, Broken):
         return parsed
-    if value.startswith("[{'") and len(value) < 2**20:  # pandas writes Python's own notation
+    is_python = value.startswith(("[{'", "['", "{'")) and not re.search(r"'\s+'", value)  # numpy's has no commas
+    if is_python and len(value) < 2**20:  # as pandas writes a list into a CSV file
         with suppress(ValueError, TypeError, SyntaxError, RecursionError):
             return json_types(ast.literal_eval(value))
     return value

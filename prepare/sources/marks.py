@@ -17,6 +17,7 @@ DATA_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".raw", ".tokens")
 SPLIT = "(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev|eval)|(?P<test>test|testing))"
 SPLIT_WORD = re.compile(rf"(?<![a-z]){SPLIT}(?:set)?(?![a-z])")  # anywhere in a path, as in wiki.test.raw
 SHARD = re.compile(r"\d+-of-\d+")  # as the hub numbers the files of a split
+TITLE = re.compile(r" |(?<![a-z])(the|an?|of)[-_]")
 NUMBERING = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?|\d+")
 SUFFIXES = re.compile(r"\.\w+(\.(gz|gzip|zst|zstd|bz2|xz))*$")
 
@@ -67,32 +68,35 @@ def pattern_of(name: str) -> str:
     return SPLIT_WORD.sub("*", NUMBERING.sub("", name))
 
 
-def named_split(path: str, patterns: set[str], has_one_word: bool) -> str | None:
-    """Returns the split that the first such name on the path stands for.
-
-    A name is a split's if it is that word alone, or differs from another in that word alone: `patterns` has what those
-    share. With `has_one_word`, one further word may stand beside it, as in alpaca_test.jsonl. A title has more.
-    """
-    for name in path.split("/"):
-        word = SPLIT_WORD.search(name)
-        if not word:
-            continue
-        pattern = pattern_of(name)
-        other_words = re.findall(r"[^\W_]+", SUFFIXES.sub("", pattern))
-        if not other_words or pattern in patterns or SHARD.search(name) or (has_one_word and len(other_words) == 1):
-            return word.lastgroup
-    return None
-
-
 def shared_patterns(paths: Iterable[str]) -> set[str]:
     """Returns the patterns of the names that occur with the words of several splits."""
     splits = defaultdict(set)
     for path in paths:
         for name in path.split("/"):
             word = SPLIT_WORD.search(name)
-            if word:
+            if word and not name.startswith(("the-", "the ", "the_")):
                 splits[pattern_of(name)].add(word.lastgroup)
     return {pattern for pattern, found in splits.items() if len(found) > 1}
+
+
+def sure_split(path: str, patterns: set[str]) -> str | None:
+    """Returns the split of the first name on the path that is that word alone, a shard, or one of `shared_patterns`."""
+    for name in path.split("/"):
+        word = SPLIT_WORD.search(name)
+        if not word:
+            continue
+        other_words = set(re.findall(r"[^\W_]+", SUFFIXES.sub("", pattern_of(name))))
+        if other_words <= {"data", "set", "split"} or SHARD.search(name) or pattern_of(name) in patterns:
+            return word.lastgroup
+    return None
+
+
+def likely_split(file: File) -> str | None:
+    """Returns the split in the name of a file of records, such as alpaca_test.jsonl, unless that reads as a title."""
+    word = SPLIT_WORD.search(file.basename)
+    if word and file.suffix in RECORD_SUFFIXES and not TITLE.search(file.basename):
+        return word.lastgroup
+    return None
 
 
 def data_paths(files: list[File]) -> dict[File, str]:
@@ -106,11 +110,10 @@ def mark_splits(files: list[File]) -> list[File]:
     """Gives files such as train.jsonl, test-00001.parquet or validation/0.arrow the split that they name."""
     paths = data_paths(files)
     patterns = shared_patterns(paths.values())
-    has_splits = any(named_split(path, patterns, has_one_word=False) for path in paths.values())
-    splits = {}
-    for file, path in paths.items():
-        has_one_word = has_splits and file.suffix in RECORD_SUFFIXES  # by itself, blood_test.csv is no split
-        splits[file] = named_split(path, patterns, has_one_word) or "train"
-    if "train" not in splits.values():  # there is nothing else to train on
+    splits = {file: sure_split(path, patterns) for file, path in paths.items()}
+    has_train = any(likely_split(file) == "train" and "_" in file.basename for file in paths)
+    if any(splits.values()) or has_train:  # by itself, blood_test.csv is no split
+        splits = {file: split or likely_split(file) for file, split in splits.items()}
+    if all(split in ("val", "test") for split in splits.values()):  # there is nothing else to train on
         return files
-    return [replace(file, split=splits.get(file, "train")) for file in files]
+    return [replace(file, split=splits.get(file) or "train") for file in files]
