@@ -1,4 +1,5 @@
 import random
+import threading
 import time
 from email.utils import formatdate
 
@@ -189,8 +190,12 @@ def test_a_hub_listing_waits_out_a_429(hub):
 def test_a_hub_listing_that_never_comes_is_given_up(hub, monkeypatch):
     monkeypatch.setattr(find, "LISTING_TIMEOUT", 0.5)
     hub.stalls = "/tree/"
+    threads = set(threading.enumerate())
     with pytest.raises(RunError, match="did not list"):
         list_files("hf://datasets/owner/corpus/train")
+    hub.stopped.set()  # let the listing end, or it would go on asking this port during later tests
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(timeout=10)
 
 
 def test_offline_mode_keeps_away_from_the_hub(hub, monkeypatch):

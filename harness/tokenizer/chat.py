@@ -234,14 +234,15 @@ def loss_mask(
 ) -> np.ndarray:
     """Returns whether each token carries loss. A token belongs to an answer if any of its characters does."""
     offsets = np.array(encoding.offsets).reshape(-1, 2)  # (tokens, 2), in characters
-    token_starts, token_ends = offsets.T
+    token_starts, token_ends = offsets.T.copy()  # a search would copy a column each time
     mask = np.full(len(offsets), outside_answers)
     shift = 0  # by the boundaries that were inserted so far
     for answer in answers:
         shift += boundary_length
         if answer.start < answer.end:
-            inside = (token_ends > answer.start + shift) & (token_starts < answer.end + shift)
-            mask[inside] = answer.learned
+            first = np.searchsorted(token_ends, answer.start + shift, side="right")
+            end = np.searchsorted(token_starts, answer.end + shift)
+            mask[first:end] = answer.learned
     return mask
 
 

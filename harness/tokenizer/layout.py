@@ -15,6 +15,7 @@ from harness.tokenizer.template import Chat, Message, Template
 # Unicode sets these two code points aside for a program's own use.
 OPEN = "\ufdd2"
 CLOSE = "\ufdef"
+PLACEHOLDER = re.compile(rf"{OPEN}\d+:[^{CLOSE}]*{CLOSE}")
 ANSWER_PLACEHOLDERS = re.compile(
     rf"{OPEN}(\d+):[^{CLOSE}]*{CLOSE}"  # a message's first placeholder
     rf"(?:[^{OPEN}]*{OPEN}\1:[^{CLOSE}]*{CLOSE})*"  # its others, with the text between them
@@ -145,10 +146,13 @@ class Layout:
         text = self.template.render(replace(chat, messages=messages))
 
         # A tool's result may repeat the name in its call. Only the first belongs to the answer.
+        names = {}
         for index, message in enumerate(chat.messages):
             for number, call in enumerate(message.get("tool_calls", []), start=1):
-                before, first, after = text.partition(placeholder(index, f"tool call {number}"))
-                text = before + first + after.replace(first, call["function"]["name"])
+                names[placeholder(index, f"tool call {number}")] = call["function"]["name"]
+        if names:
+            firsts = first_positions(text)
+            text = PLACEHOLDER.sub(lambda m: m[0] if m.start() == firsts[m[0]] else names.get(m[0], m[0]), text)
 
         fields = ANSWER_PLACEHOLDERS.split(text)  # text, index, text, ..., index, text
         indexes = [int(index) for index in fields[1::2]]
@@ -179,10 +183,11 @@ class Layout:
         dropped = set()
         if chat.tools and text == self.template.render(replace(probe, tools=None)):
             dropped.add(Part(0, "list of tools"))
+        positions = first_positions(text)
         for index, message in enumerate(chat.messages):
-            result_position = text.find(placeholder(index + 1, "tool message"))
+            result_position = positions.get(placeholder(index + 1, "tool message"), -1)
             for name in part_names(message):
-                position = text.find(placeholder(index, name))
+                position = positions.get(placeholder(index, name), -1)
                 if position < 0 and name.startswith(("tool call", "assistant")):
                     cure = "Use a model whose template writes those."
                     raise self.template.error(f"has no place for this chat's {name}", cure)
@@ -196,6 +201,14 @@ class Layout:
 
 def placeholder(index: int, name: str) -> str:
     return f"{OPEN}{index}:{name}{CLOSE}"
+
+
+def first_positions(text: str) -> dict[str, int]:
+    """Returns where each placeholder first stands."""
+    positions: dict[str, int] = {}
+    for match in PLACEHOLDER.finditer(text):
+        positions.setdefault(match[0], match.start())
+    return positions
 
 
 def part_names(message: Message) -> list[str]:

@@ -12,8 +12,9 @@ from prepare.readers.formats import Broken, Unclear
 from prepare.readers.ledger import Ledger, Taken
 from prepare.readers.parts import Empty, read_record
 from prepare.readers.proposals import all_proposals
-from prepare.readers.records import find_records, grouped
+from prepare.readers.records import find_records
 from prepare.readers.shape import Shape, sample_of, shape_of
+from prepare.readers.tables import grouped
 from prepare.readers.turns import Message
 from prepare.readers.values import dotted
 

@@ -10,7 +10,8 @@ from prepare.readers.advice import advise, field_names
 from prepare.readers.fields import NAMES, Fields
 from prepare.readers.ledger import REAL_SHARE, Ledger, Taken
 from prepare.readers.notes import Notes
-from prepare.readers.records import Record, takes_turns
+from prepare.readers.records import Record
+from prepare.readers.tables import takes_turns
 from prepare.readers.values import dotted, snake
 from prepare.sources import File
 

@@ -6,8 +6,8 @@ from typing import Any
 from harness.files import Json
 from prepare.readers.formats import Broken
 from prepare.readers.ledger import Taken
-from prepare.readers.turns import as_list, first_of, is_turn, is_turns
-from prepare.readers.values import from_cell, is_blank, is_objects
+from prepare.readers.turns import as_list, is_turn, is_turns
+from prepare.readers.values import first_of, from_cell, is_blank, is_objects
 
 REPLIES = ["replies", "children"]
 OWN_ID = ["message_id", "uuid", "id"]

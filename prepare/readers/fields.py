@@ -33,6 +33,7 @@ REJECTED = re.compile(  # those of such names that are sure to hold answers
 
 OF_FILES = ("records", "group")  # which list or object holds the records; which field joins rows into one chat
 OF_TURNS = ("role", "content", "user", "assistant", "tool")  # two of a turn's fields, and what speakers are called
+ALL_PARTS = OF_FILES + tuple(NAMES) + OF_TURNS + ("count_from", "unused")
 ESSENTIAL = ("text", "messages", "prompt", "answer")
 
 SHAPES = {  # files that are known by their keys, and the --fields that reads each
@@ -64,9 +65,8 @@ class Fields:
         named = {}
         for entry in filter(None, self.value.split(",")):
             part, sign, paths = entry.partition("=")
-            parts = [*OF_FILES, *NAMES, *OF_TURNS, "count_from", "unused"]
-            if not sign or snake(part) not in parts:
-                cure = f"Write --fields=PART=FIELD,... The parts are {', '.join(parts)}."
+            if not sign or snake(part) not in ALL_PARTS:
+                cure = f"Write --fields=PART=FIELD,... The parts are {', '.join(ALL_PARTS)}."
                 raise UserError(f"cannot map {entry!r}.\n{cure}")
             named[snake(part)] = [path for path in paths.split("+") if path]
         if self.text_field:
@@ -76,12 +76,16 @@ class Fields:
     @property
     def record_paths(self) -> list[str]:
         """The named fields of a record. `system` is not among them, since it may name a speaker instead."""
-        return [path for part in NAMES if part != "system" for path in self.paths(part)]
+        paths = []
+        for part in NAMES:
+            if part != "system":
+                paths += self.paths(part)
+        return paths
 
     @cached_property
     def inner_paths(self) -> list[str]:
         """The paths that lead inside a field, so that a record's keys do not tell whether it has them."""
-        return [path for part in NAMES for path in self.paths(part) if "." in path]
+        return [path for path in self.record_paths + self.paths("system") if "." in path]
 
     def paths(self, part: str) -> list[str]:
         return self.named.get(part, [])

@@ -42,7 +42,9 @@ class Notes:
         if parts == self.latest_parts:
             return
         self.latest_parts = parts
-        shown = [part for part in NAMES if part in parts and not (part == "text" and is_chat(parts))]
+        shown = [part for part in NAMES if part in parts]
+        if is_chat(parts) and "text" in shown:  # what becomes of it depends on each record
+            shown.remove("text")
         phrases = [f"{' + '.join(parts[part])} as the {part}" for part in shown]
         self.once(name, f"reading {', '.join(phrases)}")
 

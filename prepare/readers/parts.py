@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from harness.files import Json
+from harness.tokenizer.chat import LONGEST_CHAT
 from prepare.readers.branches import main_branch
 from prepare.readers.fields import REJECTED, is_chat, is_pair
 from prepare.readers.formats import Broken, Unclear
@@ -68,6 +69,9 @@ def read_chat(record: Record, taken: Taken) -> list[Message]:
         messages[0]["tools"] = tools
 
     contents = [turn["content"] for turn in messages]
+    length = sum(map(len, contents))
+    if length > LONGEST_CHAT:  # now, before any tokenizer meets it
+        raise Broken(f"a chat has {length:,} characters, and the most is {LONGEST_CHAT:,}", may_be_sound=False)
     for key, value in record.value.items():
         if isinstance(value, str) and value in taken.read:
             continue

@@ -12,13 +12,13 @@ from prepare.readers.values import FieldPath, dotted, snake
 MOST_TRIED = 8  # lists that are tried as the holders of records or turns
 CONVERSATION = re.compile("messages|conversation|dialog|turns|chat")
 HINTS = {  # words in a field's name
-    "prompt": {*NAMES["prompt"].split(), "q", "user", "human", "ask", "source", "src"},
-    "thinking": {*NAMES["thinking"].split(), "explanation"},
-    "answer": {*NAMES["answer"].split(), "a", "reply", "assistant", "bot", "target", "tgt", "summary", "ideal"},
+    "prompt": NAMES["prompt"] + " q user human ask source src",
+    "thinking": NAMES["thinking"] + " explanation",
+    "answer": NAMES["answer"] + " a reply assistant bot target tgt summary ideal",
 }
 
 # How likely a proposal is to be what the user means, the likeliest first.
-TURNS, NAMED_CHAT, TEXT, OTHER_CHAT = range(4)
+SURE, LIKELY, TEXT, UNLIKELY = range(4)
 Proposal = tuple[int, list[str]]  # one of those, and the entries of --fields
 
 
@@ -29,7 +29,8 @@ def relative(paths: list[FieldPath], holder: FieldPath) -> str:
 
 
 def hinted(part: str, paths: list[FieldPath]) -> list[FieldPath]:
-    return [path for path in paths if HINTS[part] & set(snake(path[-1]).split("_"))]
+    hints = set(HINTS[part].split())
+    return [path for path in paths if hints & set(snake(path[-1]).split("_"))]
 
 
 def record_proposals(shape: Shape, holder: FieldPath) -> Iterator[Proposal]:
@@ -70,16 +71,18 @@ def chat_proposals(shape: Shape, holder: FieldPath, answer: FieldPath, others: l
     entries.append(f"answer={relative([answer], holder)}")
     is_question = any(str(value).rstrip().endswith("?") for value in shape.values.get(prompt[-1], []))
     is_likely = is_question or hinted("answer", [answer]) or hinted("prompt", prompt)
-    yield NAMED_CHAT if is_likely else OTHER_CHAT, entries
+    yield LIKELY if is_likely else UNLIKELY, entries
 
 
 def speakers_in(shape: Shape, turns: FieldPath) -> dict[FieldPath, list[str]]:
     """Returns the fields of a list's objects that may name a speaker, with their values in order."""
     speakers = {}
     for path in shape.columns(turns):
-        values = list(dict.fromkeys(snake(str(value)[:99]) for value in shape.values[path] if value is not None))
+        names = [snake(str(value)[:99]) for value in shape.values[path] if value is not None]
+        values = list(dict.fromkeys(names))
         is_named = any(snake(key) in SPEAKER for key in path[len(turns) :])
-        are_few = 2 <= len(values) <= 3 and all(len(value) < 25 and value.count("_") < 2 for value in values)
+        are_short = all(len(value) < 25 and value.count("_") < 2 for value in values)
+        are_few = are_short and 2 <= len(values) <= 3
         if is_named or (are_few and turns):
             speakers[path] = values
     return speakers
@@ -107,14 +110,14 @@ def turn_proposals(shape: Shape, turns: FieldPath) -> Iterator[Proposal]:
     content = f"content={relative([max(texts, key=shape.chars)], turns)}"
     for path, values in list(speakers.items())[:3]:
         if len(values) > 5:  # people's own names
-            yield TURNS, ["role=", content]
+            yield SURE, ["role=", content]
         else:
-            yield TURNS, [f"role={relative([path], turns)}", content, *cast(values)]
+            yield SURE, [f"role={relative([path], turns)}", content, *cast(values)]
     own = [path for path in texts if path[:-1] == turns]
     if turns and not speakers and len(own) == 2:
-        yield NAMED_CHAT, [f"user={relative(own[:1], turns)}", f"assistant={relative(own[1:], turns)}"]
+        yield LIKELY, [f"user={relative(own[:1], turns)}", f"assistant={relative(own[1:], turns)}"]
     elif turns and not speakers:
-        yield OTHER_CHAT, ["role=", content]
+        yield UNLIKELY, ["role=", content]
 
 
 def chat_list_proposals(shape: Shape, turns: FieldPath, is_one_row: bool) -> Iterator[Proposal]:
@@ -130,12 +133,12 @@ def chat_list_proposals(shape: Shape, turns: FieldPath, is_one_row: bool) -> Ite
     if turns in shape.text_lists:
         is_likely &= CONVERSATION.search(snake(turns[-1])) is not None
     if len(shape.roles_in(turns)) > 1:
-        yield TURNS, entries
+        yield SURE, entries
     else:
-        yield NAMED_CHAT if is_likely else OTHER_CHAT, entries
+        yield LIKELY if is_likely else UNLIKELY, entries
     if turns in shape.lists:
         for rank, more in turn_proposals(shape, turns):
-            yield rank if rank == TURNS or is_likely else OTHER_CHAT, entries + more
+            yield rank if rank == SURE or is_likely else UNLIKELY, entries + more
 
 
 def grouping_proposals(shape: Shape) -> Iterator[Proposal]:
@@ -152,13 +155,16 @@ def whole_file_proposals(shape: Shape) -> Iterator[Proposal]:
     """Yields ways to read a file that is one object: its lists of texts, or its values by their keys."""
     lists = shape.text_lists[:MOST_TRIED]
     train = [path for path in lists if snake(path[-1]) == "train"]
-    if lists:
-        yield NAMED_CHAT if train or len(lists) == len(shape.values) else TEXT, in_records(*(train or lists))
+    if train:
+        yield LIKELY, in_records(*train)
+    elif lists:
+        has_nothing_else = len(lists) == len(shape.values)
+        yield LIKELY if has_nothing_else else TEXT, in_records(*lists)
     keys = [path[0] for path in shape.values if path]
     if keys and all(key.endswith("?") for key in keys):
-        yield TURNS, ["records=.", "prompt=key", "answer=text"]
+        yield SURE, ["records=.", "prompt=key", "answer=text"]
     elif len(keys) > MOST_TRIED or all(re.search(r"[\d ]", key) for key in keys) or keys[:1] == ["key"]:
-        yield TURNS, ["records=."]
+        yield SURE, ["records=."]
 
 
 def in_records(*holders: FieldPath) -> list[str]:
@@ -174,7 +180,7 @@ def all_proposals(shape: Shape, is_one_row: bool) -> Iterator[Proposal]:
 
     # The turns of a conversation are never offered as records, since its questions would then be learned.
     chats = [path for path in shape.lists if len(shape.roles_in(path)) > 1 and speakers_in(shape, path)]
-    chats = [path for path in chats if not any(other != path and is_below(other, path) for other in chats)]
+    chats = [path for path in chats if path not in map(shape.holder_of, chats)]  # a list of chats is no chat
     holders = [path for path in shape.lists if not any(is_below(path, chat) for chat in chats)]
     holders = [path for path in holders if not UNWANTED.search(snake(path[-1]))][:MOST_TRIED]
     for holder in [*holders, ()]:

@@ -17,7 +17,8 @@ from prepare.readers.formats import Broken, Row, Unclear
 from prepare.readers.ledger import Taken
 from prepare.readers.notes import Notes
 from prepare.readers.parts import Empty, read_record
-from prepare.readers.records import Record, as_rows, find_records, grouped
+from prepare.readers.records import Record, find_records
+from prepare.readers.tables import as_rows, grouped
 from prepare.readers.turns import Message
 
 

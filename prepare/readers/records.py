@@ -5,16 +5,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from harness.errors import UserError
 from harness.files import Json
 from prepare.readers.branches import has_replies, holds_turns
 from prepare.readers.fields import NAMES, UNWANTED, Fields, Parts, is_chat, key_of, keys_named, parts_by_name
-from prepare.readers.formats import Row
 from prepare.readers.ledger import LABEL_NAME, Taken
-from prepare.readers.turns import ROLES, first_of, is_turn, is_turns
+from prepare.readers.turns import ROLES, is_turn, is_turns
 from prepare.readers.values import (
     MOST_NAMED,
-    by_name,
     find_key,
     from_cell,
     is_blank,
@@ -26,7 +23,7 @@ from prepare.readers.values import (
 from prepare.sources.marks import SPLIT_WORD
 
 SHARED_PARTS = ("system", "tools", "prompt")  # what lies beside a list under one of these names belongs to each record
-SIDES = {*ROLES, *NAMES["prompt"].split(), *NAMES["answer"].split()}  # names for one side of a conversation
+SIDES = list(ROLES) + NAMES["prompt"].split() + NAMES["answer"].split()  # names for one side of a conversation
 
 
 @dataclass(slots=True)
@@ -220,57 +217,3 @@ def could_be_turns(items: Sequence[Any]) -> bool:
         if alternates and are_names and not LABEL_NAME.fullmatch(snake(key)):
             return True
     return False
-
-
-def takes_turns(rows: Sequence[Any]) -> bool:
-    """Returns whether rows name two speakers, who mostly alternate."""
-    if len(rows) < 4 or not is_objects(rows):
-        return False
-    speakers = [str(first_of(by_name(row), ["role", "from", "sender", "speaker"])) for row in rows]
-    changes = sum(1 for before, after in pairwise(speakers) if before != after)
-    return len(set(speakers)) == 2 and changes > 0.7 * len(rows)
-
-
-def as_rows(table: Json) -> list[Json]:
-    """Returns the rows of a table that is stored by column, as pandas and datasets can. Others have none."""
-    if not table:
-        return []
-    columns = list(table.values())
-    if table.keys() - {"index"} == {"columns", "data"} and all(isinstance(column, list) for column in columns):
-        names = [str(name) for name in table["columns"]]
-        if all(isinstance(row, list) and len(row) == len(names) for row in table["data"]):
-            return [dict(zip(names, row, strict=True)) for row in table["data"]]
-        return []
-    if all(isinstance(column, dict) and column and all(map(str.isdecimal, column)) for column in columns):
-        is_table = all(column.keys() == columns[0].keys() for column in columns) and not is_keyed(columns[0])
-        return [{name: table[name][index] for name in table} for index in columns[0]] if is_table else []
-    are_columns = all(isinstance(column, list) and len(column) == len(columns[0]) > 1 for column in columns)
-    if len(columns) > 1 and are_columns and not any(isinstance(column[0], dict) for column in columns):
-        return [dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True)]
-    return []
-
-
-def grouped(rows: Iterator[Row], path: str, name: str) -> Iterator[Row]:
-    """Yields one row of messages for each run of rows that have the same value at `path`."""
-
-    seen = set()
-    chat: list[Any] = []  # its value at the path
-    turns: list[Json] = []
-    first_number = 0
-    for number, row in rows:
-        own_chat = values_at(row, path) if isinstance(row, dict) else []
-        if not own_chat:  # it is broken, or no turn
-            yield number, row
-            continue
-        if own_chat != chat:
-            if turns:
-                yield first_number, {"messages": turns}
-            if str(own_chat) in seen:
-                raise UserError(f"{name}: the turns with the {path} {own_chat[0]} are apart.\nSort the file by {path}.")
-            seen.add(str(own_chat))
-            chat = own_chat
-            turns = []
-            first_number = number
-        turns.append(row)
-    if turns:
-        yield first_number, {"messages": turns}

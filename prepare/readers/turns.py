@@ -1,6 +1,5 @@
 """Reads the turns of a conversation as messages: OpenAI's, ShareGPT's, Anthropic's, Gemini's, or as --fields says."""
 
-import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import groupby
@@ -10,7 +9,18 @@ from harness.files import Json
 from prepare.readers.fields import NAMES, OF_TURNS, Fields
 from prepare.readers.formats import Broken
 from prepare.readers.ledger import Taken
-from prepare.readers.values import by_name, find_key, follow, from_cell, is_blank, is_objects, snake, values_at
+from prepare.readers.part_types import INTERFACE, MEDIA, PART_TYPES, THINKING, is_data, is_result, type_of
+from prepare.readers.values import (
+    by_name,
+    find_key,
+    first_of,
+    follow,
+    from_cell,
+    is_blank,
+    is_objects,
+    snake,
+    values_at,
+)
 
 Message = Json  # as harness/tokenizer/chat.py renders it
 
@@ -25,26 +35,8 @@ ROLES = {
 # The names that a turn's fields go by.
 SPEAKER = ["role", "from", "sender", "speaker", "author"]
 CONTENT = ["content", "value", "text", "parts", "message"]
-THINKING = NAMES["thinking"].split()
 CALLS = ["tool_calls", "function_call"]
 WEIGHTS = ["weight", "loss_weight", "loss", "train", "training", "label"]  # if 0 or false, the turn is only seen
-
-PART_TYPES = {
-    **dict.fromkeys(["text", "input_text", "output_text"], "text"),
-    **dict.fromkeys(THINKING, "thinking"),
-    **dict.fromkeys(["tool_use", "tool_call", "function_call"], "call"),
-    **dict.fromkeys(["tool_result", "function_response"], "result"),
-}
-INTERFACE = ("user_editable_context", "model_editable_context", "reasoning_recap")  # in ChatGPT's exports
-MEDIA = re.compile(r"((input|output)_)?(image|audio|video|file|document|inline_data)(_(url|data|asset_pointer))?")
-
-
-def first_of(fields: Json, names: list[str]) -> Any:
-    """Returns the first of these fields that is there, or None."""
-    for name in names:
-        if name in fields:
-            return fields[name]
-    return None
 
 
 def as_list(value: Any, what: str) -> list[Any]:
@@ -83,41 +75,6 @@ def is_turn(value: Any) -> bool:
 
 def is_turns(value: Any) -> bool:
     return isinstance(value, list) and len(value) > 0 and is_turn(value[0])
-
-
-def type_of(part: Any) -> str:
-    """Returns the type of one part of a turn's content, or "" for an object that is no part but the user's data."""
-    if not isinstance(part, dict):
-        return "text"
-    fields = by_name(part)
-    declared = first_of(fields, ["type", "content_type"])
-    if isinstance(declared, str):
-        kind = snake(declared)
-        is_known = kind in PART_TYPES or kind in INTERFACE or MEDIA.fullmatch(kind)
-        return kind if is_known or "type" in fields else "text"  # ChatGPT has many kinds of text
-    names = fields.keys() - {"thought", "thought_signature"}  # Gemini's parts are known by their one key
-    if names <= {"text"} or names == {"value"}:
-        return "thinking" if fields.get("thought") is True else "text"
-    name = names.pop()
-    is_part = not names and (name.startswith("function_") or name.endswith("_data"))
-    return name if is_part else ""
-
-
-def is_data(value: Any, role: str) -> bool:
-    """Returns whether a turn's content is a list or an object to be learned as JSON, and not the parts of a message."""
-    if not isinstance(value, list | dict):
-        return False
-    parts = value if isinstance(value, list) else [value]
-    if role == "tool":
-        parts = [part for part in parts if isinstance(part, dict) and part.keys() & {"type", "content_type"}]
-    elif all(isinstance(part, int | float | list) for part in parts):
-        return True
-    kinds = [type_of(part) for part in parts]
-    return not any(kind in PART_TYPES or kind in INTERFACE or MEDIA.fullmatch(kind) for kind in kinds)
-
-
-def is_result(part: Any) -> bool:
-    return PART_TYPES.get(type_of(part)) == "result"
 
 
 @dataclass

@@ -30,6 +30,14 @@ def by_name(record: Json) -> Json:
     return {snake(key): value for key, value in record.items() if not is_blank(value)}
 
 
+def first_of(fields: Json, names: list[str]) -> Any:
+    """Returns the first of these fields that is there, or None."""
+    for name in names:
+        if name in fields:
+            return fields[name]
+    return None
+
+
 def find_key(name: str, keys: Iterable[str]) -> str | None:
     """Returns the key that a user means by `name`, whatever its letter case and punctuation."""
     if name in keys:
