@@ -180,12 +180,13 @@ def test_a_misspelled_field_is_refused(tmp_path, fields):
         read(save(tmp_path / "a.jsonl", jsonl(QA)), fields=[fields])
 
 
-def test_a_file_is_judged_before_its_first_document_and_again_as_it_goes(tmp_path):
-    plain = [{"text": f"Sack {i} is full."} for i in range(3000)]
+@pytest.mark.parametrize("write", [jsonl, parquet])
+def test_a_file_is_judged_before_its_first_document_and_again_as_it_goes(tmp_path, write):
+    plain = [{"text": f"Sack {i} is full.", "body": f"id-{i}"} for i in range(3000)]
     doubled = [record | {"body": f"And sack {i} is not."} for i, record in enumerate(plain)]
     with pytest.raises(UserError, match="in body"):
-        next(reader(save(tmp_path / "early.jsonl", jsonl(doubled))).documents())
-    late = save(tmp_path / "late.jsonl", jsonl(plain + doubled))
+        next(reader(save(tmp_path / "early", write(doubled))).documents())
+    late = save(tmp_path / "late", write(plain + doubled))
     assert "And sack 2999 is not." in read(late, fields=offered(late)[0])[-1]
 
 

@@ -4,18 +4,27 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from harness.errors import UserError
 from harness.files import Json
 from prepare.readers.formats import Row
 
-ChooseColumns = Callable[[dict[str, str]], list[str]]  # given each column's type, returns those to read; [] is all
+
+@dataclass
+class Columns:
+    loaded: list[str]
+    counted: list[str]  # those of them that nothing reads: they are loaded only to account for their text
+
+
+ChooseColumns = Callable[[dict[str, str]], Columns]  # is given each column's type
 OnProgress = Callable[[float], None]  # is called with the fraction of the file that has been read
 
 PARQUET_BATCH_BYTES = 2**18
 PARQUET_BATCH_ROWS = 1024  # at most
 ARROW_BATCH_ROWS = 256
+WHOLE_ROWS = 1000  # after these, a Parquet file of texts comes without ids, which would make preparing a fifth slower
 
 
 def without_nanoseconds(arrow_type: Any) -> Any:
@@ -59,6 +68,19 @@ def python_rows(batch: Any) -> list[Json]:
     return rows
 
 
+def without_ids(batch: Any, counted: list[str]) -> Any:
+    """Returns a batch without those of the `counted` columns that hold single ASCII words, such as ids and URLs."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    kept = []
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        may_go = name in counted and column.type in (pa.string(), pa.large_string())
+        if not may_go or pc.any(pc.match_substring_regex(column, "[^!-~]")).as_py():
+            kept.append(name)
+    return batch.select(kept)
+
+
 def column_types(schema: Any) -> dict[str, str]:
     return {field.name: str(field.type) for field in schema}
 
@@ -96,7 +118,7 @@ def parquet_rows(
     with reporting_damage(name, "Parquet"):
         # With a buffer size and no pre-buffering, pages are read as needed, however large a row group is.
         file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-        columns = choose(column_types(file.schema_arrow)) or None
+        columns = choose(column_types(file.schema_arrow))
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         sizes = [stored_size(group) for group in groups]
         total_size = max(1, sum(sizes))
@@ -106,12 +128,14 @@ def parquet_rows(
         for index, group in enumerate(groups):
             if group_start + group.num_rows > skip:
                 rows_read = 0  # of this group
-                for batch in file.iter_batches(rows_per_batch(group), [index], columns, use_threads=False):
+                for batch in file.iter_batches(rows_per_batch(group), [index], columns.loaded, use_threads=False):
                     batch_start = group_start + rows_read
                     rows_read += len(batch)
                     bytes_read = sizes[index] * rows_read / group.num_rows
                     on_progress((bytes_before + bytes_read) / total_size)
                     skipped = max(0, skip - batch_start)
+                    if batch_start >= WHOLE_ROWS and columns.counted:
+                        batch = without_ids(batch, columns.counted)
                     yield from enumerate(python_rows(batch[skipped:]), batch_start + skipped + 1)
             group_start += group.num_rows
             bytes_before += sizes[index]
@@ -132,7 +156,7 @@ def arrow_rows(stream: BinaryIO, name: str, choose: ChooseColumns, skip: int, on
         else:
             file = pa.ipc.open_stream(stream)
             batches = file
-        columns = choose(column_types(file.schema)) or file.schema.names
+        columns = choose(column_types(file.schema)).loaded
 
         batch_start = 0  # in rows
         for batch in batches:

@@ -12,7 +12,7 @@ from typing import Any
 
 from harness.encoding import Unusable, decode
 from harness.errors import RunError, UserError, note
-from prepare.readers.arrow_files import arrow_rows, parquet_rows
+from prepare.readers.arrow_files import Columns, arrow_rows, parquet_rows
 from prepare.readers.csv_files import csv_rows
 from prepare.readers.formats import HEAD, Row, Wanted
 from prepare.readers.json_files import is_json_lines, json_rows
@@ -166,15 +166,17 @@ class Contents(ExitStack):
         def on_progress(fraction: float) -> None:
             self.position = round(fraction * stored_size)
 
-        def choose_columns(columns: dict[str, str]) -> list[str]:
-            chosen = wanted(list(columns))
-            others = [name for name, kind in columns.items() if "string" in kind and "binary" not in kind]
+        def choose_columns(types: dict[str, str]) -> Columns:
+            chosen = wanted(list(types))
+            if not chosen:
+                return Columns(list(types), counted=[])
+            others = [name for name, kind in types.items() if "string" in kind and "binary" not in kind]
             others = [name for name in others if name not in chosen]
-            if chosen and only_wanted:
+            if only_wanted:
                 self.unloaded = others
-            elif chosen:
-                chosen = [name for name in columns if name in chosen + others]
-            return chosen
+                others = []
+            is_one_text = len(chosen) == 1 and types[chosen[0]].endswith("string")  # a chat may need its ids
+            return Columns([name for name in types if name in chosen + others], counted=others if is_one_text else [])
 
         read = arrow_rows if self.format == "arrow" else parquet_rows
         return read(stream, self.file.name, choose_columns, skip, on_progress)
