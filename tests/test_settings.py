@@ -54,7 +54,7 @@ def config_file(text, name="mine.py"):
 )
 def test_flags_are_parsed_by_their_keys_type(args, key, value):
     parsed = given(*args)[key]
-    assert parsed == value and type(parsed) is type(value)
+    assert parsed == value and repr(parsed) == repr(value)  # 1, 1.0 and True are equal, but are not written alike
 
 
 @pytest.mark.parametrize(
