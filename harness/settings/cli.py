@@ -16,7 +16,7 @@ from harness.errors import UserError, suggest
 from harness.files import Json
 from harness.settings import ROOT
 from harness.settings.keys import SECTIONS, TRAINING, Table
-from harness.settings.schema import BOOLEANS, Setting, settings_of
+from harness.settings.schema import BOOLEANS, FileNames, Setting, settings_of
 
 BUNDLED = ROOT / "config"
 
@@ -109,7 +109,10 @@ def split_args(argv: Sequence[str], table: Table = TRAINING) -> Arguments:
         setting = find_setting(name.replace("-", "_"), table)
         if not equals:
             text = take_value(setting, rest)
-        arguments.flags[setting.name] = setting.check(setting.parse(text), where="--")
+        value = setting.parse(text)
+        if setting.takes_records and isinstance(value, list | tuple):
+            value = FileNames(value)
+        arguments.flags[setting.name] = setting.check(value, where="--")
     return arguments
 
 

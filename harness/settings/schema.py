@@ -132,8 +132,7 @@ class Setting:
             with suppress(ValueError, SyntaxError):  # a glob or a prompt may start with a bracket too
                 return ast.literal_eval(text)
         if list[str] in self.types and not self.unsplit:
-            names = split_names(text)
-            return FileNames(names) if isinstance(names, list) else names
+            return split_names(text)
         return text
 
     def is_unset_by(self, text: str) -> bool:
