@@ -337,6 +337,12 @@ def test_a_label_drops_a_chat_but_never_a_text(tmp_path):
     assert source.left_out == {"chats labelled as wrong": 2, "chats with no answer to learn": 1}
 
 
+@pytest.mark.parametrize("write", [jsonl, parquet])
+def test_a_label_drops_a_chat_that_text_field_names(tmp_path, write):
+    records = [{"log": [Q, W], "label": False}, {"log": [Q, A], "label": True}]
+    assert read(save(tmp_path / "a", write(records)), text_field="log") == [[Q, A]]
+
+
 def test_a_picture_in_a_turn_is_not_dropped_in_silence(tmp_path):
     content = [part("image", url="mill.png"), part("text", text="Q")]
     with pytest.raises(UserError, match="type 'image'"):

@@ -159,13 +159,13 @@ def parts_by_name(keys: tuple[str, ...], fields: Fields, absent: tuple[str, ...]
         parts[part] = [path for path in fields.paths(part) if key_of(path, keys) is not None and path not in absent]
         if part in ESSENTIAL and fields.paths(part) and not parts[part]:
             return {}
-    if fields.paths("text"):
-        return {"text": parts["text"]}
 
     spoken_for = [key_of(path, keys) for paths in parts.values() for path in paths]
     spoken_for += [find_key(path, keys) for path in fields.paths("unused")]
     parts = usual_parts([key for key in keys if key not in spoken_for], has_choices=bool(parts.get("choices"))) | parts
-    if fields.paths("prompt") and not fields.paths("messages"):
+    if fields.paths("text"):  # it may hold turns, which a label may mark as wrong
+        parts = {"text": parts["text"], "label": parts["label"]}
+    elif fields.paths("prompt") and not fields.paths("messages"):
         del parts["messages"]
     return {part: paths for part, paths in parts.items() if paths}
 

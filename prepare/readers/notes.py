@@ -45,6 +45,8 @@ class Notes:
         shown = [part for part in NAMES if part in parts]
         if is_chat(parts) and "text" in shown:  # what becomes of it depends on each record
             shown.remove("text")
+        elif not is_chat(parts):  # a label never drops a text
+            shown = ["text"]
         phrases = [f"{' + '.join(parts[part])} as the {part}" for part in shown]
         self.once(name, f"reading {', '.join(phrases)}")
 
