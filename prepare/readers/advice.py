@@ -26,13 +26,14 @@ Cures = dict[str, str]  # what each value of --fields does
 
 def advise(rows: list[Any], unread: Sequence[str], among_others: bool) -> str:
     """Returns the fields of these rows, and the ways to read them. One way is to do without the `unread` fields."""
+    rows = sample_of(rows)
     cures = cures_for(rows)
     if among_others:  # --fields applies to all of a folder's files
         cures = {with_usual_text(value): effect for value, effect in cures.items()}
     without = Fields(f"unused={'+'.join(unread)}")
-    if unread and try_fields(without, sample_of(rows)).documents:
+    if unread and try_fields(without, rows).documents:
         cures[without.value] = "reads the rest as it is"
-    return f"{describe(shape_of(sample_of(rows)))}\n{list_cures(cures)}"
+    return f"{describe(shape_of(rows))}\n{list_cures(cures)}"
 
 
 def with_usual_text(value: str) -> str:
@@ -77,9 +78,10 @@ def quoted(value: Any) -> str:
 
 def cures_of(unclear: Unclear, fields: Fields, rows: list[Any]) -> Cures:
     """Returns those of an unclear record's own cures that work on these rows, as values of --fields."""
+    rows = sample_of(rows)
     cures = {}
     for entry, effect in unclear.cures.items():
-        trial = try_fields(Fields(fields.with_entry(entry)), sample_of(rows))
+        trial = try_fields(Fields(fields.with_entry(entry)), rows)
         if trial.documents:
             cures[trial.value] = effect
     return cures

@@ -17,6 +17,10 @@ INTERFACE = ("user_editable_context", "model_editable_context", "reasoning_recap
 MEDIA = re.compile(r"((input|output)_)?(image|audio|video|file|document|inline_data)(_(url|data|asset_pointer))?")
 
 
+def is_known(kind: str) -> bool:
+    return kind in PART_TYPES or kind in INTERFACE or MEDIA.fullmatch(kind) is not None
+
+
 def type_of(part: Any) -> str:
     """Returns the type of one part of a turn's content, or "" for an object that is no part but the user's data."""
     if not isinstance(part, dict):
@@ -25,8 +29,7 @@ def type_of(part: Any) -> str:
     declared = first_of(fields, ["type", "content_type"])
     if isinstance(declared, str):
         kind = snake(declared)
-        is_known = kind in PART_TYPES or kind in INTERFACE or MEDIA.fullmatch(kind)
-        return kind if is_known or "type" in fields else "text"  # ChatGPT has many kinds of text
+        return kind if is_known(kind) or "type" in fields else "text"  # ChatGPT has many kinds of text
     names = fields.keys() - {"thought", "thought_signature"}  # Gemini's parts are known by their one key
     if names <= {"text"} or names == {"value"}:
         return "thinking" if fields.get("thought") is True else "text"
@@ -44,8 +47,7 @@ def is_data(value: Any, role: str) -> bool:
         parts = [part for part in parts if isinstance(part, dict) and part.keys() & {"type", "content_type"}]
     elif all(isinstance(part, int | float | list) for part in parts):
         return True
-    kinds = [type_of(part) for part in parts]
-    return not any(kind in PART_TYPES or kind in INTERFACE or MEDIA.fullmatch(kind) for kind in kinds)
+    return not any(is_known(type_of(part)) for part in parts)
 
 
 def is_result(part: Any) -> bool:

@@ -1,6 +1,6 @@
 """Finds the records in a row of a file: the row itself as a rule, or else those in a list or an object inside it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,7 +9,7 @@ from harness.files import Json
 from prepare.readers.branches import has_replies, holds_turns
 from prepare.readers.fields import NAMES, UNWANTED, Fields, Parts, is_chat, key_of, keys_named, parts_by_name
 from prepare.readers.ledger import LABEL_NAME, Taken
-from prepare.readers.turns import ROLES, is_turn, is_turns
+from prepare.readers.turns import ROLES, SURE_SPEAKER, is_turn, is_turns
 from prepare.readers.values import (
     MOST_NAMED,
     find_key,
@@ -199,13 +199,13 @@ def choose_among(found: dict[str, list[Record]], wrapper: Json, taken: Taken) ->
     return records
 
 
-def could_be_turns(items: Sequence[Any]) -> bool:
+def could_be_turns(items: list[Any]) -> bool:
     """Returns whether a list may be a conversation: its objects name a speaker, or a field has two values in turn."""
     items = items[:20]
-    if not items or not all(isinstance(item, dict) for item in items):
+    if not is_objects(items):
         return False
     for key in items[0]:
-        if snake(key) in ("role", "from", "sender", "speaker"):
+        if snake(key) in SURE_SPEAKER:
             return True
         values = [item.get(key) for item in items]
         if snake(key) in NAMES["text"].split() or not all(isinstance(value, str | bool) for value in values):

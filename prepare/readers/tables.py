@@ -7,6 +7,7 @@ from typing import Any
 from harness.errors import UserError
 from harness.files import Json
 from prepare.readers.formats import Row
+from prepare.readers.turns import SURE_SPEAKER
 from prepare.readers.values import by_name, first_of, is_keyed, is_objects, values_at
 
 
@@ -14,7 +15,7 @@ def takes_turns(rows: Sequence[Any]) -> bool:
     """Returns whether rows name two speakers, who mostly alternate."""
     if len(rows) < 4 or not is_objects(rows):
         return False
-    speakers = [str(first_of(by_name(row), ["role", "from", "sender", "speaker"])) for row in rows]
+    speakers = [str(first_of(by_name(row), SURE_SPEAKER)) for row in rows]
     changes = sum(1 for before, after in pairwise(speakers) if before != after)
     return len(set(speakers)) == 2 and changes > 0.7 * len(rows)
 

@@ -33,7 +33,8 @@ ROLES = {
 }
 
 # The names that a turn's fields go by.
-SPEAKER = ["role", "from", "sender", "speaker", "author"]
+SURE_SPEAKER = ["role", "from", "sender", "speaker"]
+SPEAKER = [*SURE_SPEAKER, "author"]  # a plain text may have an author too
 CONTENT = ["content", "value", "text", "parts", "message"]
 CALLS = ["tool_calls", "function_call"]
 WEIGHTS = ["weight", "loss_weight", "loss", "train", "training", "label"]  # if 0 or false, the turn is only seen
@@ -61,6 +62,10 @@ def names_speaker(keys: tuple[str, ...]) -> bool:
     return any(snake(key) in SPEAKER for key in keys)
 
 
+def names_content(turn: Json) -> bool:
+    return any(snake(key) in CONTENT + CALLS for key in turn)
+
+
 def known_role(value: Any) -> str | None:
     if not isinstance(value, dict) or not names_speaker(tuple(value)):
         return None
@@ -70,7 +75,7 @@ def known_role(value: Any) -> str | None:
 
 def is_turn(value: Any) -> bool:
     """Returns whether a value is plainly a turn: it has a role that we know, and something to say."""
-    return known_role(value) is not None and any(snake(key) in CONTENT + CALLS for key in value)
+    return known_role(value) is not None and names_content(value)
 
 
 def is_turns(value: Any) -> bool:
@@ -116,7 +121,7 @@ class TurnReader:
             raise Broken("a turn is not an object with a role and content")
 
         fields = by_name(turn)
-        has_content = any(snake(key) in CONTENT + CALLS for key in turn)
+        has_content = names_content(turn)
         if self.fields.paths("content"):
             contents = self.named_values(turn, "content")
             has_content = bool(contents)
