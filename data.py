@@ -47,7 +47,8 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         documents = self.documents
         if documents is not None:
-            documents = Documents(to_device(documents.positions, device), to_device(documents.bounds, device))
+            positions = to_device(documents.positions, device)
+            documents = Documents(positions, to_device(documents.bounds, device), documents.longest)
         return Batch(to_device(self.inputs, device), to_device(self.targets, device), documents)
 
 
@@ -144,7 +145,8 @@ def find_documents(rows: Sequence[Row]) -> Documents:
     document = is_start.cumsum() - 1  # which one each token is in
     positions = np.arange(is_start.size) - starts[document]
     bounds = np.append(starts, is_start.size).astype(np.int32)
-    return Documents(torch.from_numpy(positions.reshape(is_start.shape)), torch.from_numpy(bounds))
+    longest = int(positions.max()) + 1
+    return Documents(torch.from_numpy(positions.reshape(is_start.shape)), torch.from_numpy(bounds), longest)
 
 
 @lru_cache(4096)

@@ -519,6 +519,7 @@ class Documents:
 
     positions: Tensor  # (B, T) each token's position within its own chat
     bounds: Tensor  # int32: where each chat starts in the rows laid end to end, and then where they end
+    longest: int  # the tokens in the longest chat
 
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, dropout: float) -> Tensor:
@@ -586,12 +587,14 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, window: int, documents: Doc
     B, _, T, _ = q.shape
     if documents is None:
         bounds = torch.arange(0, B * T + 1, T, dtype=torch.int32, device=q.device)  # each row is one document
+        longest = T
     else:
         bounds = documents.bounds
+        longest = documents.longest
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))  # (B T, H, D)
     options = {"enable_gqa": True} if VARLEN_HAS_GQA_FLAG else {}
     back = window - 1 if window else -1  # -1 means no limit
-    y = varlen_attn(q, k, v, bounds, bounds, T, T, window_size=(back, 0), **options)  # type: ignore[arg-type]
+    y = varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=(back, 0), **options)  # type: ignore[arg-type]
     assert isinstance(y, Tensor)
     return y.unflatten(0, (B, T)).transpose(1, 2)
 

@@ -51,20 +51,18 @@ def muon_step(bucket: Bucket, group: Group) -> None:
     lr = group["lr"]
     beta = group["momentum"]
 
-    updates = []
-    for grad, momentum in zip(bucket.grads, bucket.state["momentum"], strict=True):
+    updates = bucket.grads[0].new_empty(len(bucket.grads), *bucket.grads[0].shape)  # (N, rows, columns)
+    for grad, momentum, update in zip(bucket.grads, bucket.state["momentum"], updates, strict=True):
         momentum.lerp_(grad, 1 - beta)
-        updates.append(grad.lerp(momentum, beta))  # Nesterov: look one step ahead
+        torch.lerp(grad, momentum, beta, out=update)  # Nesterov: look one step ahead
 
     orthogonal = partial(orthogonalize_bands, steps=group["steps"], band=group["band"])
-    stacked = torch.stack(updates)
-    updates.clear()  # frees their memory
-    stacked = bucket.on_whole_matrices(orthogonal, stacked)  # in a single process, just orthogonal(stacked)
+    updates = bucket.on_whole_matrices(orthogonal, updates)  # in a single process, just orthogonal(updates)
 
     rows, columns = bucket.shape
     band_rows = min(rows, group["band"] or rows)
     scale = math.sqrt(max(1, band_rows / columns))  # or a tall matrix's entries would move less
-    for weight, update in zip(bucket.weights, stacked, strict=True):
+    for weight, update in zip(bucket.weights, updates, strict=True):
         if group["weight_decay"]:
             weight.mul_(1 - lr * group["weight_decay"])
         weight.add_(update, alpha=-lr * scale)

@@ -4,8 +4,8 @@ python train.py                                              two minutes on Pyth
 python train.py config/shakespeare_char.py --max_iters=500   config files, then flags
 torchrun --nproc_per_node=8 train.py config/fineweb.py       on many GPUs
 
-With no flags it trains 4 layers of width 128 with Muon, for 500 steps of 16 sequences of 128 tokens. What you do not
-set follows from the corpus and the device, and the run prints it as flags.
+With no flags it trains 4 layers of width 128 with Muon, for 500 steps of 16 sequences of 128 tokens. With
+--max_minutes or --total_tokens the model grows to suit. The run prints as flags all that it has chosen for itself.
 """
 
 import harness  # noqa: F401 (it sets the threads' defaults, so it comes before torch)
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from data import Corpus, FixedRows, mix
-from harness import lora, parallel
+from harness import fp8, lora, parallel
 from harness.budget import Budget, Trial
 from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.loading import fill_weights, load_optimizer
@@ -48,6 +48,7 @@ from harness.settings import Config
 from harness.settings.schema import pick
 from model import IGNORE, Transformer, loss_terms
 from optim import MuonAdamW, build_optimizer, clip_gradients, schedule, set_learning_rates
+from prepare.budgeting import choose_sizing
 from prepare.for_run import describe_corpus, guess_corpus, open_run_corpus
 from prepare.original import original_config, score_original
 from sample import Sampler
@@ -104,15 +105,15 @@ def start_run(command: Command, began: float) -> Json:
     """Finds the run's processes, folder, corpus and settings, and then trains."""
     with (
         start_processes(command.machine) as world,  # 2. The device and, under torchrun, the other processes.
-        open_run(command, world) as run,  # 3. The folder, locked, and its newest checkpoint if it has one.
+        open_run(command, world, choose_sizing) as run,  # 3. The folder, locked, and its checkpoint or else its scale.
         open_run_corpus(run) as corpus,  # 4. The token bins, which are prepared first if need be.
     ):
         result = run.earlier_result()
         if result:  # it has finished already
             return result
 
-        # 5. The settings. Those not given follow from the corpus and the machine (harness/settings/defaults.py), or
-        # in a resumed run are the stored ones.
+        # 5. The settings. Those not given follow from the scale, the corpus and the machine
+        # (harness/settings/defaults.py), or in a resumed run are the stored ones.
         corpus_facts = describe_corpus(run, corpus)
         start = run.starting_model(corpus.tokenizer)  # the checkpoint, or init_from, or None from scratch
         chosen = {}
@@ -135,7 +136,7 @@ def build_and_train(run: Run, cfg: Config, start: SavedModel | None, corpus: Cor
     model = build_model(cfg, start, world)
     if cfg.eval_only:
         return estimate_loss(model, corpus, cfg, world)
-    learner = build_learner(cfg, model, world)
+    learner = build_learner(cfg, model, corpus, world)
     state = restore(run.checkpoint, learner) if run.checkpoint else TrainState()
 
     # 7. The record. Up to here the folder is untouched, so a mistake has cost nothing.
@@ -163,7 +164,7 @@ def build_and_train(run: Run, cfg: Config, start: SavedModel | None, corpus: Cor
 
 def plan_only(command: Command) -> Json:
     """--dry_run: returns the plan of a run, without preparing its corpus or building its weights."""
-    run = new_run(command, planned_world(command.machine))
+    run = new_run(command, planned_world(command.machine), choose_sizing)
     corpus_facts = guess_corpus(run)
     return show_plan(run, run.settings(corpus_facts), corpus_facts)
 
@@ -172,12 +173,14 @@ def build_model(cfg: Config, start: SavedModel | None, world: World) -> Transfor
     """Returns the model on its device. It is sharded before it is filled, so no process needs room for all of it."""
     seed_everything(cfg.seed)
     model = Transformer(cfg.model, init=False)  # its large matrices are blank, and take no memory yet
-    model.head_loss = FusedLoss(loss_terms, compile=cfg.compile)
+    model.head_loss = FusedLoss(loss_terms, compile=cfg.compile, rows=cfg.loss_rows)
     if cfg.lora_rank:
         lora.add_adapters(model, cfg.lora_rank, cfg.lora_alpha, cfg.trains_embeddings)
         lora.narrow_frozen_weights(model, world.dtype)
     if cfg.quantize and start:
         lora.quantize(model, start.weights(), world.device, world.dtype)
+    if cfg.fp8:
+        fp8.convert_blocks(model, world.dtype)
 
     blanks = model.blanks()  # which matrices are unfilled: sharding would hide their marks
     if cfg.fsdp and world.size > 1:
@@ -187,7 +190,7 @@ def build_model(cfg: Config, start: SavedModel | None, world: World) -> Transfor
     return model
 
 
-def build_learner(cfg: Config, model: Transformer, world: World) -> Learner:
+def build_learner(cfg: Config, model: Transformer, corpus: Corpus, world: World) -> Learner:
     """Gives the model an optimizer, compiles it, and wraps it in DDP."""
     optimizer = build_optimizer(model, cfg)
     if cfg.lora_rank and cfg.lora_rows:
@@ -202,7 +205,8 @@ def build_learner(cfg: Config, model: Transformer, world: World) -> Learner:
         # Every process has filled in the same weights already.
         parallel_model = DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True)
     if cfg.compile or parallel_model is not model:
-        parallel.warm_up(parallel_model, cfg, world)
+        batch = corpus.without_streams().batch(0, cfg.micro_batch_size).to(world.device)
+        parallel.warm_up(parallel_model, batch.inputs, batch.targets, batch.documents, world)
     return Learner(cfg, world, model, parallel_model, optimizer, scaler)
 
 
@@ -220,7 +224,7 @@ def restore(checkpoint: Checkpoint, learner: Learner) -> TrainState:
 
 def make_trial(start: SavedModel | None, corpus: Corpus, world: World, cfg: Config) -> Trial:
     """For max_minutes: builds a model as the run would, only so that the budget can time its steps."""
-    learner = build_learner(cfg, build_model(cfg, start, world), world)
+    learner = build_learner(cfg, build_model(cfg, start, world), corpus, world)
     corpus = corpus.without_streams()
     return Trial(
         model=learner.model,

@@ -1,4 +1,4 @@
-"""Turns max_minutes into a number of steps, and from scratch into a model's size, by timing trial models.
+"""Turns max_minutes into a number of steps, by timing a trial model.
 
 Every process takes part, and all of them choose alike.
 """
@@ -22,13 +22,10 @@ from harness.runs.record import CorpusFacts
 from harness.runs.run import Run
 from harness.scoring import train_rows_to_score
 from harness.settings import Config
-from harness.settings.defaults import SCRATCH_PASSES, default_eval_interval
+from harness.settings.defaults import SCRATCH_PASSES, default_eval_interval, is_given_a_shape
 from harness.sizes import model_size
 from model import Transformer
 
-SHAPE = ("n_layer", "n_embd", "n_head", "n_kv_head", "head_dim", "n_hidden")  # with none given, the budget chooses
-WIDTHS = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
-TOKENS_A_WEIGHT = 1.5  # the least that a chosen model must get to read; docs/training.md says why
 SAVED_A_SECOND = 5e7  # trained weights, each in best/ and, with its moments, in a checkpoint
 END_S = 2  # to draw the plot and exit
 COMPILE_ABOVE_S = 240  # the training time that repays compiling
@@ -57,7 +54,7 @@ class Budget:
         run = self.run
         minutes = run.draft.max_minutes
         note(f"timing the model, to fit max_minutes={minutes:g}")
-        is_free = not run.draft.pretrained and not run.checkpoint and not any(run.command.given.get(k) for k in SHAPE)
+        is_free = not run.draft.pretrained and not run.checkpoint and not is_given_a_shape(run.command.given)
 
         cfg = run.settings(self.corpus, {"compile": False})
         limit = cfg.max_iters  # by the other settings, if there are any
@@ -67,14 +64,12 @@ class Budget:
             limit = pass_limit
         most_steps = limit - run.facts.step
 
-        chosen = self.choose_shape(most_steps) if is_free else {}
-        cfg = run.settings(self.corpus, chosen | {"compile": run.command.given.get("compile", False)})
-        steps = self.steps_that_fit(cfg, share_for_timing=0.02)
-        if "compile" not in run.command.given and self.is_worth_compiling(cfg, steps, most_steps):
-            cfg = run.settings(self.corpus, chosen | {"compile": True})
-            steps = self.steps_that_fit(cfg, share_for_timing=0.02)
-        chosen["compile"] = cfg.compile
-        chosen["max_iters"] = min(run.facts.step + max(1, steps), limit)
+        cfg = run.settings(self.corpus, {"compile": run.command.given.get("compile", cfg.fp8)})
+        steps = self.steps_that_fit(cfg)
+        if "compile" not in run.command.given and not cfg.fp8 and self.is_worth_compiling(cfg, steps, most_steps):
+            cfg = run.settings(self.corpus, {"compile": True})
+            steps = self.steps_that_fit(cfg)
+        chosen = {"compile": cfg.compile, "max_iters": min(run.facts.step + max(1, steps), limit)}
 
         flags = " ".join(f"--{key}={value}" for key, value in chosen.items())
         note(f"max_minutes={minutes:g} chose {flags}")
@@ -84,22 +79,6 @@ class Budget:
             note(f"the run will end early, because more than {SCRATCH_PASSES} passes would overfit so small a corpus")
         elif steps > most_steps:
             note("the run will end early, because of its other limits")
-        return chosen
-
-    def choose_shape(self, most_steps: int) -> Json:
-        """Returns the widest shape that fits the memory, and that will still read enough tokens for its weights."""
-        chosen: Json = {}
-        for width in WIDTHS:
-            shape = {"n_layer": max(2, width // 128 + 1), "n_embd": width}
-            cfg = self.run.settings(self.corpus, shape | {"compile": False})
-            if memory_problem(cfg, self.run.world):
-                break
-            if chosen:  # the narrowest is taken in any case
-                steps = min(most_steps, self.steps_that_fit(cfg, share_for_timing=0.002))
-                multiplied_weights = model_size(cfg).flops_per_token / 6
-                if steps * cfg.tokens_per_step < TOKENS_A_WEIGHT * multiplied_weights:
-                    break
-            chosen = shape
         return chosen
 
     def is_worth_compiling(self, cfg: Config, steps: int, most_steps: int) -> bool:
@@ -112,7 +91,7 @@ class Budget:
         deadline = self.began + 60 * (self.run.draft.max_minutes or 0)
         return self.run.world.on_main(lambda: deadline - time.perf_counter())
 
-    def steps_that_fit(self, cfg: Config, share_for_timing: float) -> int:
+    def steps_that_fit(self, cfg: Config) -> int:
         """Returns how many steps there is time for with these settings, after building, evaluating and saving."""
         problem = memory_problem(cfg, self.run.world)
         if problem:
@@ -124,7 +103,7 @@ class Budget:
         if cfg.compile:  # what is compiled once is cached
             building_s = min(building_s, 5)
 
-        spend = min(share_for_timing * left_before, 10)
+        spend = min(0.02 * left_before, 10)  # seconds, on timing
         step_s = self.step_seconds(trial, cfg, spend)
         eval_s = self.evaluation_seconds(trial, cfg, spend / 10)
         sample_s = self.sampling_seconds(trial, cfg)
@@ -144,7 +123,7 @@ class Budget:
         """Returns the interval that a run of about so many steps will have."""
         if "eval_interval" in self.run.command.given | self.run.kept:
             return cfg.eval_interval
-        return default_eval_interval(steps, self.corpus.epoch_rows / cfg.rows_per_step)
+        return default_eval_interval(steps, cfg.rows_per_step, self.run.facts_with(self.corpus))
 
     def step_seconds(self, trial: Trial, cfg: Config, spend: float) -> float:
         """A whole step may take minutes, so this times steps of one pass and of two, and works out the rest."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -41,12 +42,16 @@ def recomputed(forward: Forward) -> Forward:
 
 
 def compiled(forward: Forward) -> Forward:
-    """Compiles for one shape of input, but for any number of chats in it."""
+    """Compiles for one shape of input, but for any number of chats in it, and any length of the longest."""
+    from torch.fx.experimental.sym_node import DynamicInt
+
     graph = torch.compile(forward, dynamic=False)
 
     def run(x: Tensor, context: Context) -> Tensor:
         if context.documents is not None:
             torch._dynamo.maybe_mark_dynamic(context.documents.bounds, 0)
+            documents = replace(context.documents, longest=DynamicInt(context.documents.longest))
+            context = replace(context, documents=documents)
         return graph(x, context)
 
     return run

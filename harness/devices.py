@@ -73,6 +73,13 @@ def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:
     return torch.float32
 
 
+def has_fp8(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    is_only_planned = not torch.cuda.device_count()
+    return is_only_planned or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

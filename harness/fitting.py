@@ -18,8 +18,10 @@ from harness.memory import GB, MemoryEstimate
 from harness.settings import Config
 from harness.sizes import ModelSize, model_size
 
-FITTED = ("micro_batch_size", "recomputed_blocks", "offload_optimizer", "keep_gathered")
+FITTED = ("micro_batch_size", "loss_rows", "recomputed_blocks", "offload_optimizer", "keep_gathered")
 FRAGMENTATION = 0.05  # the share of a GPU's memory that is lost between tensors
+LOSS_ROWS = (16384, 8192, 4096, 2048, 1024, 512, 256)
+MOST_LOGITS = 2**30  # in a chunk of the loss. More would be no faster
 
 
 def fit(cfg: Config, world: World, given: Json, stored: Json) -> Config:
@@ -33,16 +35,17 @@ def fit(cfg: Config, world: World, given: Json, stored: Json) -> Config:
     size = model_size(cfg)
 
     pays = compiling_pays(world.device, size.flops_per_token, cfg.max_iters * cfg.tokens_per_step)
-    compile = (stored | given).get("compile", pays)
+    compile = (stored | given).get("compile", pays or cfg.fp8)  # uncompiled, eight bits are slower than sixteen
     if compile and not cfg.dry_run and not cfg.eval_only:
         compile = compiler_works(world.device)
     cfg = replace(cfg, compile=compile)
 
     ways = ways_to_run(cfg, world, given)
-    earlier = {key: stored.get(key) for key in FITTED}
+    best = first_that_fits(cfg, world, size, ways, usable_bytes(cfg, world))
+    earlier = {key: stored.get(key, getattr(best, key)) for key in FITTED}
     if earlier in ways and MemoryEstimate(replace(cfg, **earlier), world, size).total() <= most_bytes(cfg, world):
         return replace(cfg, **earlier)
-    return first_that_fits(cfg, world, size, ways, usable_bytes(cfg, world))
+    return best
 
 
 def longest_block_that_fits(cfg: Config, world: World, longest: int) -> int:
@@ -93,6 +96,7 @@ def ways_to_run(cfg: Config, world: World, given: Json) -> list[Json]:
         "recomputed_blocks": range(layers + 1),
         "keep_gathered": [True, False],
         "micro_batch_size": [size for size in range(rows, 0, -1) if rows % size == 0],
+        "loss_rows": loss_rows_to_try(cfg, world),
     }
     if "activation_checkpointing" in given:
         options["recomputed_blocks"] = [layers if given["activation_checkpointing"] else 0]
@@ -104,6 +108,13 @@ def ways_to_run(cfg: Config, world: World, given: Json) -> list[Json]:
     if rows % given.get("micro_batch_size", rows):
         raise indivisible("micro_batch_size", given["micro_batch_size"], "a process's batch_size", rows)
     return [dict(zip(options, values, strict=True)) for values in product(*options.values())]
+
+
+def loss_rows_to_try(cfg: Config, world: World) -> list[int]:
+    """Each chunk of the loss reads the whole head, so a GPU wants few. A CPU's cache sets its own, which 0 means."""
+    if world.device.type != "cuda":
+        return [0]
+    return [rows for rows in LOSS_ROWS if rows * cfg.model.vocab_size <= MOST_LOGITS] or [min(LOSS_ROWS)]
 
 
 def first_that_fits(cfg: Config, world: World, size: ModelSize, ways: list[Json], room: float) -> Config:
@@ -124,8 +135,7 @@ def most_bytes(cfg: Config, world: World) -> float:
     """Returns the memory that a run could hold on each device, at the very most."""
     if cfg.memory_gb:
         return cfg.memory_gb * GB - (CUDA_CONTEXT if world.device.type == "cuda" else 0)
-    total = memory_bytes(world.device)
-    return math.inf if total is None else on_smallest_device(world, total)
+    return on_smallest_device(world, memory_bytes(world.device))
 
 
 def usable_bytes(cfg: Config, world: World) -> float:

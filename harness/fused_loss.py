@@ -2,10 +2,14 @@
 
 The loss is a scalar, so its gradients are known, up to a factor, as soon as a chunk's logits are. They are taken there
 and then, which also means that no logits are computed twice. The backward pass only multiplies them by that factor.
+
+A GPU multiplies several times slower by a vocabulary of an odd size, such as GPT-2's 50,257. So there the head's copy
+is padded with rows of zeros, whose logits are cut off again before `loss_terms` sees them.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,33 +18,58 @@ from torch import Tensor
 Terms = dict[str, Tensor]
 LossTerms = Callable[[Tensor, Tensor, float], Terms]  # model.py's `loss_terms`
 
-GPU_LOGITS = 2**27  # enough to keep a GPU busy
+GPU_LOGITS = 2**27  # enough to keep a GPU busy in scoring. For training, harness/fitting.py chooses the rows
 CPU_LOGITS = 2**20  # few enough to stay in a CPU's cache through all the passes of the loss
+FEWEST_ROWS = 256  # with fewer, the products would be slow
+VOCABULARY_MULTIPLE = {"cuda": 64}
 THREADS = torch.get_num_threads()
 
 
 def chunk_rows(device_type: str, vocab_size: int) -> int:
-    """Returns how many rows of logits to hold at once."""
-    logits = GPU_LOGITS if device_type == "cuda" else CPU_LOGITS
-    return max(256, logits // vocab_size)  # with fewer rows, the products would be slow
+    """Returns how many rows of logits to hold at once, unless told otherwise."""
+    if device_type != "cuda":
+        return max(FEWEST_ROWS, CPU_LOGITS // vocab_size)
+    return FEWEST_ROWS * max(1, GPU_LOGITS // vocab_size // FEWEST_ROWS)  # a GPU works in whole tiles
 
 
-def terms_and_gradient_(loss_terms: LossTerms, logits: Tensor, targets: Tensor, softcap: float, learn: bool) -> Terms:
-    """Returns the terms for these logits. With `learn`, it overwrites them with the gradient of the terms' total."""
-    if not learn:
-        return loss_terms(logits.float(), targets, softcap)
-    terms, backward = torch.func.vjp(lambda wide: loss_terms(wide, targets, softcap), logits.float())[:2]
+def padded_copy(head: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the head in `dtype`, with as many rows of zeros after it as make its device's products fast."""
+    vocab_size, width = head.shape
+    padding = -vocab_size % VOCABULARY_MULTIPLE.get(head.device.type, 1)
+    if not padding:
+        return head.to(dtype)
+    padded = head.new_empty(vocab_size + padding, width, dtype=dtype)
+    padded[:vocab_size] = head
+    padded[vocab_size:] = 0
+    return padded
+
+
+def terms_and_gradient(
+    loss_terms: LossTerms, logits: Tensor, targets: Tensor, softcap: float, vocab_size: int
+) -> tuple[Terms, Tensor]:
+    """Returns the terms for these padded logits, and the gradient of the terms' total."""
+    terms, backward = torch.func.vjp(lambda x: loss_terms(x[:, :vocab_size].float(), targets, softcap), logits)[:2]
     [gradient] = backward({name: torch.ones_like(term) for name, term in terms.items()})
-    logits.copy_(gradient)
-    return terms
+    return terms, gradient
+
+
+def add_terms(totals: Terms, terms: Terms) -> None:
+    for name, term in terms.items():
+        totals[name] = totals[name] + term if name in totals else term
+
+
+def in_pieces(logits: Tensor, targets: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """A CPU takes the loss of even fewer rows than a chunk's at a time, though of one at least for each thread."""
+    rows = max(THREADS, CPU_LOGITS // logits.size(1)) if logits.is_cpu else len(logits)
+    return list(zip(logits.split(rows), targets.split(rows), strict=True))
 
 
 @dataclass
 class Gradients:
-    """Those of the terms' total, in fp32. Each is None if it is not needed."""
+    """Those of the terms' total, in fp32."""
 
-    x: Tensor | None = None
-    head: Tensor | None = None
+    x: Tensor
+    head: Tensor | None  # None if it is frozen
 
 
 class FusedLoss:
@@ -48,51 +77,61 @@ class FusedLoss:
 
     def __init__(self, loss_terms: LossTerms, compile: bool = False, rows: int = 0) -> None:
         self.loss_terms = loss_terms
-        self.rows = rows  # in a chunk (0: by the device)
-        self.terms_and_gradient_ = terms_and_gradient_
+        self.rows = rows  # of a chunk in training (0: by the device)
+        self.terms_and_gradient = terms_and_gradient
         if compile:  # one chunk's work alone: given the whole loop, the compiler would hold several chunks at once
-            self.terms_and_gradient_ = torch.compile(terms_and_gradient_, dynamic=False)
+            self.terms_and_gradient = torch.compile(terms_and_gradient, dynamic=False)
 
     def __call__(self, x: Tensor, head: Tensor, targets: Tensor, softcap: float) -> Terms:
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         if not torch.is_grad_enabled():
-            return self.over_chunks(x, head, targets, softcap, Gradients())
-
-        gradients = Gradients(x=torch.empty_like(x, dtype=torch.float32))
-        if head.requires_grad:
-            gradients.head = torch.empty_like(head, dtype=torch.float32)
-        terms = self.over_chunks(x, head, targets, softcap, gradients)
+            return self.score(x, head, targets, softcap)
+        terms, gradients = self.learn(x, head, targets, softcap)
         attached = KnownGradients.apply(x, head, gradients, *terms.values())
         return dict(zip(terms, attached, strict=True))
 
-    @torch.no_grad()
-    def over_chunks(self, x: Tensor, head: Tensor, targets: Tensor, softcap: float, gradients: Gradients) -> Terms:
-        """Returns the terms, and fills in the gradients."""
-        head = head.type_as(x)
+    def score(self, x: Tensor, head: Tensor, targets: Tensor, softcap: float) -> Terms:
+        """Returns the terms alone."""
         vocab_size = len(head)
+        head = padded_copy(head, x.dtype)
+        rows = chunk_rows(x.device.type, vocab_size)
+        buffer = x.new_empty(min(rows, len(x)), len(head))  # reused: fresh pages cost as much as the arithmetic
+        totals: Terms = {}
+        for chunk, chunk_targets in zip(x.split(rows), targets.split(rows), strict=True):
+            logits = torch.mm(chunk, head.T, out=buffer[: len(chunk)])
+            for piece, piece_targets in in_pieces(logits, chunk_targets):
+                add_terms(totals, self.loss_terms(piece[:, :vocab_size].float(), piece_targets, softcap))
+        return totals
+
+    @torch.no_grad()
+    def learn(self, x: Tensor, head: Tensor, targets: Tensor, softcap: float) -> tuple[Terms, Gradients]:
+        """Returns the terms, and the gradients of their total."""
+        vocab_size = len(head)
+        is_frozen = not head.requires_grad
+        head = padded_copy(head, x.dtype)
+        grad_x = torch.empty_like(x, dtype=torch.float32)
+        grad_head = None if is_frozen else torch.empty_like(head, dtype=torch.float32)
         rows = self.rows or chunk_rows(x.device.type, vocab_size)
-        # A CPU takes the loss of even fewer rows at a time, though of one at least for each thread.
-        piece_rows = max(THREADS, CPU_LOGITS // vocab_size) if x.is_cpu else rows
-        buffer = x.new_empty(min(rows, len(x)), vocab_size)  # reused: fresh pages cost as much as the arithmetic
-        learn = gradients.x is not None
+        buffer = x.new_empty(min(rows, len(x)), len(head))
+        loss_of = partial(self.terms_and_gradient, self.loss_terms, softcap=softcap, vocab_size=vocab_size)
 
         totals: Terms = {}
         for start in range(0, len(x), rows):
             chunk = x[start : start + rows]
-            chunk_targets = targets[start : start + rows]
             logits = torch.mm(chunk, head.T, out=buffer[: len(chunk)])
-            for piece, piece_targets in zip(logits.split(piece_rows), chunk_targets.split(piece_rows), strict=True):
-                terms = self.terms_and_gradient_(self.loss_terms, piece, piece_targets, softcap, learn)
-                for name, term in terms.items():
-                    totals[name] = totals[name] + term if name in totals else term
-
-            grad_logits = logits  # when learning, they have been overwritten
-            if gradients.x is not None:
-                gradients.x[start : start + rows] = grad_logits @ head
-            if gradients.head is not None:
-                add_product_(gradients.head, grad_logits.T, chunk, beta=1 if start else 0)
-        return totals
+            pieces = in_pieces(logits, targets[start : start + rows])
+            for piece, piece_targets in pieces:
+                terms, grad_logits = loss_of(piece, piece_targets)
+                add_terms(totals, terms)
+                if len(pieces) > 1:  # the buffer then collects their gradients
+                    piece.copy_(grad_logits)
+                    grad_logits = logits
+            grad_x[start : start + rows] = grad_logits @ head
+            if grad_head is not None:
+                add_product_(grad_head, grad_logits.T, chunk, beta=1 if start else 0)
+            del grad_logits  # before the next chunk's is made
+        return totals, Gradients(grad_x, None if grad_head is None else grad_head[:vocab_size])
 
 
 def add_product_(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:

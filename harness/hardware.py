@@ -40,6 +40,16 @@ PEAK_TFLOPS = {
     "T4": 65,
 }
 
+# A plan for a GPU, on a machine that has none, is for an H100.
+PLANNED_GPU_BYTES = 85e9
+PLANNED_GPU_FLOPS = PEAK_TFLOPS["H100"] * 1e12
+
+# Round figures, for choosing a model's size. An error of three times in them moves its width by a fifth.
+CORE_FLOPS = 4e10
+APPLE_GPU_FLOPS = 1e12
+UNLISTED_GPU_FLOPS = 5e13
+USUAL_MFU = 0.35
+
 
 def processes_on_host() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -62,15 +72,15 @@ def free_host_bytes() -> float:
     return psutil.Process().memory_info().rss + spare_host_bytes()
 
 
-def memory_bytes(device: torch.device) -> float | None:
-    """Returns the most that this process could hold on a device, or None for a GPU that is only planned for.
+def memory_bytes(device: torch.device) -> float:
+    """Returns the most that this process could hold on a device.
 
     A host can swap other programs out. A GPU cannot, so there it is what they leave, such as beside a screen.
     """
     if device.type != "cuda":
         return host_bytes()
     if not torch.cuda.device_count():
-        return None
+        return PLANNED_GPU_BYTES - CUDA_CONTEXT
     free, total = torch.cuda.mem_get_info(device)
     return min(free + torch.cuda.memory_reserved(device), total - CUDA_CONTEXT)
 
@@ -96,6 +106,17 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
             if fnmatchcase(device_name(device), f"* {pattern}"):
                 return tflops * 1e12
     return None
+
+
+def usual_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """Returns about the FLOP/s that training gets from a device. Nothing is timed, so it is the same at every start."""
+    if device.type == "cpu":
+        return CORE_FLOPS * torch.get_num_threads()
+    if device.type != "cuda":
+        return APPLE_GPU_FLOPS
+    if not torch.cuda.device_count():
+        return USUAL_MFU * PLANNED_GPU_FLOPS
+    return USUAL_MFU * (peak_flops(device, dtype) or UNLISTED_GPU_FLOPS)
 
 
 def peak_memory_gb(device: torch.device) -> float:

@@ -46,7 +46,9 @@ class MemoryEstimate:
         self.recomputed = min(cfg.model.n_layer, cfg.recomputed_blocks)
         self.head_params = cfg.model.n_embd * cfg.model.vocab_size
         self.trained_head_params = self.head_params if cfg.trains_embeddings else 0
-        self.logits = min(self.tokens, chunk_rows(self.device, cfg.model.vocab_size)) * cfg.model.vocab_size
+        scored_rows = chunk_rows(self.device, cfg.model.vocab_size)
+        self.scored_logits = min(self.tokens, scored_rows) * cfg.model.vocab_size
+        self.logits = min(self.tokens, cfg.loss_rows or scored_rows) * cfg.model.vocab_size
 
     def total(self) -> float:
         peak = max(self.during_passes(), self.during_update(), self.during_evaluation())
@@ -106,8 +108,8 @@ class MemoryEstimate:
         return self.gradients() + max(for_head, for_bucket)
 
     def during_evaluation(self) -> float:
-        head_and_logits = self.compute_bytes * (self.trained_head_params + self.logits)
-        workspace = 0 if self.device == "cpu" else 2 * FP32 * self.logits  # evaluation is never compiled
+        head_and_logits = self.compute_bytes * (self.trained_head_params + self.scored_logits)
+        workspace = 0 if self.device == "cpu" else 2 * FP32 * self.scored_logits  # evaluation is never compiled
         return head_and_logits + workspace + self.tokens * self.kept_per_token()
 
     # Their parts.
@@ -125,11 +127,11 @@ class MemoryEstimate:
         return (FP32 + cast) * self.trained_head_params
 
     def loss_workspace(self) -> float:
-        """The fp32 copies that the loss makes of a chunk's logits."""
+        """The copies that the loss makes of a chunk's logits."""
         if self.device == "cpu":
             return 3 * FP32 * min(self.logits, CPU_LOGITS)  # their log-softmax, its gradient, and their own gradient
-        if self.cfg.compile:  # it is all one kernel
-            return 0
+        if self.cfg.compile:  # it is all one kernel, which writes their gradient
+            return self.compute_bytes * self.logits
         return 15 * self.logits  # fitted: those three, and the logits' conversion from half precision
 
     def block_backward(self) -> float:

@@ -3,12 +3,11 @@
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.distributed import World
-from harness.settings import Config
-from model import Transformer
+from model import Documents, Transformer
 
 
 def shard(model: Transformer, world: World, keep_gathered: bool) -> None:
@@ -61,16 +60,15 @@ class BufferGuard:
             setattr(self.model.get_submodule(owner), key, buffer)
 
 
-def warm_up(model: nn.Module, cfg: Config, world: World) -> None:
-    """Makes one forward and backward pass, and discards it.
+def warm_up(model: nn.Module, inputs: Tensor, targets: Tensor, documents: Documents | None, world: World) -> None:
+    """Makes one forward and backward pass over a microbatch of the run's own, and discards it.
 
     Compiling happens here, outside the timed steps. And DDP reorders its buckets after its first pass, which changes
     the order of its sums: with that pass spent, a resumed run adds up as an unbroken one does.
     """
     buffers = BufferGuard(model, world)
-    inputs = torch.zeros(cfg.micro_batch_size, cfg.block_size, dtype=torch.long, device=world.device)
     with world.autocast():
-        terms = model(inputs, torch.zeros_like(inputs))
+        terms = model(inputs, targets, documents)
     torch.stack(list(terms.values())).sum().backward()
     buffers.undo()
     model.zero_grad()

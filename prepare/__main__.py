@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from harness.checkpoints.models import find_model
+from harness.distributed import planned_world
 from harness.errors import UserError, note, run_command
-from harness.settings import DataSettings
+from harness.files import Json
+from harness.settings import DataSettings, MachineSettings
 from harness.settings.cli import command_table, parse_command, read_given
-from harness.settings.defaults import default_block_size, longest_context
+from harness.settings.defaults import Facts, default_block_size, is_given_a_shape, longest_context, resolve
 from harness.settings.schema import Range, pick
 from harness.tokenizer import Tokenizer
 from prepare import check_source, open_folder
 from prepare.bins.foreign import is_foreign
+from prepare.budgeting import choose_sizing
 from prepare.dataset import find_dataset
 from prepare.show import show_documents
 from prepare.vocabulary import extended
@@ -37,6 +40,12 @@ def prepare_bins(cfg: DataSettings, tokenizer: Tokenizer | None, show: int, long
     show_documents(corpus, show)
 
 
+def tokenizer_for_run(given: Json) -> str | None:
+    """Returns the tokenizer that train.py would choose for these settings, so that it finds these bins."""
+    sizing = choose_sizing(given, Facts(), planned_world(pick(MachineSettings, given)))
+    return resolve(given, Facts(sizing=sizing)).tokenizer
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     table = command_table(PrepareSettings)
     given = read_given(parse_command(argv, __doc__, table, ["show", "overwrite", "init_from", "Data"]), table)
@@ -52,6 +61,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         tokenizer = base.tokenizer()
         if cfg.extend_vocab:
             tokenizer = extended(cfg, tokenizer)
+    elif given.get("total_tokens") or given.get("max_minutes") or is_given_a_shape(given):
+        cfg.tokenizer = tokenizer_for_run(given)
     longest_block = 0 if "block_size" in given else longest_context(base_model)
     prepare_bins(cfg, tokenizer, cfg.show, longest_block)
 

@@ -1,7 +1,6 @@
 """Opens the corpus of a run, new or resumed, and says what its settings need to know of it."""
 
 import math
-import re
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -12,18 +11,13 @@ from harness.fitting import longest_block_that_fits
 from harness.hf.exportable import check_exportable
 from harness.runs.record import CorpusFacts
 from harness.runs.run import Run
-from harness.settings import Config
 from harness.settings.checks import check_context
 from harness.settings.defaults import embedding_rows, longest_context, sampling_defaults
 from harness.settings.keys import DATA
 from harness.tokenizer import Tokenizer
-from harness.tokenizer.vocabularies import DEFAULT
 from prepare import check_source, guess, open_corpus, vocabulary
 from prepare.bins.lengths import wanted_block_size
 from prepare.excerpts import read_excerpts
-
-KNOWN_SIZES = {"byte": 260, "gpt2": 50_257, "cl100k_base": 100_277, "o200k_base": 200_019}  # of tokenizers
-USUAL_SIZE = KNOWN_SIZES["gpt2"]
 
 
 def open_run_corpus(run: Run) -> closing[Corpus]:
@@ -63,9 +57,8 @@ def longest_block(run: Run) -> int:
     """Returns the longest block_size that chats may choose: what the model and the memory allow. 0 if it is settled."""
     if run.checkpoint or "block_size" in run.command.given:
         return 0
-    cfg = run.draft
-    shape = replace(cfg.model, vocab_size=cfg.model.vocab_size or guess_vocabulary(cfg) or USUAL_SIZE)
-    return longest_block_that_fits(replace(cfg, model=shape), run.world, longest_context(run.facts.base_model))
+    cfg = guess.with_guessed_vocabulary(run.draft)
+    return longest_block_that_fits(cfg, run.world, longest_context(run.facts.base_model))
 
 
 def tokenizer_of(run: Run) -> Tokenizer | None:
@@ -144,9 +137,9 @@ def guess_corpus(run: Run) -> CorpusFacts:
     """The same for a plan, which reads no more than a sample of a local corpus."""
     cfg = run.draft
     base_model = run.facts.base_model
-    tokens = base_model["vocab_size"] + cfg.extend_vocab if base_model else guess_vocabulary(cfg)
+    tokens = base_model["vocab_size"] + cfg.extend_vocab if base_model else guess.guess_vocabulary(cfg)
     if not tokens:
-        tokens = USUAL_SIZE
+        tokens = guess.USUAL_SIZE
         warn(f"the size of {cfg.tokenizer} is not known without loading it; assuming {tokens:,} (--vocab_size sets it)")
     vocab_size = embedding_rows(tokens, base_model, cfg.extend_vocab)
     facts = CorpusFacts(fingerprint="", tokenizer="", vocab_size=vocab_size, epoch_rows=0)
@@ -171,16 +164,3 @@ def with_sampled_chats(run: Run, facts: CorpusFacts) -> CorpusFacts:
     sample = guess.pack_sample(cfg, plans, tokenizer)
     rows = sample.rows if sample.is_all else guess.guess_rows(cfg)
     return replace(facts, epoch_rows=rows, chat_rows=rows, chats_in_a_row=sample.chats_in_a_row)
-
-
-def guess_vocabulary(cfg: Config) -> int | None:
-    """Returns a tokenizer's size from its name where that tells, and otherwise from --vocab_size."""
-    name = cfg.tokenizer or DEFAULT
-    trained = re.fullmatch(r"(?:bpe|unigram|wordpiece)(\d+)", name)
-    if trained:
-        return int(trained[1])
-    if name in KNOWN_SIZES:
-        return KNOWN_SIZES[name]
-    if cfg.vocab_size:
-        return cfg.vocab_size
-    return 128 if name == "char" else None

@@ -1,11 +1,14 @@
-"""Says, for a plan, what a local corpus would give. It reads no more than a sample, and writes nothing."""
+"""Says what a corpus will give, before it is prepared. It reads no more than a sample, and a plan writes nothing."""
 
+import math
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from data import START
-from harness.settings import DataSettings
+from harness.errors import UserError
+from harness.settings import Config, DataSettings
 from harness.tokenizer import Tokenizer
 from harness.tokenizer.vocabularies import DEFAULT, TRAINED, kind_of, make_tokenizer
 from prepare.bins.encode import Encoder, batch_chars
@@ -13,13 +16,19 @@ from prepare.bins.lengths import MEASURED
 from prepare.bins.pieces import batches
 from prepare.bins.preview import Plan, at_most, make_plans
 from prepare.bins.sampling import train_tokenizer
+from prepare.dataset import data_folder
 from prepare.recipe import has_source, source_is_gone, source_names
-from prepare.sources import COLUMNAR, COMPRESSED, is_remote
+from prepare.sources import COLUMNAR, COMPRESSED, File, is_remote
 from prepare.sources.choose import split_files
+from prepare.sources.download import Downloader
 
 # Rough figures.
 COMPRESSION = 3
 CHARS_PER_SUBWORD = 3.5
+UNTOLD_SIZE = 10**9  # bytes, of a large file whose server does not say
+
+KNOWN_SIZES = {"byte": 260, "gpt2": 50_257, "cl100k_base": 100_277, "o200k_base": 200_019}  # of tokenizers
+USUAL_SIZE = KNOWN_SIZES["gpt2"]
 
 
 @dataclass
@@ -35,11 +44,21 @@ def is_at_hand(cfg: DataSettings) -> bool:
     return has_source(cfg) and not source_is_gone(cfg)
 
 
+def file_size(file: File, downloader: Downloader) -> int:
+    """A URL has to be visited for its size. A small file is then kept, so it is not fetched twice."""
+    if file.size is not None:
+        return file.size
+    stream, size = downloader.open(file)
+    stream.close()
+    return UNTOLD_SIZE if size is None else size
+
+
 def guess_chars(cfg: DataSettings) -> int:
     files, _val, _left_out = split_files(source_names(cfg), cfg)
+    downloader = Downloader(cfg.downloads, cfg.outage_timeout)
     chars = 0
     for file in files:
-        size = file.size or 0
+        size = file_size(file, downloader)
         is_compressed = file.suffix in COLUMNAR or COMPRESSED.search(file.name)
         chars += COMPRESSION * size if is_compressed else size
     return at_most(chars, cfg.max_chars)
@@ -51,6 +70,19 @@ def guess_rows(cfg: DataSettings) -> int:
     tokens = chars if cfg.tokenizer in ("byte", "char") else int(chars / CHARS_PER_SUBWORD)
     tokens = at_most(tokens, cfg.max_tokens)
     return max(1, int(tokens * (1 - cfg.val_fraction) / cfg.block_size))
+
+
+def guess_tokens(cfg: DataSettings) -> float:
+    """Returns the training tokens of any corpus. One whose size cannot be known yet counts as endless."""
+    if not has_source(cfg):
+        folder = data_folder(cfg) / str(cfg.dataset)
+        return sum(path.stat().st_size for path in folder.rglob("*.bin")) / 2  # bytes a token, usually
+    if not is_at_hand(cfg) and (cfg.dry_run or cfg.stream):
+        return cfg.max_tokens or math.inf
+    try:
+        return guess_rows(cfg) * cfg.block_size
+    except UserError:  # preparing will name the cause, unless the bins are there already
+        return math.inf
 
 
 def sample_plans(cfg: DataSettings) -> list[Plan]:
@@ -76,3 +108,22 @@ def pack_sample(cfg: DataSettings, plans: list[Plan], tokenizer: Tokenizer) -> P
             chats += int(np.count_nonzero(block.mask & START))
     is_all = len(plans) == 1 and guess_chars(cfg) <= MEASURED
     return PackedSample(rows, chats / max(1, rows), is_all)
+
+
+def guess_vocabulary(cfg: Config) -> int | None:
+    """Returns a tokenizer's size from its name where that tells, and otherwise from --vocab_size."""
+    name = cfg.tokenizer or DEFAULT
+    trained = re.fullmatch(r"(?:bpe|unigram|wordpiece)(\d+)", name)
+    if trained:
+        return int(trained[1])
+    if name in KNOWN_SIZES:
+        return KNOWN_SIZES[name]
+    if cfg.vocab_size:
+        return cfg.vocab_size
+    return 128 if name == "char" else None
+
+
+def with_guessed_vocabulary(cfg: Config) -> Config:
+    """Returns settings whose model can be measured, although its tokenizer has yet to be made."""
+    vocab_size = cfg.model.vocab_size or guess_vocabulary(cfg) or USUAL_SIZE
+    return replace(cfg, model=replace(cfg.model, vocab_size=vocab_size))

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_run, config_of, events, finish, flags, snapshot, start, write_corpus
+from helpers import assert_same_run, config_of, events, finish, flags, snapshot, start
 from test_resume import after_calls, terminate
 
 from harness import budget
@@ -29,7 +29,6 @@ def clock(monkeypatch):
         return forward(self, ids, *args, **keywords)
 
     monkeypatch.setattr(Transformer, "forward", timed)
-    monkeypatch.setattr(budget, "WIDTHS", (64, 128))
     monkeypatch.setattr(budget, "COMPILE_ABOVE_S", 1e9)
     for name in ("monotonic", "perf_counter"):
         monkeypatch.setattr(time, name, lambda: now[0])
@@ -52,27 +51,13 @@ def test_a_run_ends_near_its_budget_with_its_schedule_complete(tiny, clock, chan
     assert rates[-1] < max(rates) / 10
 
 
-def test_the_size_follows_the_time_and_the_corpus(tiny, clock, capsys, monkeypatch):
-    monkeypatch.setattr(budget, "TOKENS_A_WEIGHT", 0.01)  # so that a few steps afford a larger model
-    write_corpus(Path("large.txt"), sentences=3000)
-    settings = NO_SHAPE | {"max_iters": None, "batch_size": 16}
-    train(tiny(source="large.txt", out_dir="brief", max_minutes=20, **settings))
-    train(tiny(source="large.txt", out_dir="long", max_minutes=80, **settings))
-    assert chosen("brief")["n_embd"] < chosen("long")["n_embd"]
-    assert f"--n_embd={chosen('long')['n_embd']}" in (said := capsys.readouterr().err) and "end early" not in said
-    result = train(tiny(max_minutes=1e3, **settings))
+def test_a_small_corpus_ends_a_long_budget_early(tiny, clock, capsys):
+    result = train(tiny(max_minutes=1e4, max_iters=None, batch_size=16, **NO_SHAPE))
     assert result["tokens"] <= 4 * len(Path("corpus.txt").read_text()) and "overfit" in capsys.readouterr().err
 
 
-def test_the_size_stops_at_what_fits_the_memory(tiny, clock, monkeypatch):
-    monkeypatch.setattr(budget, "TOKENS_A_WEIGHT", 0)
-    monkeypatch.setattr(budget, "WIDTHS", (64, 128, 1024))
-    train(tiny(max_iters=2, max_minutes=10, memory_gb=0.6, **NO_SHAPE))
-    assert chosen()["n_embd"] == 128
-
-
 def test_a_budgeted_run_resumes_to_the_bits_of_a_plain_run_of_what_it_chose(tiny, clock, monkeypatch):
-    cfg = tiny(max_iters=None, max_minutes=5, **NO_SHAPE)
+    cfg = tiny(max_iters=None, max_minutes=20, **NO_SHAPE)
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         after_calls(patch, Report, "step", 7, terminate)
         train(cfg)
@@ -84,8 +69,8 @@ def test_a_budgeted_run_resumes_to_the_bits_of_a_plain_run_of_what_it_chose(tiny
 
 
 def test_a_new_length_goes_on_with_the_shape_that_was_chosen(tiny, clock):
-    steps = train(cfg := tiny(max_iters=None, max_minutes=5, **NO_SHAPE))["steps"]
-    assert (more := train(cfg, max_minutes=5.1)["steps"]) > 1.5 * steps
+    steps = train(cfg := tiny(max_iters=None, max_minutes=20, **NO_SHAPE))["steps"]
+    assert (more := train(cfg, max_minutes=20.1)["steps"]) > 1.5 * steps
     for extra in (2, 4):
         assert train(cfg, max_minutes=None, max_iters=more + extra)["steps"] == more + extra
 

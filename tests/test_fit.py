@@ -84,7 +84,7 @@ def documents_of(lengths):
 
 def plain_varlen(q, k, v, bounds, key_bounds, longest, longest_key, window_size, enable_gqa=True):
     """What torch documents for varlen_attn, a document at a time."""
-    assert bounds.dtype == torch.int32 and bounds.equal(key_bounds) and bounds.diff().max() <= longest == longest_key
+    assert bounds.dtype == torch.int32 and bounds.equal(key_bounds) and bounds.diff().max() == longest == longest_key
     left, right = window_size
     outputs = []
     for first, end in itertools.pairwise(bounds.tolist()):

@@ -9,7 +9,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import LOOPBACK, assert_same_run, config_of, events, finish, flags, losses, random_model, start
+from corpora import save
+from helpers import (
+    LOOPBACK,
+    assert_same_run,
+    config_of,
+    events,
+    finish,
+    flags,
+    losses,
+    random_model,
+    start,
+    write_corpus,
+)
 from hf_models import write_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -133,6 +145,26 @@ def test_lora_learns_as_it_does_on_a_cpu(tiny, workspace, device, quantize):
     on_cpu = train(tiny(out_dir="plain", **settings))
     assert on_device["val_loss"] < events("run", "eval")[0]["val_loss"] - 0.5
     assert on_device["val_loss"] == pytest.approx(on_cpu["val_loss"], abs=0.15)
+
+
+@pytest.mark.parametrize("way", [{}, {"recomputed_blocks": 1}], ids=str)
+def test_fp8_learns_as_the_plain_run_does(tiny, workspace, device, way):
+    if not devices.has_fp8(device):
+        pytest.skip("this device has no fp8")
+    write_corpus(workspace / "corpus.txt", sentences=3000)
+    settings = {"device": DEVICE, "max_iters": 100, "eval_iters": 50, "eval_interval": 0}
+    plain = train(tiny(**settings, compile=False, out_dir="plain"))
+    ours = train(tiny(**settings, fp8=True, **way))
+    assert ours["val_loss"] == pytest.approx(plain["val_loss"], abs=0.02)
+
+
+def test_packed_chats_are_compiled_once_and_learned_alike(tiny, workspace, device):
+    source = save(workspace / "chats.jsonl", [{"question": "Why? " * (1 + i % 9), "answer": "So."} for i in range(90)])
+    settings = {"device": DEVICE, "source": source, "block_size": 128, "n_layer": 1, "max_iters": 8}
+    train(tiny(**settings, compile=False, out_dir="eager"))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        train(tiny(**settings, compile=True))
+    assert_learns_alike("run", "eager")
 
 
 def test_muon_orthogonalises_a_matrix_of_qwens_size(device):

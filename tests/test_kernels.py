@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from helpers import random_model
 
 from harness.decoding import linear_in_slabs, speed_up_decoding
-from harness.fused_loss import FusedLoss
+from harness.fused_loss import VOCABULARY_MULTIPLE, FusedLoss
 from model import (
     IGNORE,
     Attention,
@@ -112,6 +112,20 @@ def test_the_fused_loss_equals_head_loss_in_values_and_gradients(softcap, rows, 
     torch.testing.assert_close(terms_and_gradients(fused, x, head, targets, softcap), expected)
     with torch.no_grad():
         torch.testing.assert_close(fused(x, head, targets, softcap), head_loss(x, head, targets, softcap))
+
+
+@pytest.mark.parametrize("terms", [loss_terms, two_terms])
+def test_padding_the_vocabulary_changes_no_term_and_no_gradient(monkeypatch, terms):
+    inputs = (*leaves((23, 8), (31, 8)), torch.arange(23))
+    fused = FusedLoss(terms, rows=7)
+    expected = terms_and_gradients(fused, *inputs)
+    monkeypatch.setitem(VOCABULARY_MULTIPLE, "cpu", 64)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        torch.testing.assert_close(terms_and_gradients(fused, *inputs), expected)
+        with torch.no_grad():
+            torch.testing.assert_close(fused(*inputs, 0.0), expected[0])
+    products = [event.input_shapes for event in profile.events() if "mm" in event.name]
+    assert products and "31" not in str(products)
 
 
 def test_the_fused_loss_equals_head_loss_with_a_frozen_head():

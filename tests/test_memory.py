@@ -4,12 +4,14 @@ import gc
 import signal
 import sys
 import weakref
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
+from corpora import save
 from helpers import assert_same_run, config_of, events, finish, flags, losses, saved_steps, start
 from test_fit import documents_of
 from test_processes import with_fault
@@ -23,6 +25,7 @@ from harness.compiling import compile_blocks
 from harness.distributed import World
 from harness.errors import RunError, Stopped
 from harness.memory import MemoryEstimate
+from harness.runs.run import Run
 from harness.sizes import model_size
 from train import train
 
@@ -133,12 +136,12 @@ def test_a_jobs_own_limit_and_use_are_found(tmp_path, monkeypatch, files):
 # ---- What is planned ----
 
 
-def test_chats_are_not_padded_and_any_number_of_them_share_one_graph():
+def test_chats_are_not_padded_and_any_number_and_length_of_them_share_one_graph():
     graphs = []
 
     class Block(torch.nn.Module):
         def forward(self, x, context):
-            return x + context.documents.bounds.diff().max()
+            return x + context.documents.bounds.diff().max() + 1000 * context.documents.longest
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -150,8 +153,30 @@ def test_chats_are_not_padded_and_any_number_of_them_share_one_graph():
         for chats in (2, 3, 9, 288):
             documents = documents_of([[576 // chats] * chats])
             assert len(documents.bounds) == chats + 1
-            assert block(torch.zeros(1), model.Context(None, documents=documents)) == 576 // chats
+            assert block(torch.zeros(1), model.Context(None, documents=documents)) == 1001 * (576 // chats)
     assert len(graphs) == 1
+
+
+def test_the_warm_up_compiles_all_that_a_run_on_chats_needs(workspace, monkeypatch):
+    source = save(
+        Path("chats.jsonl"), [{"question": "Why? " * (i % 9), "answer": "So."} for i in range(1, 90) if i % 9]
+    )
+    graphs = []
+    monkeypatch.setattr(fitting, "compiler_works", lambda device: True)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(0) or graph))
+    after_calls(monkeypatch, Run, "begin", 1, lambda: graphs.append("begun"))
+    train(source=source, tokenizer="byte", n_embd=16, block_size=128, batch_size=2, max_iters=9, compile=True)
+    assert len(graphs) > 1 and graphs[-1] == "begun"
+
+
+def test_the_loss_takes_as_many_rows_as_the_memory_allows(monkeypatch):
+    def loss_rows(**changes):
+        given = LARGE | {"micro_batch_size": 16, "recomputed_blocks": 0, "offload_optimizer": False} | changes
+        return fitting.fit(config_of(given, vocab_size=151_936), GPU, given, {}).loss_rows
+
+    rows = [loss_rows(memory_gb=gb) for gb in range(10, 30)]
+    assert rows == sorted(rows) and len(set(rows)) > 2 and all(count % 256 == 0 for count in rows)
+    assert loss_rows(loss_rows=300) == 300
 
 
 def test_the_plan_has_flash_attentions_rows_for_short_chats():

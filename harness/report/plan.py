@@ -14,8 +14,9 @@ from harness.runs.run import Run
 from harness.settings import Config
 from harness.sizes import ModelSize, model_size
 from harness.tokenizer import Tokenizer
+from harness.tokenizer.vocabularies import DEFAULT
 
-SIZED = ("block_size", "batch_size", "max_iters", "eval_interval")  # unless given, by the corpus and the device
+SIZED = ("block_size", "batch_size", "max_iters", "eval_interval")  # unless given, by the budget, corpus and device
 DISK_CURES = {"checkpoints": "Lower --keep_last", "exports": "Raise --export_interval"}
 
 
@@ -44,12 +45,11 @@ def make_plan(run: Run, cfg: Config, epoch_rows: int) -> Json:
     memory = MemoryEstimate(cfg, run.world, size)
     tokens = cfg.max_iters * cfg.tokens_per_step
     corpus_tokens = epoch_rows * cfg.block_size or cfg.max_tokens or tokens
-    sized = {key: getattr(cfg, key) for key in SIZED}
     return {
         "params": size.params,
         "tokens_per_step": cfg.tokens_per_step,
         "steps": cfg.max_iters,
-        "sized": sized,
+        "sized": sized_settings(cfg),
         "tokens": tokens,
         "passes": round(tokens / corpus_tokens, 2) if epoch_rows else None,
         "flops": float(tokens * size.flops_per_token),
@@ -62,6 +62,16 @@ def make_plan(run: Run, cfg: Config, epoch_rows: int) -> Json:
         "fitted": {key: getattr(cfg, key) for key in FITTED},
         "disk_gb": in_gb(disk_bytes(cfg, size, corpus_tokens) | {"base_copy": copied_base_bytes(run, cfg)}),
     }
+
+
+def sized_settings(cfg: Config) -> Json:
+    sized = {key: getattr(cfg, key) for key in SIZED}
+    if cfg.pretrained:
+        return sized
+    model: Json = {"n_layer": cfg.model.n_layer, "n_embd": cfg.model.n_embd}
+    if not cfg.dataset:
+        model["tokenizer"] = cfg.tokenizer or DEFAULT
+    return model | sized | {"eval_iters": cfg.eval_iters, "learning_rate": cfg.learning_rate}
 
 
 def in_gb(sizes: dict[str, float]) -> dict[str, float]:
@@ -104,13 +114,15 @@ def listed(sizes: dict[str, float]) -> str:
 
 
 def print_plan(plan: Json, cfg: Config) -> None:
-    machine = f"{plan['dtype']} on {plan['processes']} x {plan['device']}"
+    precision = f"{plan['dtype']} and fp8" if cfg.fp8 else plan["dtype"]
+    machine = f"{precision} on {plan['processes']} x {plan['device']}"
     note(f"{cfg.folder}: {plan['params']:,} parameters, {cfg.optimizer}, {machine}")
     note(f"  {plan['steps']:,} steps of {plan['tokens_per_step']:,} tokens, {plan['flops']:.2g} FLOPs")
     if cfg.max_minutes and cfg.dry_run:
-        note("  that leaves out max_minutes, which only a real run can turn into steps and a shape")
+        note("  the steps are a guess: a real run times itself, to fit max_minutes")
     note(f"  memory {plan['memory_gb']:,.2f} GB a device at its peak ({listed(plan['memory_split_gb'])})")
-    fitted = [f"--{key}={value}" for key, value in plan["fitted"].items() if cfg.fsdp or key != "keep_gathered"]
+    applies = {"keep_gathered": cfg.fsdp, "loss_rows": cfg.loss_rows}
+    fitted = [f"--{key}={value}" for key, value in plan["fitted"].items() if applies.get(key, True)]
     note(f"  fitted with {' '.join(fitted)}")
     note(f"  disk {sum(plan['disk_gb'].values()):,.2f} GB ({listed(plan['disk_gb'])})")
 

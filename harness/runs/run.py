@@ -1,8 +1,8 @@
 """Opens a run, new or stopped: takes its folder, finds what it starts from, and resolves its settings."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -13,10 +13,12 @@ from harness.checkpoints.models import find_model, read_model
 from harness.checkpoints.new_tokens import with_new_tokens
 from harness.checkpoints.probe import check_same_code, was_trained_by_other_code
 from harness.checkpoints.untrained import untrained_rows
+from harness.devices import has_fp8
 from harness.distributed import World
 from harness.errors import RunError, UserError, note, warn
 from harness.files import Json, is_whole, lock_folder, own_files, read_json_or_empty, write_json
 from harness.fitting import fit
+from harness.hardware import device_name
 from harness.retrying import NEXT_FIT
 from harness.runs import folder as folders
 from harness.runs.code import save_code
@@ -35,7 +37,10 @@ from harness.runs.record import RECORD, Checkpoint, CorpusFacts, Record, read_st
 from harness.settings import Config, RunSettings, checks
 from harness.settings.defaults import Facts, resolve
 from harness.settings.keys import DATA, flatten
+from harness.settings.scale import Sizing
 from harness.tokenizer import Tokenizer
+
+ChooseSizing = Callable[[Json, Facts, World], Sizing]  # prepare/budgeting.py's, since it must look at the corpus
 
 START_AGAIN = "Choose another --out_dir, or pass --overwrite to start again there."
 
@@ -46,10 +51,10 @@ class Run:
 
     Each of its settings comes from the first of these that has it:
 
-    1. `chosen`: the length and shape that harness/budget.py has worked out from max_minutes.
+    1. `chosen`: the length that harness/budget.py has worked out from max_minutes.
     2. `kept`: the checkpoint's stored value, unless this command has changed that setting or one that it follows from.
     3. `command.given`: the config files and flags.
-    4. A default, which may depend on `facts` about the base model and the corpus.
+    4. A default, which may depend on `facts` about the base model, the budget and the corpus.
 
     Last, harness/fitting.py chooses again those that only suit the machine, such as micro_batch_size.
     """
@@ -59,6 +64,7 @@ class Run:
     checkpoint: Checkpoint | None  # the newest whole one
     base: SavedModel | None  # init_from, if its weights are needed: in a new run, and with LoRA
     edits: Edits  # the settings and source files that have changed since that checkpoint
+    sizing: Sizing = field(default_factory=Sizing)  # what a new run's budget has decided
 
     @property
     def folder(self) -> Path:
@@ -78,8 +84,8 @@ class Run:
             return stored_facts(self.checkpoint.state)
         if self.base:
             self.base.config()  # refuses a model that model.py can no longer build
-            return Facts(base_model=self.base.settings, vocab_size=self.base.settings["vocab_size"])
-        return Facts()
+            return Facts(base_model=self.base.settings, vocab_size=self.base.settings["vocab_size"], sizing=self.sizing)
+        return Facts(sizing=self.sizing)
 
     @cached_property
     def untrained_rows(self) -> list[int]:
@@ -101,10 +107,9 @@ class Run:
         """The settings before the corpus is known. They are good for preparing it, and for finding mistakes early."""
         return resolve(self.command.given | self.kept, self.facts)
 
-    def settings(self, corpus: CorpusFacts, chosen: Json | None = None) -> Config:
-        """Returns the run's settings, resolved and fitted to this machine."""
-        chosen = chosen or {}
-        facts = replace(
+    def facts_with(self, corpus: CorpusFacts) -> Facts:
+        """Returns all that the defaults depend on."""
+        return replace(
             self.facts,
             vocab_size=corpus.vocab_size,
             epoch_rows=corpus.epoch_rows,
@@ -116,7 +121,11 @@ class Run:
             on_gpu=self.world.device.type == "cuda",
             processes=self.world.size,
         )
-        cfg = resolve(self.command.given | self.kept | chosen, facts)
+
+    def settings(self, corpus: CorpusFacts, chosen: Json | None = None) -> Config:
+        """Returns the run's settings, resolved and fitted to this machine."""
+        chosen = chosen or {}
+        cfg = resolve(self.command.given | self.kept | chosen, self.facts_with(corpus))
         earlier_fit = self.kept if self.was_on_this_kind_of_device() else {}  # a CPU's choices would not suit a GPU
         return fit(cfg, self.world, self.command.given | chosen, earlier_fit | self.next_fit)
 
@@ -167,6 +176,9 @@ class Run:
             checks.check_context(cfg.block_size, base_model)
             checks.warn_of_ignored(cfg, self.command.given)
         checks.check_config(cfg, self.command.given)
+        if cfg.fp8 and not has_fp8(self.world.device):
+            problem = f"{device_name(self.world.device)} has no fp8, as an RTX 4090, an L4 or an H100 has"
+            raise UserError(f"{problem}.\nPass --fp8=False.")
 
     def refusal(self, what: str) -> UserError:
         assert self.checkpoint
@@ -256,15 +268,16 @@ def has_nothing_to_train(checkpoint: Checkpoint, command: Command) -> bool:
     return not makes_longer(checkpoint.state, command.given)
 
 
-def new_run(command: Command, world: World) -> Run:
-    """Returns a run that starts from the beginning."""
+def new_run(command: Command, world: World, choose_sizing: ChooseSizing) -> Run:
+    """Returns a run that starts from the beginning, at the scale that its budget affords."""
     base = None
     if command.run.pretrained:
         find = partial(find_model, command.run.init_from)
         base = merged(find() if command.run.dry_run else world.on_main(find))  # only one process asks the hub
     run = Run(command, world, checkpoint=None, base=base, edits={})
     run.check()
-    return run
+    choose = partial(choose_sizing, command.given, run.facts, world)
+    return replace(run, sizing=choose() if command.run.dry_run else world.on_main(choose))
 
 
 def resumed_run(command: Command, world: World, checkpoint: Checkpoint) -> Run:
@@ -282,7 +295,7 @@ def resumed_run(command: Command, world: World, checkpoint: Checkpoint) -> Run:
 
 
 @contextmanager
-def open_run(command: Command, world: World) -> Iterator[Run]:
+def open_run(command: Command, world: World, choose_sizing: ChooseSizing) -> Iterator[Run]:
     """Locks the run's folder for as long as the block lasts, and yields the run."""
     with ExitStack() as lock:
 
@@ -296,7 +309,7 @@ def open_run(command: Command, world: World) -> Iterator[Run]:
         if checkpoint:
             yield resumed_run(command, world, checkpoint)
         else:
-            yield new_run(command, world)
+            yield new_run(command, world, choose_sizing)
 
 
 def find_checkpoint(asked: RunSettings) -> Checkpoint | None:

@@ -54,9 +54,9 @@ class DataSettings(RunSettings):
     fields: Annotated[list[str], "which fields are what, as in prompt=a+b,answer=c"] = field(default_factory=list)
     special_tokens: Annotated[bool, "read <|endoftext|> and other special tokens in plain text as such"] = False
     encoding: Annotated[str | None, "the files' encoding; unset, detected"] = None
-    tokenizer: Annotated[str | None, f"{TOKENIZERS}; unset, bpe2048", Paths] = None
+    tokenizer: Annotated[str | None, f"{TOKENIZERS}; unset, bpe2048 or larger", Paths] = None
     extend_vocab: Annotated[int, "learn this many new tokens, for init_from", Range(least=0, most=2**18)] = 0
-    block_size: Annotated[Size, "context length in tokens; unset, the longest chat, or 128 (init_from: up to 1024)"]
+    block_size: Annotated[Size, "context length in tokens; unset, the longest chat, or by the budget and the model"]
     data_dir: Annotated[Folder, "where token bins are kept"] = "data"
     dataset: Annotated[Folder | None, "the bins' folder in data_dir; unset, named after the recipe"] = None
     val_fraction: Annotated[BelowOne, "the share of the corpus that is held out (0: none)"] = 0.05
@@ -96,7 +96,7 @@ class LengthSettings:
     max_iters: Annotated[Count, "steps; unset, from total_tokens, or else from the size of the corpus"]
     total_tokens: Annotated[Size | None, "a budget of tokens in place of max_iters"] = None
     max_minutes: Annotated[Positive | None, "a budget of time for the whole command, in place of max_iters"] = None
-    batch_size: Annotated[Size, "sequences in a batch; unset, from the size of the corpus and the device"]
+    batch_size: Annotated[Size, "sequences in a batch; unset, from the budget, the corpus and the device"]
     gradient_accumulation_steps: Annotated[Size, "batches in a step, over all processes"] = 1
 
     @property
@@ -148,8 +148,8 @@ class SavingSettings:
 
 @dataclass(kw_only=True)
 class ReportSettings:
-    eval_interval: Annotated[Count, "steps between evaluations (0: at the start and the end); unset, up to 100"]
-    eval_iters: Annotated[Count, "batches in an evaluation (0: the whole validation split)"] = 20
+    eval_interval: Annotated[Count, "steps between evaluations (0: at the start and the end); unset, up to 500"]
+    eval_iters: Annotated[Count, "batches in an evaluation (0: the whole validation split); unset, up to 20"]
     eval_rows: Annotated[Count, "the same in rows, which a resumed run keeps; unset, from eval_iters"]
     log_interval: Annotated[Size, "steps between logged rows"] = 10
     prompts: Annotated[list[str], "texts to continue during the run", Unsplit] = field(default_factory=list)
@@ -182,6 +182,7 @@ class MachineSettings:
 
     device: Annotated[str | None, "cpu, cuda, cuda:N or mps; unset, the best there is"] = None
     dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, "precision; unset, the device's fastest"] = None
+    fp8: Annotated[bool, "train the blocks' products in eight bits, on a GPU that has them"] = False
     fsdp: Annotated[bool, "shard weights, gradients and optimizer state over the processes"] = False
     backend: Annotated[str | None, "the torch.distributed backend; unset, nccl on CUDA and gloo elsewhere"] = None
     expandable_segments: Annotated[bool, "let CUDA's allocator grow its blocks, against fragmentation"] = False
@@ -197,6 +198,7 @@ class FittingSettings:
     memory_gb: Annotated[Positive | None, "fit the run in this much on each device; unset, all it has"] = None
     compile: Annotated[bool, "use torch.compile; unset, in long runs, on a CPU only of small models"]
     micro_batch_size: Annotated[Size, "sequences in one pass; unset, as many of batch_size as fit"]
+    loss_rows: Annotated[Count, "tokens whose logits are held at once; unset, on a GPU as many as fit"]
     recomputed_blocks: Annotated[Count, "blocks to recompute in the backward pass; unset, as few as fit"]
     activation_checkpointing: Annotated[bool | None, "recompute all blocks, or none"] = None
     offload_optimizer: Annotated[bool, "keep the optimizer's state in host memory; unset, if need be"]

@@ -22,6 +22,8 @@ def check_config(cfg: Config, given: Json) -> None:
         raise UserError(f"lora_rows={cfg.lora_rows} is out of range.\nThe model has {cfg.model.vocab_size} rows.")
     if cfg.quantize and cfg.fsdp:
         raise UserError("four-bit weights cannot be sharded.\nPass --fsdp=False: each process then holds them all.")
+    if cfg.quantize and cfg.fp8:
+        raise UserError("four-bit weights cannot be multiplied in fp8.\nLeave out --fp8 or --quantize.")
     if cfg.export_interval:
         check_exportable(cfg.model, tokenizer=None)
     if cfg.pretrained and not cfg.lora_rank and cfg.learning_rate > 1e-3:

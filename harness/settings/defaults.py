@@ -13,6 +13,7 @@ from harness.errors import choose
 from harness.files import Json
 from harness.settings import Config, RunSettings
 from harness.settings.keys import NOT_FLAGS, TRAINING, keys_of
+from harness.settings.scale import SMALLEST, Scale, Sizing
 from harness.settings.schema import pick
 from harness.tokenizer import Tokenizer
 from model import PRESETS, ModelConfig
@@ -22,6 +23,8 @@ DEFAULT_STEPS = 500
 PRETRAINED_PASSES = 3
 SCRATCH_PASSES = 4  # further ones teach little (Muennighoff et al., 2023)
 FEWEST_STEPS = 40  # the batch is kept small enough for those passes to take this many
+BUSY_GPU_TOKENS = 32_768  # in a step from scratch. With fewer, a small model's GPU waits for Python
+SHAPE = ("n_layer", "n_embd", "n_head", "n_kv_head", "head_dim", "n_hidden")  # with none given, the budget chooses
 THINKING_TOKENS = 4096  # in a reply that starts with its thinking
 MAY_DIFFER_FROM_BASE = ("dropout", "softcap")  # the rest of a pretrained model's shape is fixed
 
@@ -38,6 +41,7 @@ class Facts:
     chats_in_a_row: float = 0  # on average; 0 in running text
     untrained_rows: list[int] = field(default_factory=list)  # the chat template's tokens that init_from never met
     sampling: Json = field(default_factory=dict)  # the settings that it was published with
+    sizing: Sizing = field(default_factory=Sizing)  # what a new run's budget has decided
     on_gpu: bool = False
     processes: int = 1
     step: int = 0  # how far a resumed run has come
@@ -48,23 +52,38 @@ def resolve(given: Json, facts: Facts) -> Config:
     """Returns all of a run's settings."""
     values = {key: deepcopy(setting.default) for key, setting in TRAINING.items() if setting.default is not None}
     values |= facts.sampling | given
-    fill(values, block_size=facts.block_size or default_block_size(facts.base_model))
+    fill_scale(values, facts.sizing.scale)
+    fill(values, block_size=facts.block_size or default_block_size(facts.base_model, facts.sizing.scale))
     fill(values, lora_rank=0, lora_alpha=32.0, lora_rows=list(facts.untrained_rows))
     fill(values, optimizer=default_optimizer(given))
     model = model_config(values, facts)
-    fill_rates(values, model.n_embd)
 
-    fill(values, batch_size=default_batch_size(values, facts))
+    fill_batch(values, facts)
+    fill_rates(values, model.n_embd)
     values["max_iters"] = last_step(values, facts)
-    fill(values, eval_interval=default_eval_interval(values["max_iters"], facts.epoch_rows / rows_per_step(values)))
+    fill(values, eval_interval=default_eval_interval(values["max_iters"], rows_per_step(values), facts))
     fill_schedule(values, facts)
     fill_rest(values)
     return pick(Config, values | {"model": model, "chats_in_a_row": facts.chats_in_a_row})
 
 
-def default_block_size(base_model: Json | None) -> int:
+def is_given_a_shape(values: Json) -> bool:
+    return any(values.get(key) for key in SHAPE)
+
+
+def fill_scale(values: Json, scale: Scale) -> None:
+    """Fills in the model and the tokenizer. At the smallest scale they are the preset's and the default one."""
+    if scale == SMALLEST:
+        return
+    if not is_given_a_shape(values):
+        values.update(n_layer=scale.n_layer, n_embd=scale.n_embd)
+    if not values.get("dataset"):  # named bins bring their own
+        fill(values, tokenizer=f"bpe{scale.vocab_size}")
+
+
+def default_block_size(base_model: Json | None, scale: Scale = SMALLEST) -> int:
     if base_model is None:
-        return 128
+        return scale.block_size
     return min(1024, base_model["block_size"])
 
 
@@ -126,7 +145,8 @@ def fill_rates(values: Json, width: int) -> None:
         if values["lora_rows"]:  # only those rows learn, and they start from nothing
             fill(values, embedding_lr=10 * values["learning_rate"], head_lr=10 * values["learning_rate"])
     elif with_muon:
-        fill(values, learning_rate=3e-3 * math.sqrt(narrowness), warmup_fraction=0.04, weight_init="tuned")
+        rate = 3e-3 * math.sqrt(narrowness) * batch_factor(rows_per_step(values) * values["block_size"])
+        fill(values, learning_rate=float(f"{rate:.3g}"), warmup_fraction=0.04, weight_init="tuned")
         fill(values, beta1=0.8, beta2=0.99, muon_momentum=0.9)
         if width <= 512:  # wider models were not tried
             fill(values, muon_rows=64)
@@ -140,6 +160,14 @@ def fill_rates(values: Json, width: int) -> None:
     fill(values, muon_lr=10 * rate, embedding_lr=rate, head_lr=rate, vector_lr=rate)
     fill(values, beta1=0.9, beta2=0.95, muon_momentum=0.95, muon_rows=0, weight_init="small")
     fill(values, muon_weight_decay=values["weight_decay"])
+
+
+def batch_factor(tokens_per_step: int) -> float:
+    """Returns how much higher Muon's rates are for a larger batch: as its fourth root, and at most twice.
+
+    The square root was measured to be too much. The limit gives about nanochat's own rate at nanochat's scale.
+    """
+    return min(2, max(1, tokens_per_step / SMALLEST.tokens_per_step) ** 0.25)
 
 
 def fine_tuning_rate(with_muon: bool, lora_rank: int, width: int) -> float:
@@ -158,17 +186,36 @@ def default_passes(values: Json, facts: Facts) -> float:
     return values.get("max_epochs") or (SCRATCH_PASSES if facts.base_model is None else PRETRAINED_PASSES)
 
 
-def default_batch_size(values: Json, facts: Facts) -> int:
-    """Returns the batch that suits the device, or a smaller one if a small corpus would then be over too soon."""
-    accumulation = values["gradient_accumulation_steps"]
+def fill_batch(values: Json, facts: Facts) -> None:
+    if "batch_size" not in values:
+        values["batch_size"] = default_batch_size(values, facts)
+        if facts.base_model is None:  # a larger batch does not call for longer evaluations
+            fill(values, eval_iters=min(20, math.ceil(20 * 16 / values["batch_size"])))
+    fill(values, eval_iters=20)
+
+
+def default_batch_tokens(values: Json, facts: Facts) -> float:
+    """Returns the tokens in a batch that suit the scale and the device."""
     block_size = values["block_size"]
     if facts.base_model is not None:
-        tokens = 16_384 if facts.on_gpu else 1024  # a GPU is kept busy, and a laptop takes a few seconds
-    elif block_size == facts.block_size and not facts.on_gpu:  # long chats must not make a laptop's steps slow
-        tokens = 2048
-    else:
-        tokens = 16 * block_size  # the rates were tuned for 16 rows
-    rows = tokens // block_size
+        return 16_384 if facts.on_gpu else 1024  # a GPU is kept busy, and a laptop takes a few seconds
+    tokens = facts.sizing.scale.tokens_per_step / values["gradient_accumulation_steps"]
+    if block_size == facts.block_size and not facts.on_gpu:  # long chats must not make a laptop's steps slow
+        return max(tokens, SMALLEST.tokens_per_step)
+    tokens = max(tokens, 16 * block_size)
+    if not facts.on_gpu:
+        return tokens
+
+    # A GPU gets more, as long as that leaves the run enough steps.
+    all_tokens = facts.sizing.tokens or default_passes(values, facts) * facts.epoch_rows * block_size or math.inf
+    batches = max(DEFAULT_STEPS, values.get("max_iters", 0)) * values["gradient_accumulation_steps"]
+    return max(tokens, min(BUSY_GPU_TOKENS * facts.processes, all_tokens / batches))
+
+
+def default_batch_size(values: Json, facts: Facts) -> int:
+    """Returns the rows of those tokens, or fewer if a small corpus would then be over too soon."""
+    accumulation = values["gradient_accumulation_steps"]
+    rows = int(default_batch_tokens(values, facts)) // values["block_size"]
 
     may_shrink = facts.base_model is not None or not is_given_a_length(values)
     if facts.epoch_rows and may_shrink:
@@ -182,13 +229,14 @@ def default_batch_size(values: Json, facts: Facts) -> int:
     return max(1, rows // multiple) * multiple
 
 
-def default_eval_interval(steps: int, steps_in_a_pass: float) -> int:
-    """Returns a tenth of the run, and at most 100.
+def default_eval_interval(steps: int, rows: int, facts: Facts) -> int:
+    """Returns a tenth of the run, and at most 100 steps, or 500 where a new model on a GPU makes them quickly.
 
     It is at least a quarter of a pass. No model overfits sooner, and a large corpus takes long to evaluate.
     """
-    quarter_pass = int(steps_in_a_pass / 4) if steps_in_a_pass else 100
-    return min(100, max(1, steps // 10, quarter_pass))
+    longest = 500 if facts.on_gpu and facts.base_model is None else 100
+    quarter_pass = facts.epoch_rows // (4 * rows) if facts.epoch_rows else longest
+    return min(longest, max(1, steps // 10, quarter_pass))
 
 
 def rows_per_step(values: Json) -> int:
@@ -217,7 +265,9 @@ def last_step(values: Json, facts: Facts) -> int:
         limits.append(values["max_iters"])
     if values.get("total_tokens"):
         limits.append(ahead + math.ceil(values["total_tokens"] / (rows * values["block_size"])))
-    if values.get("max_minutes") and not values["dry_run"]:
+    if values.get("max_minutes") and values["dry_run"]:
+        limits.append(max(1, facts.sizing.tokens // (rows * values["block_size"])))
+    elif values.get("max_minutes"):
         limits.append(sys.maxsize)  # until harness/budget.py has timed the model
     if not limits:
         limits.append(default_steps(values, facts))
@@ -229,7 +279,7 @@ def last_step(values: Json, facts: Facts) -> int:
 def default_steps(values: Json, facts: Facts) -> int:
     """Returns the length of a run that is given none. No chat is left unread."""
     rows = rows_per_step(values)
-    steps = DEFAULT_STEPS
+    steps = max(DEFAULT_STEPS, facts.sizing.tokens // (rows * values["block_size"]))
     if facts.epoch_rows and not values.get("max_epochs"):
         steps = min(steps, int(default_passes(values, facts) * facts.epoch_rows / rows))
     return max(1, steps, math.ceil(facts.chat_rows / rows))
@@ -260,7 +310,7 @@ def fill_rest(values: Json) -> None:
     fill(values, save_interval=values["eval_interval"] if at_each_evaluation else 0)
     fill(values, eval_rows=values["eval_iters"] * values["batch_size"])
     # The simplest way to run, until harness/fitting.py has looked at the machine.
-    fill(values, compile=False, micro_batch_size=values["batch_size"], recomputed_blocks=0)
+    fill(values, compile=False, micro_batch_size=values["batch_size"], loss_rows=0, recomputed_blocks=0)
     fill(values, offload_optimizer=False, keep_gathered=False)
 
 
@@ -297,6 +347,7 @@ FOLLOWERS = {
     "eval_interval": ["save_interval"],
     "save_minutes": ["save_interval"],
     "always_save_checkpoint": ["save_interval"],
-    "memory_gb": ["micro_batch_size", "recomputed_blocks", "offload_optimizer", "keep_gathered"],
+    "fp8": ["compile"],
+    "memory_gb": ["micro_batch_size", "loss_rows", "recomputed_blocks", "offload_optimizer", "keep_gathered"],
     "activation_checkpointing": ["recomputed_blocks"],
 }

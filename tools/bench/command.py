@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,10 +22,12 @@ from harness.files import write_json
 from harness.settings import ROOT
 from tools.bench import report
 from tools.bench.cases import CASES, GPU_CASES, default_cases
-from tools.bench.cases.bench import Bench
+from tools.bench.cases.bench import Bench, OutOfTime
 from tools.bench.machine import measure_hardware
 from tools.bench.options import Options
 from tools.bench.results import Contest, GpuTests, Results
+
+LAST_START_S = 480  # into --check. No job should take two minutes, so it ends within ten
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -32,7 +35,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__, formatter_class=layout)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)} (the device's own)")
     parser.add_argument("--nanogpt", type=Path, metavar="PATH", help="a checkout of nanoGPT, to race on the CPU")
-    parser.add_argument("--nanochat", type=Path, metavar="PATH", help="a checkout of nanochat, likewise")
+    parser.add_argument("--nanochat", type=Path, metavar="PATH", help="a checkout of nanochat, to race")
+    parser.add_argument("--nanochat_rates", type=int, metavar="N", help="its rates' multiple (the best of 1, 2 and 3)")
     parser.add_argument("--corpus", action="append", dest="corpora", help="a text to race nanochat on (python-stdlib)")
     parser.add_argument("--source", help="the text to race nanoGPT on (Tiny Shakespeare, downloaded)")
     parser.add_argument("--model", help="the model that generates (%(default)s)")
@@ -63,18 +67,17 @@ def read_options() -> Options:
             options.toy = True
 
     if options.nanogpt:
-        options.nanogpt = find_checkout("nanoGPT", options.nanogpt, "config/train_shakespeare_char.py", options.device)
+        if options.device not in (None, "cpu"):
+            raise UserError("nanoGPT's recipe is for a CPU.\nLeave out --device, or --nanogpt.")
+        options.nanogpt = find_checkout("nanoGPT", options.nanogpt, "config/train_shakespeare_char.py")
         options.device = "cpu"
     if options.nanochat:
-        options.nanochat = find_checkout("nanochat", options.nanochat, "nanochat/gpt.py", options.device)
-        options.device = "cpu"
+        options.nanochat = find_checkout("nanochat", options.nanochat, "nanochat/gpt.py")
     return options
 
 
-def find_checkout(name: str, path: Path, known_file: str, device: str | None) -> Path:
+def find_checkout(name: str, path: Path, known_file: str) -> Path:
     """Returns the absolute path of a peer's checkout, which is recognised by one of its files."""
-    if device not in (None, "cpu"):
-        raise UserError(f"{name}'s recipe is for a CPU.\nLeave out --device, or --{name.lower()}.")
     path = path.expanduser().resolve()
     if not (path / known_file).is_file():
         raise UserError(f"{path} is not a checkout of {name}.\nClone karpathy/{name}, and name it.")
@@ -86,7 +89,7 @@ def run_gpu_tests(device: str) -> GpuTests:
         raise UserError('--check needs pytest and a clone of the repository.\nIn one, run: pip install -e ".[dev]"')
     command = [sys.executable, "-m", "pytest", "-m", "gpu", "-rA", "--show-capture=no", "tests/test_gpu.py"]
     if find_spec("xdist"):
-        command.append("-n=4" if device.startswith("cuda") else "-n=2")
+        command += ["-n=auto", "--maxprocesses=8" if device.startswith("cuda") else "--maxprocesses=2"]
 
     note(f"testing {device}")
     done = subprocess.run(command, cwd=ROOT, env=os.environ | {"NANOMILL_DEVICE": device}, capture_output=True)
@@ -103,6 +106,9 @@ def run_case(name: str, bench: Bench) -> Contest:
     try:
         for row in case.measure(bench):
             contest.rows.append(row)
+    except OutOfTime:
+        contest.out_of_time = True
+        warn(f"the check has no time left to finish {name}. Run: python -m tools.bench --check {name}")
     except (RunError, UserError) as error:
         contest.error = error
         warn(f"{name} failed: {error}")
@@ -127,6 +133,7 @@ def raise_if_failed(results: Results) -> None:
 
 
 def main() -> None:
+    began = time.monotonic()
     options = read_options()
     device = pick_device(options.device)
     dtype = pick_dtype(None, device)
@@ -145,6 +152,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(scratch, "compiled"))  # nobody starts with a warm cache
         bench = Bench(options, device, dtype, hardware, Path(scratch))
+        if options.check:
+            bench.last_start = began + LAST_START_S
         for name in dict.fromkeys(names):
             results.contests[name] = run_case(name, bench)
             print(f"\n{report.table(results.contests[name])}", flush=True)

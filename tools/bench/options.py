@@ -11,6 +11,7 @@ class Options:
     cases: list[str] = field(default_factory=list)
     nanogpt: Path | None = None
     nanochat: Path | None = None
+    nanochat_rates: int | None = None
     corpora: list[str] = field(default_factory=list)
     source: str | None = None
     model: str = "openai-community/gpt2"

@@ -37,11 +37,14 @@ class Contest:
     title: str
     rows: list[Row] = field(default_factory=list)
     error: Exception | None = None
+    out_of_time: bool = False  # --check left it unfinished
 
     def as_json(self) -> Json:
         stored: Json = {"title": self.title, "rows": [row.as_json() for row in self.rows]}
         if self.error:
             stored["error"] = str(self.error)
+        if self.out_of_time:
+            stored["out_of_time"] = True
         return stored
 
 

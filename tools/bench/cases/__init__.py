@@ -9,8 +9,9 @@ import torch
 from tools.bench.cases.bench import Bench
 from tools.bench.cases.generate import generation
 from tools.bench.cases.lora import finetuning
-from tools.bench.cases.races import race_nanochat, race_nanogpt
-from tools.bench.cases.steps import QWEN, SMOLLM, SOFTCAP, overhead, training
+from tools.bench.cases.races import race_nanogpt
+from tools.bench.cases.steps import FINEWEB, QWEN, SMOLLM, SOFTCAP, overhead, training
+from tools.bench.cases.subwords import NARROW, WIDE, one_minute, race_nanochat
 from tools.bench.results import Row
 
 
@@ -23,19 +24,20 @@ class Case:
 
 CASES = {
     "race": Case("Time to nanoGPT's loss", race_nanogpt, needs_transformers=False),
-    "subwords": Case("Time to nanochat's loss", race_nanochat, needs_transformers=False),
+    "subwords": Case("Time to nanochat's loss", partial(race_nanochat, NARROW), needs_transformers=False),
+    "wide": Case("Time to nanochat's loss, at width 256", partial(race_nanochat, WIDE), needs_transformers=False),
     "smollm": Case("SmolLM2-135M, length 1024", partial(training, SMOLLM)),
     "softcap": Case("Qwen3's vocabulary, softcap", partial(training, SOFTCAP)),
     "lora": Case("LoRA on chats", finetuning),
     "generate": Case("Greedy generation, the same tokens", generation),
     "overhead": Case("Data, guards, logging and checkpoints", overhead, needs_transformers=False),
-    "fineweb": Case("The FineWeb config", partial(training, "fineweb")),
-    "qwen": Case("Qwen3-1.7B, length 8192", partial(training, QWEN)),
+    "fineweb": Case("The FineWeb config", partial(training, FINEWEB, also="deterministic")),
+    "qwen": Case("Qwen3-1.7B, length 8192", partial(training, QWEN, also="fp8")),
+    "minute": Case("Loss after one minute", one_minute, needs_transformers=False),
 }
-GPU_CASES = ["fineweb", "qwen"]
+GPU_CASES = ["fineweb", "qwen", "lora", "generate", "minute"]  # what matters most comes first, in case time runs out
+CPU_CASES = ["race", "subwords", "smollm", "softcap", "lora", "generate", "overhead"]
 
 
 def default_cases(device: torch.device) -> list[str]:
-    if device.type == "cuda":
-        return GPU_CASES
-    return [name for name in CASES if name not in GPU_CASES]
+    return GPU_CASES if device.type == "cuda" else CPU_CASES

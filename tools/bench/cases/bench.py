@@ -1,5 +1,7 @@
 """What every case works with: the machine, a scratch folder, and the settings of nanomill's side."""
 
+import math
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +33,10 @@ TOY = {
 }
 
 
+class OutOfTime(Exception):
+    """It is too late to start another job."""
+
+
 @dataclass
 class Bench:
     options: Options
@@ -38,6 +44,7 @@ class Bench:
     dtype: torch.dtype
     hardware: Hardware
     scratch: Path
+    last_start: float = math.inf  # by time.monotonic: no job starts after it
 
     def run(self, jobs: Mapping[str, Job[Result]]) -> dict[str, Finished[Result]]:
         """Runs jobs in turns. A GPU has no room for two, and no neighbours to slow it, so there they go one by one."""
@@ -45,6 +52,8 @@ class Bench:
             return take_turns(jobs)
         finished: dict[str, Finished[Result]] = {}
         for name, job in jobs.items():
+            if time.monotonic() > self.last_start:
+                raise OutOfTime
             finished |= take_turns({name: job})
         return finished
 

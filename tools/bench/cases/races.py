@@ -1,4 +1,4 @@
-"""The races to a peer's loss: with nanoGPT on characters, and with nanochat on subwords."""
+"""How a race to a peer's loss is run, and the one with nanoGPT, on characters."""
 
 import pickle
 from collections.abc import Iterator
@@ -12,14 +12,13 @@ import numpy as np
 from data import Bin
 from harness.errors import note
 from harness.files import Json
-from harness.settings import STDLIB
 from harness.settings.defaults import Facts, resolve
 from harness.tokenizer import Tokenizer
 from prepare import open_corpus
-from tools.bench.cases.bench import Bench, config_for, train_batches, val_batches
+from tools.bench.cases.bench import Bench, config_for
 from tools.bench.jobs import Finished, Job, our_job, peer_job
 from tools.bench.results import Row
-from tools.bench.workers import nanochat, nanogpt, ours
+from tools.bench.workers import nanogpt, ours
 from tools.bench.workers.measurements import TimedRun
 
 Racers = dict[str, list[Job[TimedRun]]]  # by name, a job for each seed
@@ -132,70 +131,3 @@ def text_tokens(bin: Bin, tokenizer: Tokenizer) -> np.ndarray:
     """Returns all of a bin's tokens but the special ones, which stand for no bytes."""
     ids = bin.read(0, bin.tokens)
     return ids[tokenizer.token_bytes()[ids] > 0]
-
-
-# ---- nanochat ----
-
-NANOCHAT_STEPS = 500
-RATE_MULTIPLES = (1, 2, 3)  # of nanochat's rates. It races at the best of them
-FAST_LENGTHS = (0.6, 0.65, 0.7, 0.8)  # of the runs of --arch=fast, as shares of nanochat's steps
-SCORING = {"block_size": 128, "eval_interval": 0, "eval_iters": 0}  # once, on the whole validation split
-
-
-def race_nanochat(bench: Bench) -> Iterator[Row]:
-    """Yields the standings against nanochat, which gets the same rows in the same order, on each corpus."""
-    checkout = bench.options.nanochat
-    if not checkout:
-        note("this case needs --nanochat=PATH, a checkout of karpathy/nanochat")
-        return
-    for source in bench.options.corpora or [STDLIB]:
-        for row in SubwordRace(bench, checkout, source).run():
-            yield replace(row, name=f"{Path(source).stem}: {row.name}")
-
-
-class SubwordRace:
-    """The race on one corpus: nanochat, nanomill's default, and its fast preset in runs of several lengths."""
-
-    def __init__(self, bench: Bench, checkout: Path, source: str) -> None:
-        self.bench = bench
-        self.checkout = checkout
-        self.source = source
-        self.seeds = SEEDS[:1] if bench.options.toy else SEEDS
-        self.steps = 4 if bench.options.toy else NANOCHAT_STEPS
-
-    def run(self) -> list[Row]:
-        multiple = self.best_rate_multiple()
-        peer = f"nanochat, {multiple} times its rates, {self.steps} steps"
-        racers = {peer: [self.nanochat_job(multiple, seed) for seed in self.seeds]}
-        racers |= self.our_racer("gpt", self.steps)
-        for share in FAST_LENGTHS:
-            racers |= self.our_racer("fast", round(share * self.steps))
-        return standings(self.bench, racers, peer)
-
-    def best_rate_multiple(self) -> int:
-        """Tries nanochat at each multiple of its rates with the first seed, and returns the one of lowest loss."""
-        jobs = {str(multiple): self.nanochat_job(multiple, self.seeds[0]) for multiple in RATE_MULTIPLES}
-        finished = self.bench.run(jobs)
-        return min(RATE_MULTIPLES, key=lambda multiple: finished[str(multiple)].result.val_loss)
-
-    def given(self, arch: str, steps: int, seed: int) -> Json:
-        given = self.bench.given(f"{arch}-{steps}-{seed}", {"source": self.source}, SCORING)
-        return given | {"arch": arch, "max_iters": steps, "seed": seed, "overwrite": True}  # over the last corpus's run
-
-    def our_racer(self, arch: str, steps: int) -> Racers:
-        runs = [ours.RunWork(self.given(arch, steps, seed)) for seed in self.seeds]
-        return {f"--arch={arch}, {steps} steps": [our_job(ours.whole_run, run) for run in runs]}
-
-    def nanochat_job(self, rate_multiple: int, seed: int) -> Job[TimedRun]:
-        cfg = resolve(self.given("gpt", self.steps, seed), Facts())
-        with closing(open_corpus(cfg)) as corpus:
-            work = nanochat.Work(
-                checkout=self.checkout,
-                train=[nanochat.Batch(batch.inputs, batch.targets) for batch in train_batches(corpus, cfg)],
-                val=[nanochat.Batch(batch.inputs, batch.targets) for batch in val_batches(corpus, cfg)],
-                vocab_size=corpus.tokenizer.vocab_size,
-                rate_multiple=rate_multiple,
-                seed=seed,
-                compile=not self.bench.options.toy,
-            )
-        return peer_job(nanochat.run, work)

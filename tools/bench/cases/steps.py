@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from importlib.util import find_spec
 from statistics import median
 
 import torch
 
+from harness.devices import has_fp8
 from harness.distributed import World
 from harness.errors import RunError, warn
 from harness.files import Json
@@ -15,11 +17,12 @@ from harness.hf import export
 from harness.hf.conversion import nearest_type
 from harness.memory import FP32, GB, MemoryEstimate
 from harness.settings import Config
+from harness.settings.cli import BUNDLED, read_config
 from harness.settings.defaults import Facts, resolve
 from harness.sizes import model_size
 from model import ModelConfig
-from prepare.for_run import USUAL_SIZE, guess_vocabulary
-from tools.bench.cases.bench import Bench, Recipe, config_for
+from prepare.guess import USUAL_SIZE, guess_vocabulary
+from tools.bench.cases.bench import Bench, config_for
 from tools.bench.jobs import Job, our_job, peer_job
 from tools.bench.results import Row
 from tools.bench.workers import huggingface, ours
@@ -62,32 +65,43 @@ QWEN = COMMON | {
     "activation_checkpointing": True,
     "optimizer": "muon",
 }
+# With 16 rows a pass, since the peer could not hold the logits of more.
+FINEWEB = read_config(str(BUNDLED / "fineweb.py")) | {"batch_size": 16, "gradient_accumulation_steps": 8}
 
 
-def training(recipe: Recipe, bench: Bench) -> Iterator[Row]:
-    """Yields tokens a second and peak memory, for a model of random weights and for transformers' of the same shape."""
-    given = bench.given("steps", recipe, {"compile": bench.device.type == "cuda"})
+def training(recipe: Json, bench: Bench, also: str | None = None) -> Iterator[Row]:
+    """Yields tokens a second and peak memory, for a model of random weights and for transformers' of the same shape.
+
+    On a GPU there is `also` a row with that setting of ours switched on. Every ratio is to the transformers row above.
+    """
+    on_gpu = bench.device.type == "cuda"
+    given = bench.given("steps", recipe, {"compile": on_gpu})
     cfg = fitted_config(bench, given)
-    world = World(bench.device, bench.dtype)
-    planned = MemoryEstimate(cfg, world, model_size(cfg)).total()
 
     logits = cfg.micro_batch_size * cfg.block_size * cfg.model.vocab_size
-    needed = planned + 3 * FP32 * logits  # the peer holds its logits three times
-    available = memory_bytes(bench.device)
-    if available and needed > available:
+    needed = planned_gb(bench, cfg) * GB + 3 * FP32 * logits  # the peer holds its logits three times
+    if needed > memory_bytes(bench.device):
         warn(f"skipped: this case needs about {needed / GB:.0f} GB, which is more than {bench.device} has")
         return
 
-    planned_gb = planned / GB
-    their_row, our_row = compare_steps(bench, cfg, compile_theirs=False)
-    yield their_row
-    yield replace(our_row, planned_gb=planned_gb)
-    check_plan(planned_gb, our_row)
+    theirs, mine = compare_steps(bench, cfg, compile_theirs=False)
+    yield theirs
+    yield mine
+    check_plan(planned_gb(bench, cfg), mine)
 
+    if on_gpu and also and (also != "fp8" or has_fp8(bench.device)):
+        name = f"nanomill, --{also}"
+        changed = fitted_config(bench, given | {also: True})
+        yield beside(theirs, timed_rows(bench, cfg, {name: our_steps(bench, changed)})[0])
+    if on_gpu and find_spec("liger_kernel") and not cfg.model.softcap:
+        job = peer_job(huggingface.train_steps, replace(their_work(bench, cfg), liger=True))
+        yield beside(theirs, timed_rows(bench, cfg, {"transformers with Liger": job})[0])
     if not bench.options.uncompiled:
-        their_row, our_row = compare_steps(bench, replace(cfg, compile=True), compile_theirs=True)
-        yield their_row
-        yield replace(our_row, planned_gb=planned_gb)
+        yield from compare_steps(bench, replace(cfg, compile=True), compile_theirs=True)
+
+
+def planned_gb(bench: Bench, cfg: Config) -> float:
+    return MemoryEstimate(cfg, World(bench.device, bench.dtype), model_size(cfg)).total() / GB
 
 
 def fitted_config(bench: Bench, given: Json) -> Config:
@@ -113,38 +127,53 @@ def plain_step(bench: Bench, cfg: Config) -> PlainStep:
     )
 
 
-def compare_steps(bench: Bench, cfg: Config, compile_theirs: bool) -> tuple[Row, Row]:
-    """Times both sides, and returns transformers' row and then nanomill's."""
-    steps = 2 if bench.options.toy else 5
+def timed_steps(bench: Bench) -> int:
+    return 2 if bench.options.toy else 5
+
+
+def our_steps(bench: Bench, cfg: Config) -> Job[TimedSteps]:
+    return our_job(ours.train_steps, ours.StepsWork(cfg, timed_steps(bench)))
+
+
+def their_work(bench: Bench, cfg: Config) -> huggingface.StepsWork:
     shape = asdict(cfg.model)
-    their_work = huggingface.StepsWork(
+    return huggingface.StepsWork(
         config=export.model_config(nearest_type(shape), shape, torch.float32),
         softcap=cfg.model.softcap,
         recompute=cfg.recomputed_blocks > 0,
-        compile=compile_theirs,
         step=plain_step(bench, cfg),
-        steps=steps,
+        steps=timed_steps(bench),
     )
-    their_name = "transformers, compiled" if compile_theirs else "transformers"
-    our_name = "nanomill, compiled" if cfg.compile else "nanomill"
-    jobs = {
-        their_name: peer_job(huggingface.train_steps, their_work),
-        our_name: our_job(ours.train_steps, ours.StepsWork(cfg, steps)),
-    }
-    finished = bench.run(jobs)
-    theirs = finished[their_name].result
-    mine = finished[our_name].result
-    check_same_size(theirs.params, mine.params, cfg.model)
 
-    def row(name: str, timed: TimedSteps) -> Row:
+
+def timed_rows(bench: Bench, cfg: Config, jobs: dict[str, Job[TimedSteps]]) -> list[Row]:
+    """Runs the jobs, each of which must have the model that `cfg` describes, and returns their rows."""
+    finished = bench.run(jobs)
+    rows = []
+    for name in jobs:
+        timed = finished[name].result
+        check_same_size(timed.params, model_size(cfg).params, cfg.model)
         speed = cfg.tokens_per_step / median(timed.seconds)
         share = bench.share_of_peak(cfg, speed)
-        return Row(name, seconds=timed.seconds, tokens_per_s=speed, share_of_peak=share, memory_gb=timed.memory_gb)
+        rows.append(
+            Row(name, seconds=timed.seconds, tokens_per_s=speed, share_of_peak=share, memory_gb=timed.memory_gb)
+        )
+    return rows
 
-    our_row = row(our_name, mine)
-    our_row.speed_ratio = median(theirs.seconds) / median(mine.seconds)
-    our_row.memory_ratio = mine.memory_gb / theirs.memory_gb
-    return row(their_name, theirs), our_row
+
+def beside(peer: Row, row: Row) -> Row:
+    """Returns the row with its ratios to the peer's."""
+    assert row.tokens_per_s and row.memory_gb and peer.tokens_per_s and peer.memory_gb
+    return replace(row, speed_ratio=row.tokens_per_s / peer.tokens_per_s, memory_ratio=row.memory_gb / peer.memory_gb)
+
+
+def compare_steps(bench: Bench, cfg: Config, compile_theirs: bool) -> tuple[Row, Row]:
+    """Times both sides, and returns transformers' row and then nanomill's."""
+    their_name = "transformers, compiled" if compile_theirs else "transformers"
+    our_name = "nanomill, compiled" if cfg.compile else "nanomill"
+    their_job = peer_job(huggingface.train_steps, replace(their_work(bench, cfg), compile=compile_theirs))
+    theirs, mine = timed_rows(bench, cfg, {their_name: their_job, our_name: our_steps(bench, cfg)})
+    return theirs, replace(beside(theirs, mine), planned_gb=planned_gb(bench, cfg))
 
 
 def check_same_size(their_params: int, our_params: int, model: ModelConfig) -> None:

@@ -1,6 +1,8 @@
-"""The peers from Hugging Face: transformers for training steps and generation, and peft for LoRA."""
+"""The peers from Hugging Face: transformers for steps (with Liger's kernels too) and generation, and peft for LoRA."""
 
+import importlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 
 from tools.bench.workers.measurements import TimedRun, TimedSamples, TimedSteps, memory_gb
 from tools.bench.workers.samples import GenerationWork, time_samples
-from tools.bench.workers.steps import PlainStep, time_steps
+from tools.bench.workers.steps import PlainStep, autocast, time_steps
 from tools.bench.workers.turns import Turns
 
 
@@ -17,9 +19,10 @@ class StepsWork:
     config: dict[str, object]  # as in a model's config.json
     softcap: float
     recompute: bool
-    compile: bool
     step: PlainStep
     steps: int
+    compile: bool = False
+    liger: bool = False
 
 
 def train_steps(work: StepsWork, turns: Turns) -> TimedSteps:
@@ -28,6 +31,9 @@ def train_steps(work: StepsWork, turns: Turns) -> TimedSteps:
 
     device = work.step.device
     torch.set_float32_matmul_precision("highest" if device.type == "cpu" else "high")
+    if work.liger:  # it replaces transformers' classes, so it comes before the model
+        liger = importlib.import_module("liger_kernel.transformers")
+        getattr(liger, f"apply_liger_kernel_to_{work.config['model_type']}")()
     with device:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**work.config), attn_implementation="sdpa")
     model.train()
@@ -47,10 +53,27 @@ def train_steps(work: StepsWork, turns: Turns) -> TimedSteps:
         head_loss = torch.compile(head_loss)
 
     def mean_loss(ids: Tensor) -> Tensor:
+        if work.liger:  # its fused loss is in the model's own forward
+            return model(ids, labels=ids, use_cache=False).loss
         hidden = model.model(ids, use_cache=False).last_hidden_state
         return head_loss(hidden, ids)
 
     return time_steps(turns, model, lambda: work.step.take(model, mean_loss, optimizer), work.steps)
+
+
+@dataclass
+class ModelWork:
+    config: dict[str, object]
+    folder: Path
+
+
+def write_model(work: ModelWork, turns: Turns) -> Path:
+    """Saves a model of random weights."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(**work.config)).save_pretrained(work.folder)
+    return work.folder
 
 
 @dataclass
@@ -76,6 +99,7 @@ class LoraWork:
     train: list[ChatBatch]  # likewise
     val: list[ChatBatch]
     device: torch.device
+    dtype: torch.dtype  # of the frozen weights and the products
 
 
 def train_lora(work: LoraWork, turns: Turns) -> TimedRun:
@@ -84,14 +108,15 @@ def train_lora(work: LoraWork, turns: Turns) -> TimedRun:
     from transformers import AutoModelForCausalLM
 
     device = work.device
-    base = AutoModelForCausalLM.from_pretrained(work.model_name, dtype=torch.float32).to(device)
+    base = AutoModelForCausalLM.from_pretrained(work.model_name, dtype=work.dtype).to(device)
     model = get_peft_model(base, LoraConfig(r=work.rank, lora_alpha=int(work.alpha), target_modules="all-linear"))
     optimizer = torch.optim.AdamW(model.parameters(), betas=work.betas, weight_decay=0, fused=True)
 
     def loss_sum(batch: ChatBatch) -> Tensor:
-        logits = model(batch.inputs.to(device), position_ids=batch.positions.to(device), use_cache=False).logits
+        with autocast(device, work.dtype):
+            logits = model(batch.inputs.to(device), position_ids=batch.positions.to(device), use_cache=False).logits
         targets = batch.targets.to(device)
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum")
+        return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum")
 
     began = turns.clock()
     for batch, rate in zip(work.train, work.rates, strict=True):
@@ -114,14 +139,14 @@ def train_lora(work: LoraWork, turns: Turns) -> TimedRun:
 
 
 def generate(work: GenerationWork, turns: Turns) -> TimedSamples:
-    """Times transformers' greedy decoding, in fp32."""
+    """Times transformers' greedy decoding."""
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(work.model_name, dtype=torch.float32, attn_implementation="sdpa")
+    model = AutoModelForCausalLM.from_pretrained(work.model_name, dtype=work.dtype, attn_implementation="sdpa")
     model.to(work.device)
     model.generation_config.eos_token_id = None  # every sample runs to its full length
     padding = range(work.tokenizer_size, model.config.vocab_size)
-    if padding:  # nanomill never draws these
+    if padding and work.is_exact:  # nanomill never draws these
         model.generation_config.suppress_tokens = list(padding)
     prompts = torch.tensor([work.prompt] * work.batch_size, device=work.device)
     mask = torch.ones_like(prompts)

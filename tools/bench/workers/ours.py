@@ -20,6 +20,7 @@ from harness.distributed import start_processes
 from harness.files import Json
 from harness.settings import Config, SamplingSettings
 from harness.tokenizer.vocabularies import make_tokenizer
+from optim import build_optimizer
 from sample import Sampler, load_model
 from tools.bench.workers.measurements import TimedRun, TimedSamples, TimedSteps, memory_gb
 from tools.bench.workers.samples import GenerationWork, time_samples
@@ -46,7 +47,7 @@ def train_steps(work: StepsWork, turns: Turns) -> TimedSteps:
         rows = (work.steps + 1) * cfg.rows_per_step
         corpus = random_corpus(Path(folder, "train.bin"), rows, cfg)
         model = build_model(cfg, start=None, world=world)
-        learner = build_learner(cfg, model, world)
+        learner = build_learner(cfg, model, corpus, world)
         positions = itertools.count(step=cfg.rows_per_step)
 
         def step() -> None:
@@ -78,7 +79,7 @@ def bare_steps(work: BareWork, turns: Turns) -> TimedSteps:
     """Times train.py's model and optimizer with nothing of its loop around them, in a plain step."""
     with start_processes(work.cfg) as world:
         model = build_model(work.cfg, start=None, world=world)
-        optimizer = build_learner(work.cfg, model, world).optimizer
+        optimizer = build_optimizer(model, work.cfg)
 
         def mean_loss(ids: Tensor) -> Tensor:
             targets = ids.roll(-1, dims=1)
@@ -89,13 +90,13 @@ def bare_steps(work: BareWork, turns: Turns) -> TimedSteps:
 
 @dataclass
 class RunWork:
-    given: Json  # the run's settings, with `device` and `max_iters` among them
+    given: Json  # the run's settings, with `device` among them
     turn_each_step: bool = False  # that needs log_interval=1
 
 
 def whole_run(work: RunWork, turns: Turns) -> TimedRun:
     """Times `train`. If the run compiles, its set-up counts as training."""
-    output = TimedOutput(turns, STEP_LINE, work.given["max_iters"], work.turn_each_step)
+    output = TimedOutput(turns, STEP_LINE, work.given.get("max_iters", sys.maxsize), work.turn_each_step)
     with redirect_stderr(output):
         result = train(work.given)
 
@@ -128,9 +129,9 @@ def loop_seconds(lines: list[Line]) -> float:
 
 
 def generate(work: GenerationWork, turns: Turns) -> TimedSamples:
-    """Times sample.py's greedy decoding, in fp32."""
+    """Times sample.py's greedy decoding."""
     saved = find_model(work.model_name)
-    model = load_model(saved, work.device)
+    model = load_model(saved, work.device, work.dtype)
     greedy = SamplingSettings(temperature=0, max_new_tokens=work.new_tokens)
     sampler = Sampler(model, saved.tokenizer(), greedy, torch.Generator(work.device))
 
@@ -138,5 +139,5 @@ def generate(work: GenerationWork, turns: Turns) -> TimedSamples:
         by_position = sampler.generate(work.prompt, work.batch_size)
         return [list(sample) for sample in zip(*by_position, strict=True)]
 
-    with devices.inference(model, work.device, torch.float32):
+    with devices.inference(model, work.device, work.dtype):
         return time_samples(turns, model, draw, work.repeats)

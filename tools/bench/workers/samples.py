@@ -19,6 +19,12 @@ class GenerationWork:
     new_tokens: int
     repeats: int
     device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether both sides must draw the same tokens. In half precision, rounding soon parts them."""
+        return self.dtype == torch.float32
 
 
 def time_samples(turns: Turns, model: nn.Module, draw: Callable[[], list[list[int]]], count: int) -> TimedSamples:

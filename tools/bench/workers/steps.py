@@ -26,7 +26,7 @@ class PlainStep:
         """Makes one update. `mean_loss` gives the model's loss on (rows, block_size) tokens."""
         for _ in range(self.microbatches):
             ids = torch.randint(self.vocab_size, (self.rows, self.block_size), device=self.device)
-            with self.autocast():
+            with autocast(self.device, self.dtype):
                 loss = mean_loss(ids) / self.microbatches
             loss.backward()
         if self.grad_clip:
@@ -36,10 +36,12 @@ class PlainStep:
         if not loss.isfinite():  # arithmetic on NaN runs at another speed
             raise FloatingPointError("the loss is not finite")
 
-    def autocast(self) -> torch.autocast:
-        if self.dtype == torch.float32:
-            return torch.autocast(self.device.type, enabled=False)
-        return torch.autocast(self.device.type, self.dtype)
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """As in harness/devices.py, which a peer must not import."""
+    if dtype == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype)
 
 
 def time_steps(turns: Turns, model: nn.Module, step: Callable[[], None], count: int) -> TimedSteps:
