@@ -158,9 +158,7 @@ def test_chats_are_not_padded_and_any_number_and_length_of_them_share_one_graph(
 
 
 def test_the_warm_up_compiles_all_that_a_run_on_chats_needs(workspace, monkeypatch):
-    source = save(
-        Path("chats.jsonl"), [{"question": "Why? " * (i % 9), "answer": "So."} for i in range(1, 90) if i % 9]
-    )
+    source = save(Path("chats.jsonl"), [{"question": "Why? " * (1 + i % 9), "answer": "So."} for i in range(90)])
     graphs = []
     monkeypatch.setattr(fitting, "compiler_works", lambda device: True)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(0) or graph))
