@@ -1,4 +1,4 @@
-# Pretrain a 114M-parameter GPT on 3B tokens of FineWeb-Edu, streamed. For one GPU of 16 GB or more, or a node:
+# Pretrain a 153M-parameter GPT on 3B tokens of FineWeb-Edu, streamed. For one GPU of 16 GB or more, or a node:
 #   torchrun --nproc_per_node=8 train.py config/fineweb.py
 # To try it small: --source=FILE --n_layer=2 --n_embd=192 --batch_size=1 --gradient_accumulation_steps=1 --max_iters=20
 
@@ -10,25 +10,17 @@ n_layer = 12
 n_head = 12
 n_kv_head = 4
 n_embd = 768
-tie_embeddings = True
 block_size = 1024
 
 total_tokens = 3_000_000_000
-batch_size = 16
-gradient_accumulation_steps = 32  # half a million tokens a step
+batch_size = 64  # a smaller GPU takes these in several passes
+gradient_accumulation_steps = 8  # half a million tokens a step
 
-muon_lr = 0.02
-learning_rate = 3e-4  # the rate of everything with --optimizer=adamw
-weight_decay = 0.1
-muon_weight_decay = 0.01  # decay is multiplied by the rate, and Muon's is far higher
-beta1 = 0.9
-beta2 = 0.95
-muon_momentum = 0.95
-schedule = "cosine"
-warmup_fraction = 0.02
-min_lr_fraction = 0.1
+# The rates, the schedule and the starting weights are the defaults for this width and batch. In a small race they beat
+# config/fineweb_control.py's (docs/training.md).
 
 eval_interval = 250
+eval_iters = 5
 prompts = ["Photosynthesis is", "The causes of the First World War"]
 sample_interval = 1000
 max_new_tokens = 100

@@ -12,7 +12,7 @@ total_tokens = 3_000_000_000
 max_epochs = 1  # a smaller corpus is read once, and the schedule shrinks to fit
 block_size = 8192
 batch_size = 1
-gradient_accumulation_steps = 64
+gradient_accumulation_steps = 64  # a GPU of 80 GB has room for 2 and 32, which reads the weights half as often
 
 optimizer = "muon"
 learning_rate = 2e-4  # AdamW's, for embeddings and gains; Muon's is ten times this, 0.002

@@ -83,6 +83,10 @@ def test_what_is_given_stays_and_a_small_model_gets_no_large_vocabulary():
     assert sizes(total_tokens=1e9, n_layer=2) == [2, *sizes()[1:]]
 
 
+def test_the_fast_preset_stays_shallow_as_it_grows():
+    assert sizes(total_tokens=1e8, arch="fast")[:2] == [sizes(total_tokens=1e8)[0] // 2, sizes(total_tokens=1e8)[1]]
+
+
 def test_the_printed_flags_give_the_same_plan(capsys):
     chosen = plan(total_tokens=3e8)
     assert " ".join(f"--{key}={value}" for key, value in chosen["sized"].items()) in capsys.readouterr().err

@@ -156,7 +156,8 @@ def test_bundled_configs_leave_the_machine_and_the_folders_alone(path):
 @pytest.mark.parametrize(
     ("name", "vocab_size", "millions"),
     [
-        ("fineweb", 50304, 114),
+        ("fineweb", 50304, 153),
+        ("fineweb_control", 50304, 114),
         ("gpt2", 50304, 124),
         ("phimind_tiny", 65536, 23),
         ("phimind_small", 65536, 73),

@@ -75,8 +75,12 @@ def fill_scale(values: Json, scale: Scale) -> None:
     """Fills in the model and the tokenizer. At the smallest scale they are the preset's and the default one."""
     if scale == SMALLEST:
         return
-    if not is_given_a_shape(values):
-        values.update(n_layer=scale.n_layer, n_embd=scale.n_embd)
+    preset = pick(ModelConfig, choose("arch", values["arch"], PRESETS) | {"vocab_size": 0, "block_size": 0})
+    if not is_given_a_shape(values):  # a preset that is half as deep as the default stays so
+        values.update(n_embd=scale.n_embd, n_layer=preset.n_layer * scale.n_layer // SMALLEST.n_layer)
+    if preset.bigram_rows:  # more tokens make more pairs. An odd number of rows spreads them all
+        rows = preset.bigram_rows * scale.vocab_size // SMALLEST.vocab_size
+        fill(values, bigram_rows=rows if rows % 2 else rows + 1)
     if not values.get("dataset"):  # named bins bring their own
         fill(values, tokenizer=f"bpe{scale.vocab_size}")
 

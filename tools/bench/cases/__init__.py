@@ -29,7 +29,7 @@ CASES = {
     "smollm": Case("SmolLM2-135M, length 1024", partial(training, SMOLLM)),
     "softcap": Case("Qwen3's vocabulary, softcap", partial(training, SOFTCAP)),
     "lora": Case("LoRA on chats", finetuning),
-    "generate": Case("Greedy generation, the same tokens", generation),
+    "generate": Case("Greedy generation", generation),
     "overhead": Case("Data, guards, logging and checkpoints", overhead, needs_transformers=False),
     "fineweb": Case("The FineWeb config", partial(training, FINEWEB, also="deterministic")),
     "qwen": Case("Qwen3-1.7B, length 8192", partial(training, QWEN, also="fp8")),

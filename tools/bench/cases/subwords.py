@@ -11,7 +11,7 @@ from harness.distributed import World
 from harness.errors import note
 from harness.files import Json
 from harness.settings import STDLIB, Config
-from harness.settings.defaults import Facts, resolve
+from harness.settings.defaults import Facts, fill_scale, resolve
 from harness.settings.scale import Scale, scale_of
 from prepare import open_corpus
 from prepare.budgeting import choose_sizing
@@ -33,10 +33,11 @@ class Course:
     steps: int  # nanochat's, unless one pass over the corpus takes fewer
     seeds: tuple[int, ...]
     lengths: dict[str, tuple[float, ...]]  # of each preset's runs, as shares of nanochat's steps
+    compiled: bool = False  # ours then compiles as nanochat does, and that is left out of its time too
 
 
 NARROW = Course(scale_of(128), 500, SEEDS, {"gpt": (1,), "fast": (0.6, 0.65, 0.7, 0.8)})
-WIDE = Course(scale_of(256), 250, SEEDS[:1], {"gpt": (0.9,), "fast": (0.7,)})
+WIDE = Course(scale_of(256), 250, SEEDS[:1], {"gpt": (1,), "fast": (0.75,)}, compiled=True)
 
 
 def race_nanochat(course: Course, bench: Bench) -> Iterator[Row]:
@@ -78,17 +79,15 @@ class SubwordRace:
 
     def given(self, arch: str, steps: int, seed: int) -> Json:
         scale = self.course.scale
-        sizes = {
-            "n_embd": scale.n_embd,
-            "tokenizer": f"bpe{scale.vocab_size}",
-            "block_size": scale.block_size,
-            "batch_size": scale.tokens_per_step // scale.block_size,
-        }
+        sizes = {"arch": arch, "block_size": scale.block_size, "batch_size": scale.tokens_per_step // scale.block_size}
+        fill_scale(sizes, scale)
+        if self.course.compiled and not self.bench.options.toy:
+            sizes["compile"] = True
         given = self.bench.given(f"{arch}-{steps}-{seed}", {"source": self.source}, sizes, SCORING)
-        return given | {"arch": arch, "max_iters": steps, "seed": seed, "overwrite": True}  # over the last corpus's run
+        return given | {"max_iters": steps, "seed": seed, "overwrite": True}  # over the last corpus's run
 
     def our_racer(self, arch: str, steps: int) -> Racers:
-        runs = [ours.RunWork(self.given(arch, steps, seed)) for seed in self.seeds]
+        runs = [ours.RunWork(self.given(arch, steps, seed), counts_compiling=False) for seed in self.seeds]
         return {f"--arch={arch}, {steps} steps": [our_job(ours.whole_run, run) for run in runs]}
 
     def nanochat_job(self, rate_multiple: int, seed: int) -> Job[TimedRun]:

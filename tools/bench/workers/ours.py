@@ -92,16 +92,17 @@ def bare_steps(work: BareWork, turns: Turns) -> TimedSteps:
 class RunWork:
     given: Json  # the run's settings, with `device` among them
     turn_each_step: bool = False  # that needs log_interval=1
+    counts_compiling: bool = True  # the set-up of a run that compiles then counts as training
 
 
 def whole_run(work: RunWork, turns: Turns) -> TimedRun:
-    """Times `train`. If the run compiles, its set-up counts as training."""
+    """Times `train`."""
     output = TimedOutput(turns, STEP_LINE, work.given.get("max_iters", sys.maxsize), work.turn_each_step)
     with redirect_stderr(output):
         result = train(work.given)
 
     train_s = result["train_s"]
-    if any(line.text.startswith("compiling") for line in output.lines):
+    if work.counts_compiling and any(line.text.startswith("compiling") for line in output.lines):
         train_s += setup_seconds(output.lines)
     memory = memory_gb(torch.device(work.given["device"]))
     return TimedRun(train_s, result["val_loss"], result["tokens"], memory, loop_seconds(output.lines))
