@@ -59,7 +59,7 @@ def muon_step(bucket: Bucket, group: Group) -> None:
     orthogonal = partial(orthogonalize_bands, steps=group["steps"], band=group["band"])
     updates = bucket.on_whole_matrices(orthogonal, updates)  # in a single process, just orthogonal(updates)
 
-    rows, columns = bucket.shape
+    rows, columns = bucket.shape[-2:]
     band_rows = min(rows, group["band"] or rows)
     scale = math.sqrt(max(1, band_rows / columns))  # or a tall matrix's entries would move less
     for weight, update in zip(bucket.weights, updates, strict=True):
@@ -126,6 +126,9 @@ def parameter_kind(model: Transformer, name: str, p: Tensor) -> str:
         return "head"
     if p.ndim == 2 and name.endswith(".weight"):
         return "hidden"
+    # A stack of matrices, such as a mixture of experts'. A convolution's kernel has three dimensions too, one short.
+    if p.ndim == 3 and not isinstance(owner, nn.Conv1d | nn.ConvTranspose1d) and min(p.shape[1:]) >= 8:
+        return "hidden"
     return "vector"  # gains, biases and all else
 
 
@@ -150,7 +153,7 @@ def build_optimizer(model: Transformer, cfg: Config) -> torch.optim.Optimizer:
     for name, p in model.named_parameters():
         if p.requires_grad:
             members[parameter_kind(model, name, p)].append((name, p))
-    groups = [settings[kind] | {"params": params} for kind, params in members.items()]
+    groups = [settings[kind] | {"name": kind, "params": params} for kind, params in members.items()]
     return MuonAdamW(groups, offload=cfg.offload_optimizer)
 
 

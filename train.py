@@ -34,6 +34,7 @@ from harness.distributed import World, planned_world, start_processes
 from harness.errors import RunError, is_main, run_command, say, warn
 from harness.files import Json
 from harness.fused_loss import FusedLoss
+from harness.report.groups import note_groups
 from harness.report.history import OriginalScores
 from harness.report.logger import Report
 from harness.report.metrics import strict
@@ -137,6 +138,7 @@ def build_and_train(run: Run, cfg: Config, start: SavedModel | None, corpus: Cor
     if cfg.eval_only:
         return estimate_loss(model, corpus, cfg, world)
     learner = build_learner(cfg, model, corpus, world)
+    note_groups(learner.optimizer, model)
     state = restore(run.checkpoint, learner) if run.checkpoint else TrainState()
 
     # 7. The record. Up to here the folder is untouched, so a mistake has cost nothing.

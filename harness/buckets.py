@@ -31,11 +31,22 @@ class Bucket:
 
     def on_whole_matrices(self, function: MatrixFunction, matrices: Tensor) -> Tensor:
         """Returns `function(matrices)`, as if their rows were all here. The processes share out the matrices."""
+        if matrices.ndim == 4:  # each weight is a stack of matrices
+            return self.on_stacks(function, matrices)
         if process_count() == 1:
             return function(matrices)
         if self.sharded:
             return on_sharded(function, matrices, whole_rows=self.shape[0])
         return on_replicated(function, matrices)
+
+    def on_stacks(self, function: MatrixFunction, stacks: Tensor) -> Tensor:
+        """The same for (N, stacked, rows, columns). FSDP2 cuts a stack between matrices, and may leave none here."""
+        matrices = stacks.flatten(0, 1)
+        if not self.sharded:
+            matrices = self.on_whole_matrices(function, matrices)
+        elif len(matrices):
+            matrices = function(matrices)
+        return matrices.reshape(stacks.shape)
 
 
 def process_count() -> int:

@@ -22,7 +22,7 @@ def test_export_and_evaluate_take_a_bare_path(tiny, capsys):
     assert exported == pytest.approx(ours, rel=1e-5)
 
 
-@pytest.mark.parametrize(("command", "first"), [(evaluate, "source"), (export, "to"), (sweep, "corpora")])
+@pytest.mark.parametrize(("command", "first"), [(evaluate, "source"), (export, "to"), (sweep, "seeds")])
 def test_help_opens_with_the_settings_that_most_people_need(capsys, command, first):
     with pytest.raises(SystemExit):
         command.main(["--help"])

@@ -11,7 +11,8 @@ from helpers import ROOT, assert_same_run, events, finish, flags, losses, start,
 
 from train import train
 
-SECTIONS = (ROOT / "docs/hacking.md").read_text(encoding="utf-8").split("\n### ")[1:]
+PAGE = (ROOT / "docs/hacking.md").read_text(encoding="utf-8")
+SECTIONS = PAGE.split("\n### ")[1:]
 RECIPES = {text.partition("\n")[0]: re.search(r"```diff\n(.*?)```", text, re.DOTALL)[1] for text in SECTIONS}
 LAST = "checkpoints/step_000020"
 # One process does it all, since importing torch takes longer than a run. It stops in the middle of the eighth step.
@@ -35,9 +36,14 @@ except Stopped:
 """
 
 
+def idea():
+    """The edit that the page follows to its verdict."""
+    return re.search(r"```diff\n(.*?)```", PAGE, re.DOTALL)[1]
+
+
 def edited_copy(*recipes):
     fork = Path("fork").resolve()
-    for name in ("harness", "prepare", "config"):
+    for name in ("harness", "prepare", "config", "tools"):
         shutil.copytree(ROOT / name, fork / name)
     for path in ROOT.glob("*.py"):
         shutil.copy(path, fork)

@@ -67,6 +67,23 @@ def test_muon_equals_torchs_on_each_band(bucket_values, rows, monkeypatch):
         assert (band - peer).norm() < 0.03 * (peer - start).norm()  # torch orthogonalizes in bf16
 
 
+@pytest.mark.parametrize("band", [0, 8])
+def test_muon_steps_a_stack_as_it_would_each_of_its_matrices(band):
+    torch.manual_seed(0)
+    stacks = [nn.Parameter(torch.zeros(3, 24, 16)) for _ in range(2)]
+    matrices = [nn.Parameter(torch.zeros(24, 16)) for _ in range(6)]
+    for stack, start in zip(stacks, (0, 3), strict=True):
+        stack.grad = torch.randn_like(stack)
+        for matrix, grad in zip(matrices[start:], stack.grad, strict=False):
+            matrix.grad = grad
+    for params in (stacks, matrices):
+        optim.MuonAdamW(
+            [{"params": params, "lr": 1, "momentum": 0.9, "steps": 5, "band": band, "weight_decay": 0}]
+        ).step()
+    assert stacks[0].any()
+    torch.testing.assert_close(torch.cat(stacks), torch.stack(matrices))
+
+
 def test_plain_adamw_equals_torchs():
     model = random_model("gpt2")
     peer = copy.deepcopy(model)

@@ -5,7 +5,6 @@ import math
 import os
 import shutil
 import signal
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -21,13 +20,14 @@ from harness.errors import RunError, Stopped, UserError
 from harness.report.logger import Report
 from harness.runs import code
 from harness.settings import SamplingSettings
+from harness.settings.cli import command_table, split_args
 from sample import Sampler, load_model
 from tools import sweep
-from tools.sweep.grid import make_grid, named
-from tools.sweep.heatmap import draw_heatmap
-from tools.sweep.ranking import Result, ranked
-from tools.sweep.settings import read_settings
-from tools.sweep.table import format_table, width
+from tools.comparison.pictures import draw_heatmap
+from tools.comparison.table import width
+from tools.sweep.grid import GridSettings, read_grid
+from tools.sweep.names import named
+from tools.sweep.scores import format_table, ranked, tile_of
 from train import train
 
 RELEASE = ROOT / "tests/fixtures/format_1_f687d67"
@@ -42,7 +42,7 @@ TINY = {
 def no_pictures(workspace, monkeypatch):
     """Drawing takes longer than these runs do."""
     monkeypatch.setattr(Report, "plot", lambda self: None)
-    monkeypatch.setattr("tools.sweep.results.draw_heatmap", lambda results, to: to.write_text(ascii(results)))
+    monkeypatch.setattr("tools.sweep.scores.draw_heatmap", lambda tiles, to, *_, **__: to.write_text(ascii(tiles)))
 
 
 def run(**changes):
@@ -144,16 +144,6 @@ def test_a_scheme_that_loses_text_is_marked_and_not_ranked(capsys):
     assert marked.split()[:2] == ["odd", "word"]
 
 
-def test_a_row_that_was_begun_without_an_excerpt_gives_new_cells_its_own_text(monkeypatch, capsys):
-    write_books()
-    with monkeypatch.context() as patch:
-        patch.setattr(sweep, "write_excerpt", lambda cfg: None)
-        run(corpora="books", schemes="char", max_chars=6000)
-    run(corpora="books", schemes="char,word", max_chars=6000)
-    assert "b" not in find_model("grid/books/word/best").tokenizer().vocabulary
-    assert "go on as they began" in capsys.readouterr().err
-
-
 def test_a_cap_draws_on_every_book(capsys):
     write_books()
     [char] = run(corpora="books", schemes="char", max_chars=6000).values()
@@ -170,17 +160,14 @@ def test_a_cap_draws_on_every_book(capsys):
 # ---- Running it again ----
 
 
-def test_a_second_run_prints_the_same_without_loading_or_changing_anything(monkeypatch, capsys):
+def test_a_second_run_prints_the_same_and_trains_nothing(monkeypatch, capsys):
     run()
     first = capsys.readouterr()
-    before = times("grid")
     assert "val loss" not in first.err
     assert "val loss" in Path("grid/corpus/char/log.txt").read_text("utf-8")
-    for name in ("cell.train", "cell.load_model", "texts.make_plans"):
-        monkeypatch.delattr(f"tools.sweep.{name}")
+    monkeypatch.delattr("train.train_step")
     run()
     assert capsys.readouterr().out == first.out
-    assert times("grid") == before
 
 
 def test_a_signal_stops_the_sweep_and_the_cut_cell_resumes(monkeypatch):
@@ -188,7 +175,6 @@ def test_a_signal_stops_the_sweep_and_the_cut_cell_resumes(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         signal_at(patch, Report, "step", lambda report: report.progress.step == 3)
         run()
-    assert not results()
     assert not Path("grid/corpus/byte").exists()
     with pytest.raises(UserError, match="max_iters 4 → 6"):
         run(max_iters=6)
@@ -209,7 +195,7 @@ def test_a_sweep_of_the_release_keeps_its_finished_cell_and_finishes_its_stopped
     for name in ("sweep", "data"):
         shutil.copytree(RELEASE / name, workspace / name)
     shutil.copy(RELEASE / "corpus.txt", workspace)
-    finished = snapshot("sweep/corpus/char")
+    finished = snapshot("sweep/corpus/char/checkpoints")
     command = (
         "--corpora=corpus.txt --schemes=char,byte --n_layer=1 --n_head=1 --n_embd=8 --n_hidden=8 --block_size=16 "
         "--batch_size=2 --eval_interval=4 --eval_iters=1 --log_interval=1 --keep_last=1 --compile=False "
@@ -217,7 +203,7 @@ def test_a_sweep_of_the_release_keeps_its_finished_cell_and_finishes_its_stopped
     )
     sweep.main(command.split())
 
-    assert snapshot("sweep/corpus/char") == finished
+    assert snapshot("sweep/corpus/char/checkpoints") == finished
     assert [row["step"] for row in events("sweep/corpus/byte", "resume")] == [4]
     uninterrupted = json.loads((RELEASE / "losses.json").read_bytes())["sweep/corpus/byte"]
     assert losses("sweep/corpus/byte") == pytest.approx(uninterrupted, rel=1e-6)
@@ -231,7 +217,7 @@ def test_only_and_force_touch_the_chosen_cells_and_keep_the_others():
     both = {"corpora": "corpus.txt,other.txt"}
     assert list(run(**both, only_corpus="other", only_scheme="byte")) == [("other", "byte")]
     cells = run(**both, only_scheme="char")
-    assert list(cells) == [("corpus", "char"), ("other", "char"), ("other", "byte")]
+    assert list(cells) == [("other", "byte"), ("other", "char"), ("corpus", "char")]
 
     before = {(corpus, scheme): times(f"grid/{corpus}/{scheme}/final") for corpus, scheme in cells}
     assert run(**both, only_corpus="other.txt", only_scheme="char", force=True) == cells
@@ -245,23 +231,20 @@ def test_other_settings_or_another_text_are_refused_or_marked_but_never_reused()
     before = times("grid")
     with pytest.raises(UserError, match="max_chars 5000 → 6000"):
         run(max_chars=6000)
-    with pytest.raises(UserError, match="eval_interval 2 → 3"):  # it picks the step that is scored
-        run(max_chars=5000, eval_interval=3)
     assert times("grid") == before
 
     cells = run(max_chars=6000, force=True, only_scheme="char").values()
     assert [cell["stale"] for cell in cells] == [False, True]
     assert [cell["rank"] for cell in cells] == [1, None]
     write_corpus(Path("corpus.txt"), seed=1)
-    with pytest.raises(UserError, match=r"trained otherwise \(text "):
+    with pytest.raises(UserError, match="no new result for corpus × char"):
         run(max_chars=6000, only_scheme="char")
+    assert all(cell["stale"] for cell in results().values())
 
 
-def test_a_corpus_that_has_moved_or_a_default_that_is_spelled_out_is_no_edit():
+def test_a_default_that_is_spelled_out_is_no_edit():
     first = run(schemes="char")
-    Path("elsewhere").mkdir()
-    Path("corpus.txt").rename("elsewhere/corpus.txt")
-    assert run(schemes="char", corpora="elsewhere/corpus.txt", n_kv_head=TINY["n_head"]) == first
+    assert run(schemes="char", n_kv_head=TINY["n_head"]) == first
 
 
 def test_an_edit_of_the_code_never_gets_the_old_scores(monkeypatch):
@@ -280,14 +263,6 @@ def test_an_edit_of_the_code_never_gets_the_old_scores(monkeypatch):
     assert [cell["stale"] for cell in run(force=True, only_scheme="char").values()] == [False, True]
 
 
-def test_a_cell_without_its_checkpoint_is_not_taken_on_trust():
-    run(schemes="char")
-    shutil.rmtree("grid/corpus/char/checkpoints")
-    with pytest.raises(UserError, match="no checkpoint is left"):
-        run(schemes="char")
-    assert run(schemes="char", overwrite=True)["corpus", "char"]["rank"] == 1
-
-
 def test_other_sampling_settings_draw_again_without_training():
     [first] = run(schemes="char").values()
     before = times("grid/corpus/char/best")
@@ -303,7 +278,7 @@ def test_a_tokenizer_file_is_a_scheme_known_by_its_contents():
     cells = run(schemes="mine/tokenizer.json")
     assert cells["corpus", "mine"]["bits_per_char"] == cells["corpus", "byte"]["bits_per_char"]
     shutil.copytree("grid/corpus/char/best", "mine", dirs_exist_ok=True)
-    with pytest.raises(UserError, match=r"trained otherwise \(tokenizer "):
+    with pytest.raises(UserError, match=r"trained otherwise \(the contents of tokenizer"):
         run(schemes="mine/tokenizer.json")
 
 
@@ -313,7 +288,7 @@ def test_a_tokenizer_file_is_a_scheme_known_by_its_contents():
 def test_mistakes_are_reported_and_the_rest_go_on(capsys):
     chats = [json.dumps({"question": f"{n} + 1?", "answer": f"{n + 1}"}) for n in range(30)]
     Path("chats.jsonl").write_text("\n".join(chats))
-    with Server() as server, pytest.raises(UserError, match="for gone, missing, chats, corpus × bpe2\\."):
+    with Server() as server, pytest.raises(UserError, match="for gone; missing; chats; corpus × bpe2\\."):
         run(corpora=[server.url("gone.txt"), "missing.txt", "chats.jsonl", "corpus.txt"], schemes="bpe2,char")
     assert len(server.log) == 1
     assert list(results()) == [("corpus", "char")]
@@ -325,17 +300,17 @@ def test_mistakes_are_reported_and_the_rest_go_on(capsys):
 
 @pytest.mark.parametrize("failure", [RunError("diverged"), ZeroDivisionError("a bug")])
 def test_a_failed_cell_fails_the_sweep_at_its_end_and_is_tried_again(monkeypatch, capsys, failure):
-    def fail_on_char(given):
+    def fail_on_char(given, **flags):
         if given["tokenizer"] == "char":
             raise failure
-        return train(given)
+        return train(given, **flags)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="corpus × char"):
-        patch.setattr("tools.sweep.cell.train", fail_on_char)
+        patch.setattr("tools.sweep.grid.train", fail_on_char)
         run()
     assert str(failure) in capsys.readouterr().err
     assert list(results()) == [("corpus", "byte")]
-    assert list(run()) == [("corpus", "char"), ("corpus", "byte")]
+    assert set(run()) == {("corpus", "char"), ("corpus", "byte")}
 
 
 @pytest.mark.parametrize(
@@ -371,16 +346,20 @@ def test_the_users_own_results_are_never_replaced(name):
 # ---- Settings and names ----
 
 
+def read_settings(words):
+    return read_grid(split_args(words, command_table(GridSettings)))
+
+
 def test_flags_beat_quick_which_beats_config_files():
     Path("mine.py").write_text("max_iters = 900\nn_layer = 2\n")
-    mine = read_settings(["mine.py"]).training
-    quick = read_settings(["mine.py", "--quick"]).training
-    flagged = read_settings(["--max_iters=5", "mine.py", "--quick"]).training
+    mine = read_settings(["mine.py"])
+    quick = read_settings(["mine.py", "--quick"])
+    flagged = read_settings(["--max_iters=5", "mine.py", "--quick"])
     assert mine["max_iters"] == 900
     assert quick["max_iters"] < mine["max_iters"]
     assert quick["max_chars"] < mine["max_chars"]
     assert quick["n_layer"] == 2
-    assert flagged == quick | {"max_iters": 5}
+    assert flagged == quick | {"max_iters": 5, "out_dir": flagged["out_dir"]}
 
 
 @pytest.mark.parametrize(
@@ -396,7 +375,7 @@ def test_flags_beat_quick_which_beats_config_files():
 )
 def test_a_trial_has_a_folder_of_its_own(line, folder):
     Path("mine.py").write_text("n_layer = 2\n")
-    assert make_grid(read_settings(line.split())).folder == Path("out", folder)
+    assert read_settings(line.split())["out_dir"] == f"out/{folder}"
 
 
 @pytest.mark.parametrize(
@@ -430,10 +409,10 @@ def test_names_stay_apart_even_where_case_is_ignored():
 
 
 def example(corpus, scheme, bits, **changes):
-    values = {field.name: 1 for field in fields(Result)}
+    values = dict.fromkeys(["vocab_size", "tokens_per_char", "val_loss", "bpb", "best_step", "steps"], 1)
     values |= {"sample": "", "lossy": False, "stale": False, "quick": False}
     values |= {"corpus": corpus, "scheme": scheme, "bits_per_char": bits}
-    return Result(**values | changes)
+    return values | changes
 
 
 def test_the_table_lines_up_in_any_script_and_shows_control_codes_as_text():
@@ -466,7 +445,7 @@ def test_the_heatmap_compares_within_a_corpus_and_leaves_out_marked_cells(monkey
         example("西遊記", "b", 6.0),
         example("西遊記", "c", 3.0, stale=True),
     ]
-    draw_heatmap(ranked(cells), Path("heatmap.png"))
+    draw_heatmap([tile_of(cell, ranked(cells)) for cell in ranked(cells)], Path("heatmap.png"), "Bits")
     assert Path("heatmap.png").read_bytes().startswith(b"\x89PNG")
 
     panel = figures[0].axes[0]

@@ -238,7 +238,7 @@ def test_plot_overlays_runs_on_each_axis(tiny, monkeypatch):
         plot.main()
         picture = Path("both.svg").read_text()
         pictures.add(picture)
-        assert "a: validation" in picture and "b: training" in picture and axis in picture
+        assert "batch_size=2" in picture and "validation" in picture and axis in picture
     assert len(pictures) == 3
 
 
@@ -259,5 +259,6 @@ def test_a_field_of_the_model_is_a_setting(tiny, flag):
 
 
 def test_a_metric_of_the_users_gets_a_panel_in_the_plot(workspace):
-    plot_runs({"run": [{"event": "step", "step": n, "loss": 1, "z_loss": n} for n in range(3)]}, Path("plot.svg"))
+    log = [{"event": "step", "step": n, "loss": 1, "z_loss": n} for n in range(3)]
+    plot_runs({"run": [log]}, Path("plot.svg"))
     assert "z_loss" in Path("plot.svg").read_text()

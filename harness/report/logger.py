@@ -267,7 +267,7 @@ class Report:
             return
         with self.never_fatal("drawing loss.png"):
             rows = metrics.read_rows(self.log, thinned=True)
-            plot_runs({self.cfg.folder.name: rows}, self.cfg.folder / "loss.png")
+            plot_runs({self.cfg.folder.name: [rows]}, self.cfg.folder / "loss.png")
         self.plotted = time.monotonic()
 
     def conclude(self) -> Json:

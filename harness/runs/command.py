@@ -76,12 +76,17 @@ def read_command(configs: Sequence[ConfigSource], flags: Mapping[str, object]) -
 
 def run_name(config_name: str, from_files: Json, flags: Json) -> str:
     """Returns the last config's name, followed by each flag that makes this run learn something else."""
-    parts = [config_name]
+    naming = {}
     for key, value in sorted(flags.items()):
         without_flag = from_files.get(key, TRAINING[key].default)
         if key in NAMING and value not in (without_flag, "resume"):
-            parts.append(f"{key}={slug(value)}")
-    name = "-".join(parts)
+            naming[key] = value
+    return folder_name(config_name, naming)
+
+
+def folder_name(start: str, settings: Json) -> str:
+    parts = [f"{key}={slug(value)}" for key, value in settings.items()]
+    name = "-".join([start, *parts] if start else parts)
     if len(name) > 120:
         return f"{name[:110]}-{short_hash(name, 6)}"
     return name

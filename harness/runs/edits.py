@@ -15,6 +15,7 @@ from harness.settings import Config, LengthSettings
 from harness.settings.defaults import FOLLOWERS, FROM_LENGTH, MAY_DIFFER_FROM_BASE, Facts, resolve
 from harness.settings.keys import BATCH, LEARNING, LENGTH, flatten, keys_of
 from harness.settings.schema import pick
+from harness.tokenizer.vocabularies import kind_of, make_tokenizer
 
 Edits = dict[str, str]  # for each edited key or file, the edit in words
 
@@ -115,6 +116,17 @@ def edited_base(record: Record, given: Json, finished: bool) -> Edits:
     return {"init_from": f"the weights of init_from={old}" if new == old else f"init_from {old} → {new}"}
 
 
+def edited_tokenizer(record: Record, given: Json) -> Edits:
+    """Returns the edit, if the tokenizer is a file on this machine that has changed under the same name."""
+    name = given.get("tokenizer")
+    if not name or name != record.settings.get("tokenizer") or record.base_model or record.settings.get("dataset"):
+        return {}
+    if kind_of(name) != "file" or not Path(name).expanduser().exists():
+        return {}
+    is_same = make_tokenizer(name).fingerprint == record.corpus.tokenizer
+    return {} if is_same else {"tokenizer": f"the contents of tokenizer={name}"}
+
+
 def edited_code(run: Path, record: Record) -> Edits:
     return {name: f"the code of {name}" for name in edited_files(run, record.code)}
 
@@ -122,7 +134,8 @@ def edited_code(run: Path, record: Record) -> Edits:
 def find_edits(run: Path, state: SavedState, given: Json) -> Edits:
     """Returns all that would make this command learn something else than the stored run: settings, base and code."""
     base = edited_base(state.record, given, has_finished(state))
-    return base | edited_settings(state, given) | edited_code(run, state.record)
+    tokenizer = edited_tokenizer(state.record, given) if has_finished(state) else {}  # a stopped run has its own copy
+    return base | tokenizer | edited_settings(state, given) | edited_code(run, state.record)
 
 
 def has_finished(state: SavedState) -> bool:

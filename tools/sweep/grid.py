@@ -1,90 +1,126 @@
-"""Lays out the grid: a name for each corpus and scheme, and a cell for each pair."""
+"""The sweep over corpora and tokenizers: a run for each pair, which is then scored in bits per character."""
 
-import glob
-import os
-import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from typing import Annotated
 
-from harness.errors import UserError, choose
-from harness.files import short_hash
-from prepare.sources import is_remote
-from tools.sweep.cell import Cell
-from tools.sweep.settings import SweepSettings
+from harness.checkpoints.folders import saved_result
+from harness.errors import RunError, UserError, note
+from harness.files import Json
+from harness.runs.command import read_command
+from harness.settings import Size
+from harness.settings.cli import BUNDLED, Arguments, command_table, read_config, stack
+from harness.settings.keys import TRAINING
+from harness.settings.schema import pick
+from tools.sweep.loop import Failures, Job, check_unedited, raise_if_failed, surviving, sweep_folder, write_results
+from tools.sweep.names import chosen_names, named
+from tools.sweep.scores import ranked, score, show
+from tools.sweep.texts import corpus_settings
+from train import train
 
-# These lie beside the corpora's folders.
-RESULTS = "results.json"
-HEATMAP = "heatmap.png"
-
-UNSAFE = r'\x00-\x20/\\<>:"|*?,'  # in a folder's name, or in a list on the command line
-LONGEST_NAME = 60
-NAME_AND_ENTRY = re.compile(rf"([^{UNSAFE}.=]{{1,{LONGEST_NAME}}})=(.+)")
-SUFFIXES = re.compile(r"(\.[A-Za-z]+)?(\.(gz|zst|bz2|xz))?$")
-
-
-@dataclass
-class Grid:
-    settings: SweepSettings
-    folder: Path
-    cells: list[Cell]  # row by row
-    chosen: list[Cell]  # by --only_corpus and --only_scheme
+QUICK = {"max_iters": 200, "max_chars": 400_000}
+UNSUITED = {
+    "source": "--corpora names the texts",
+    "dataset": "--corpora names the texts",
+    "tokenizer": "--schemes names the tokenizers",
+    "init_from": "every cell starts from scratch, and resumes by itself",
+    "max_tokens": "each tokenizer would get another text; --max_chars gives them the same",
+    "stream": "the held-out text must be known whole",
+    "eval_only": "a finished grid is printed without training",
+    "dry_run": "`python train.py config/sweep.py --dry_run` plans one cell",
+}
 
 
-def make_grid(settings: SweepSettings) -> Grid:
+@dataclass(kw_only=True)
+class GridSettings:
+    seeds: Annotated[Size | None, "train each combination of --vary with this many seeds"] = None
+    force: Annotated[bool, "train finished runs again"] = False
+    corpora: Annotated[list[str], "sources, each named after its file or folder"] = field(default_factory=list)
+    schemes: Annotated[list[str], "tokenizers"] = field(default_factory=list)
+    only_corpus: Annotated[list[str], "run only the corpora of these names"] = field(default_factory=list)
+    only_scheme: Annotated[list[str], "run only these tokenizers"] = field(default_factory=list)
+    quick: Annotated[bool, "200 steps on 400,000 characters"] = False
+    start: Annotated[str, "the samples' prompt, or FILE:path; empty starts a new document"] = ""
+
+
+def read_grid(arguments: Arguments) -> Json:
+    """Lays config/sweep.py, the user's config files, --quick and the flags over each other, in that order."""
+    files = [str(BUNDLED / "sweep.py"), *arguments.words]
+    layers = [read_config(file, command_table(GridSettings)) for file in files]
+    quick = stack([*layers, arguments.flags]).get("quick")
+    given = stack([*layers, QUICK if quick else {}, arguments.flags])
+    for key, reason in UNSUITED.items():
+        if key in given and given[key] != TRAINING[key].default:
+            raise UserError(f"the grid does not take {key}: {reason}.\nLeave it out, or use --vary.")
+    if given.get("val_fraction") == 0 and not given.get("val_source"):
+        raise UserError("the sweep compares on held-out text.\nRaise --val_fraction, or give --val_source.")
+
+    if not given.get("out_dir"):  # it is named after the run that train.py would make of the same command line
+        name = read_command(files, for_training(arguments.flags)).run.folder.name
+        name = name if name.startswith("sweep") else f"sweep-{name}"
+        given["out_dir"] = f"out/{name}-quick" if quick else f"out/{name}"
+    return given | {"force": given.get("force") or given.get("overwrite", False)}
+
+
+def for_training(given: Json) -> Json:
+    return {key: value for key, value in given.items() if key in TRAINING and key != "overwrite"}
+
+
+def sweep_grid(arguments: Arguments) -> None:
+    given = read_grid(arguments)
+    settings = pick(GridSettings, given)
+    training = for_training(given)
+    folder = Path(given["out_dir"]).expanduser()
     corpora = named(settings.corpora)
     schemes = named(settings.schemes)
     rows = chosen_names(corpora, settings.only_corpus, "corpus")
     columns = chosen_names(schemes, settings.only_scheme, "scheme")
-    folder = Path(settings.out_dir).expanduser()
 
-    cells = []
-    for corpus, source in corpora.items():
-        for scheme, tokenizer in schemes.items():
-            own = {"source": source, "tokenizer": tokenizer, "out_dir": str(folder / corpus / scheme)}
-            cells.append(Cell(corpus, scheme, settings.training | own, settings))
-    chosen = [cell for cell in cells if cell.corpus in rows and cell.scheme in columns]
-    return Grid(settings, folder, cells, chosen)
+    def job_of(cell: Json, text: Json) -> Job:
+        own = {"tokenizer": cell["tokenizer"], "out_dir": str(folder / cell["corpus"] / cell["scheme"])}
+        return Job(f"{cell['corpus']} × {cell['scheme']}", training | text | own)
+
+    failures: Failures = {}
+    with sweep_folder(folder, key="scheme") as earlier:
+        texts = {}  # the settings that give a row its text
+        chosen = []
+        for corpus in rows:
+            with surviving(corpus, failures):  # once for the row, so that a dead server is not waited for again
+                texts[corpus] = corpus_settings(training, corpora[corpus], folder / corpus)
+                row = {"corpus": corpus, "source": corpora[corpus], "quick": settings.quick}
+                chosen += [row | {"scheme": scheme, "tokenizer": schemes[scheme]} for scheme in columns]
+        jobs = [job_of(cell, texts[cell["corpus"]]) for cell in chosen]
+        if not settings.force:
+            check_unedited(jobs)
+
+        cells = {}
+        for cell in earlier:
+            corpus = cell["corpus"]
+            cell["stale"] = True
+            with suppress(UserError, RunError):
+                if corpus not in texts:
+                    texts[corpus] = corpus_settings(training, corpora.get(corpus, cell["source"]), folder / corpus)
+                cell["stale"] = not is_current(job_of(cell, texts[corpus]))
+            cells[cell["corpus"], cell["scheme"]] = cell
+
+        for number, (cell, job) in enumerate(zip(chosen, jobs, strict=True), 1):
+            note(f"[{number}/{len(jobs)}] {job.folder}")
+            with surviving(job.name, failures):
+                with job.logged():
+                    result = train(job.given, overwrite=settings.force)
+                    cells[cell["corpus"], cell["scheme"]] = cell | score(job.given, result, settings.start)
+                write_results(folder, ranked(list(cells.values())))
+        results = ranked(list(cells.values()))
+        write_results(folder, results)
+        if results:
+            show(results, folder)
+    raise_if_failed(failures)
 
 
-def named(entries: list[str]) -> dict[str, str]:
-    """Returns each entry under a name of its own, which it may give as NAME=ENTRY."""
-    names: dict[str, str] = {}
-    taken = {RESULTS, HEATMAP}  # in lower case, since some file systems ignore case
-    for entry in dict.fromkeys(entries):
-        is_path = bool(glob.glob(entry))  # noqa: PTH207 (a path such as lang=fr/*.txt gives no name)
-        match = NAME_AND_ENTRY.fullmatch(entry)
-        if match and not is_path:
-            name, entry = match.groups()
-        else:
-            name = name_of(entry)
-        if name.lower() in taken:
-            name = f"{name}-{short_hash(entry, 6)}"
-        taken.add(name.lower())
-        names[name] = entry
-    return names
-
-
-def name_of(entry: str) -> str:
-    """Returns the name of an entry's file or folder, without suffixes or anything that a file system might refuse."""
-    path = unquote(urlsplit(entry).path) if is_remote(entry) else os.path.abspath(entry)  # noqa: PTH100 (keeps links)
-    before_wildcards = re.split(r"[*?]", path)[0]
-    for part in reversed(re.split(r"[/\\]", before_wildcards)):
-        stem = SUFFIXES.sub("", part)
-        safe = re.sub(f"[{UNSAFE}]+", "_", stem)
-        name = safe.strip("._")[:LONGEST_NAME]
-        if name not in ("", "tokenizer"):
-            return name
-    return "corpus"
-
-
-def chosen_names(names: dict[str, str], only: list[str], kind: str) -> list[str]:
-    """Returns the names that --only_corpus or --only_scheme picks, by name or by entry."""
-    if not names:
-        raise UserError(f"the grid has no {kind}.\nGive at least one each of --corpora and --schemes.")
-    if not only:
-        return list(names)
-    for word in sorted(only):
-        if word not in names.values():
-            choose(f"--only_{kind}", word, names)  # refuses a name that the grid lacks
-    return [name for name, entry in names.items() if name in only or entry in only]
+def is_current(job: Job) -> bool:
+    """Returns whether a cell has finished as this command would train it. `train` refuses one whose text changed."""
+    if job.edits() or not saved_result(job.folder):
+        return False
+    with job.logged():
+        return bool(train(job.given))

@@ -4,46 +4,44 @@ import json
 import math
 from pathlib import Path
 
-from harness.errors import UserError, note, warn
+from harness.errors import UserError, note
 from harness.files import Json, write_file
 from harness.settings import DataSettings
+from harness.settings.defaults import Facts, resolve
 from prepare.bins.pieces import read_pieces
 from prepare.bins.preview import SCANNED, make_plans, make_reader
 from prepare.readers.documents import Reader
 from prepare.sources.choose import split_files
-from tools.sweep.record import RECORD
 
 STRETCHES = 100  # in an excerpt
 
 
-def excerpt_path(cfg: DataSettings) -> Path:
-    """Returns the file that lies beside a corpus's cells. It is empty if they read the corpus itself."""
-    return cfg.folder.with_name(".excerpt.jsonl")
+def corpus_settings(given: Json, source: str, folder: Path) -> Json:
+    """Returns the settings that point a run at a corpus.
 
-
-def write_excerpt(cfg: DataSettings) -> None:
-    """Writes even stretches of all the corpus's documents, where max_chars alone would keep only the first ones."""
-    path = excerpt_path(cfg)
-    if not path.exists() and any(path.parent.glob(f"*/{RECORD}")):  # a row's cells must all be scored on one text
-        warn(f"the cells in {path.parent} go on as they began: max_chars keeps only the start of their corpus")
-        return
-    train_files, _val_files, _left_out = split_files([str(cfg.source)], cfg)
+    Of many documents, max_chars alone would keep only the first. So then even stretches of all are written to `folder`.
+    """
+    cfg = resolve(given | {"source": source}, Facts())
+    held_out(cfg)  # refuses chats
+    train_files, val_files, _left_out = split_files([source], cfg)
     reader = make_reader(train_files, cfg)
     total = 0
     is_one_text = True
     for piece in read_pieces(reader, SCANNED):
         total = piece.place.chars + len(piece.text)
         is_one_text = piece.place.chars == piece.place.offset
+    if not cfg.max_chars or cfg.max_chars >= total or is_one_text:
+        return {"source": source}
 
-    content = b""
-    if cfg.max_chars and cfg.max_chars < total and not is_one_text:
-        length = cfg.max_chars // STRETCHES
-        note(f"{cfg.source}: taking {STRETCHES} stretches of {length:,} characters from all over {total:,}")
-        content = take_stretches(reader, length, period=math.ceil(total / STRETCHES))
-
+    length = cfg.max_chars // STRETCHES
+    note(f"{source}: taking {STRETCHES} stretches of {length:,} characters from all over {total:,}")
+    content = take_stretches(reader, length, period=math.ceil(total / STRETCHES))
+    path = folder / ".excerpt.jsonl"
     if not path.exists() or path.read_bytes() != content:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         write_file(path, content)
+    val_source = [file.name for file in val_files]
+    return {"source": str(path), "val_source": val_source, "fields": cfg.fields if val_files else []}
 
 
 def take_stretches(reader: Reader, length: int, period: int) -> bytes:
@@ -59,19 +57,6 @@ def take_stretches(reader: Reader, length: int, period: int) -> bytes:
             if document:
                 lines.append(json.dumps(document) + "\n")
     return "".join(lines).encode()
-
-
-def excerpt_settings(cfg: DataSettings) -> Json:
-    """Returns the settings that point a run at the excerpt, if there is one. The corpus's validation files stay."""
-    path = excerpt_path(cfg)
-    if not path.exists() or not path.stat().st_size:
-        return {}
-    _train_files, val_files, _left_out = split_files([str(cfg.source)], cfg)
-    return {
-        "source": str(path),
-        "val_source": [file.name for file in val_files],
-        "fields": cfg.fields if val_files else [],
-    }
 
 
 def held_out(cfg: DataSettings) -> list[str]:

@@ -1,0 +1,90 @@
+"""What any sweep does: it calls `train` for each of its runs. Their own records say which are done, or edited."""
+
+import json
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.errors import Failure, RunError, UserError, explain, note
+from harness.files import Json, lock_folder, write_file
+from harness.runs.edits import find_edits, in_words
+from harness.runs.record import newest_state
+
+RESULTS = "results.json"
+PICTURES = ("heatmap.png", "curve.png", "curves.png")
+Failures = dict[str, Failure]  # by the name of what failed
+
+
+@dataclass
+class Job:
+    name: str
+    given: Json  # all that `train` is given
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.given["out_dir"])
+
+    def edits(self) -> str:
+        """Returns how the run in its folder differs from this one, in words."""
+        state = newest_state(self.folder)
+        return in_words(find_edits(self.folder, state, self.given)) if state else ""
+
+    @contextmanager
+    def logged(self) -> Iterator[None]:
+        """Sends what the block prints to log.txt in the run's folder."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        log = (self.folder / "log.txt").open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+        with log, redirect_stderr(log):
+            yield
+
+
+def check_unedited(jobs: list[Job]) -> None:
+    """Refuses to go on with runs that were begun otherwise, since they would not compare with the rest."""
+    for job in jobs:
+        if job.edits():
+            cure = "Restore that, choose another --out_dir, or pass --force to train again."
+            raise UserError(f"{job.folder} was trained otherwise ({job.edits()}).\n{cure}")
+
+
+@contextmanager
+def surviving(name: str, failures: Failures) -> Iterator[None]:
+    """Reports a failure of the block, and goes on. A signal is no Exception, and gets out."""
+    try:
+        yield
+    except Exception as error:
+        failures[name] = explain(error) or Failure(traceback.format_exc().rstrip(), 1)
+        note(f"{name}: {failures[name].message}")
+
+
+def raise_if_failed(failures: Failures) -> None:
+    if failures:
+        only_mistakes = all(failure.status == 2 for failure in failures.values())
+        error = UserError if only_mistakes else RunError
+        raise error(f"no new result for {'; '.join(failures)}.\nFix the causes above, and run the sweep again.")
+
+
+@contextmanager
+def sweep_folder(folder: Path, key: str) -> Iterator[list[Json]]:
+    """Locks the folder, and yields the entries of its results.json, each of which must have `key` to be ours."""
+    with lock_folder(folder):
+        entries = None
+        with suppress(OSError, ValueError):
+            stored = json.loads((folder / RESULTS).read_bytes())
+            entries = stored.get("runs") if isinstance(stored, dict) else stored
+        if isinstance(entries, list) and all(isinstance(entry, dict) and key in entry for entry in entries):
+            yield entries
+            return
+        for name in (RESULTS, *PICTURES):
+            if (folder / name).exists():
+                raise UserError(f"{folder / name} is not of this kind of sweep.\nMove it, or choose another --out_dir.")
+        yield []
+
+
+def write_results(folder: Path, results: Json | list[Json]) -> None:
+    """Replaces results.json. The pictures go first, so that a kill cannot leave old ones beside it."""
+    for name in PICTURES:
+        (folder / name).unlink(missing_ok=True)
+    text = json.dumps(results, indent=2, ensure_ascii=False)
+    write_file(folder / RESULTS, text.encode(errors="backslashreplace") + b"\n")

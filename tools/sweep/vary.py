@@ -1,0 +1,135 @@
+"""The sweep over any settings: a run for each combination of their values, and for each seed."""
+
+import itertools
+import re
+from pathlib import Path
+
+from harness.checkpoints.folders import saved_result
+from harness.errors import UserError, note
+from harness.files import Json, write_json
+from harness.report.metrics import read_rows
+from harness.runs.command import folder_name, read_command
+from harness.settings.cli import Arguments, check_settings, find_setting, read_config, split_args, stack
+from harness.settings.keys import TRAINING
+from tools.comparison import pictures
+from tools.comparison.runs import WHOLE_VALIDATION, LoggedRun, read_run
+from tools.comparison.table import comparison_table
+from tools.comparison.variants import compare, were_scored_alike
+from tools.sweep.loop import Failures, Job, check_unedited, raise_if_failed, surviving, sweep_folder, write_results
+from train import train
+
+Axes = dict[str, list[object]]  # the values of each varied setting
+NOT_VARIED = ("out_dir", "overwrite", "dry_run", "eval_only")
+
+
+def read_axes(words: list[str], flags: Json) -> Axes:
+    axes: Axes = {}
+    for word in words:
+        name, _, text = word.partition("=")
+        setting = find_setting(name.replace("-", "_"), TRAINING)
+        if not text or setting.name in NOT_VARIED:
+            raise UserError(f"cannot vary {word}.\nWrite a setting and its values, as in --vary n_layer=2,4.")
+        if setting.name in axes | flags:
+            raise UserError(f"{setting.name} is given twice.\nPut all of its values in one --vary.")
+        texts = re.findall(r"\[.*?\]|\{.*?\}|[^,]+", text)  # a list or a mixture is one value
+        values = [split_args([f"--{setting.name}={text.strip()}"]).flags[setting.name] for text in texts]
+        axes[setting.name] = list({str(value): value for value in values}.values())
+    return axes
+
+
+def make_jobs(folder: Path, files: list[Json], flags: Json, combinations: list[Json]) -> list[Job]:
+    jobs = []
+    for varied in combinations:
+        name = folder_name("", varied)
+        jobs.append(Job(name, stack([*files, flags | varied | {"out_dir": str(folder / name)}])))
+    return jobs
+
+
+def default_folder(name: str, files: list[Json], flags: Json, combinations: list[Json]) -> Path:
+    """Returns out/NAME or, as train.py does after an edit, out/NAME-2 and so on."""
+    folder = Path("out", name)
+    for number in itertools.count(2):
+        edits = [job.edits() for job in make_jobs(folder, files, flags, combinations)]
+        if not any(edits):
+            break
+        note(f"changed since {folder}: {max(edits)}")
+        folder = Path("out", f"{name}-{number}")
+    return folder
+
+
+def sweep_settings(words: list[str], arguments: Arguments) -> None:
+    flags = dict(arguments.flags)
+    seeds = flags.pop("seeds", None)
+    force = flags.pop("force", False) | flags.pop("overwrite", False)
+    flags = check_settings(flags)  # refuses the tokenizer grid's own
+    files = [read_config(word) for word in arguments.words]
+    shared = stack([*files, flags])
+    axes = read_axes(words, flags)
+    if shared.get("dry_run") or shared.get("eval_only") or shared.get("init_from") == "resume":
+        raise UserError("a sweep only trains, and resumes by itself.\nLeave out dry_run, eval_only and resume.")
+    if seeds and "seed" in axes:
+        raise UserError("the seeds are given twice.\nLeave out --seeds, or --vary seed.")
+
+    keys = [key for key in axes if key != "seed"]
+    first_seed = shared.get("seed", TRAINING["seed"].default)
+    combinations = []
+    for seed in axes.get("seed") or range(first_seed, first_seed + (seeds or 1)):  # all of one seed's runs come first
+        for values in itertools.product(*(axes[key] for key in keys)):
+            combinations.append(dict(zip(keys, values, strict=True)) | {"seed": seed})
+
+    if "out_dir" in shared:
+        folder = Path(shared["out_dir"]).expanduser()
+    else:
+        name = read_command(arguments.words, flags).name
+        folder = default_folder(f"sweep-{name}-by-{'-'.join(keys) or 'seed'}", files, flags, combinations)
+    jobs = make_jobs(folder, files, flags, combinations)
+
+    failures: Failures = {}
+    with sweep_folder(folder, key="settings"):
+        if not force:
+            check_unedited(jobs)
+        write_results(folder, results_of(jobs, combinations, failures))
+        for number, job in enumerate(jobs, 1):
+            note(f"[{number}/{len(jobs)}] {job.folder}")
+            with surviving(job.name, failures), job.logged():
+                train(job.given, overwrite=force)
+            write_results(folder, results_of(jobs, combinations, failures))
+        report(folder, jobs, keys, failures)
+    raise_if_failed(failures)
+
+
+def results_of(jobs: list[Job], combinations: list[Json], failures: Failures) -> Json:
+    runs = []
+    for job, varied in zip(jobs, combinations, strict=True):
+        outcome = {"error": failures[job.name].message} if job.name in failures else saved_result(job.folder)
+        runs.append(outcome | {"settings": varied, "out_dir": str(job.folder)})
+    return {"runs": runs}
+
+
+def report(folder: Path, jobs: list[Job], keys: list[str], failures: Failures) -> None:
+    """Prints the table, and draws the pictures."""
+    runs: dict[str, LoggedRun] = {}
+    for job in jobs:
+        is_outdated = job.name in failures and saved_result(job.folder)  # say, its corpus has changed since
+        if read_rows(job.folder / "metrics.jsonl", thinned=True) and not is_outdated:
+            runs[job.name] = read_run(job.folder)
+    if not runs:
+        return
+
+    sound = {name: run for name, run in runs.items() if not run.problem}
+    if not were_scored_alike(list(sound.values())):
+        note("the runs were validated on different rows, so each is scored on the whole validation split")
+        for job in jobs:
+            if job.name in sound and not sound[job.name].whole_scores():
+                with surviving(job.name, failures), job.logged():
+                    scores = train(job.given, eval_only=True, eval_rows=0)
+                    write_json(job.folder / WHOLE_VALIDATION, scores | {"result": sound[job.name].result})
+
+    comparison = compare(list(runs.values()), keys)
+    print(comparison_table(comparison), flush=True)
+    pictures.draw_training(comparison, folder / "curves.png")
+    if len(keys) == 1:
+        pictures.draw_curve(comparison, keys[0], folder / "curve.png")
+    if len(keys) == 2:
+        pictures.draw_two_keys(comparison, keys[0], keys[1], folder / "heatmap.png")
+    note(f"results.json and the pictures are in {folder}")
