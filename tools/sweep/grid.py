@@ -84,7 +84,7 @@ def sweep_grid(arguments: Arguments) -> None:
     failures: Failures = {}
     with sweep_folder(folder, key="scheme") as earlier:
         texts = {}  # the settings that give a row its text
-        chosen = []
+        chosen: list[Json] = []
         for corpus in rows:
             with surviving(corpus, failures):  # once for the row, so that a dead server is not waited for again
                 texts[corpus] = corpus_settings(training, corpora[corpus], folder / corpus)

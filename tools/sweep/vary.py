@@ -9,8 +9,10 @@ from harness.errors import UserError, note
 from harness.files import Json, write_json
 from harness.report.metrics import read_rows
 from harness.runs.command import folder_name, read_command
+from harness.settings import RunSettings
 from harness.settings.cli import Arguments, check_settings, find_setting, read_config, split_args, stack
 from harness.settings.keys import TRAINING
+from harness.settings.schema import pick
 from tools.comparison import pictures
 from tools.comparison.runs import WHOLE_VALIDATION, LoggedRun, read_run
 from tools.comparison.table import comparison_table
@@ -71,7 +73,7 @@ def sweep_settings(words: list[str], arguments: Arguments) -> None:
         raise UserError("the seeds are given twice.\nLeave out --seeds, or --vary seed.")
 
     keys = [key for key in axes if key != "seed"]
-    first_seed = shared.get("seed", TRAINING["seed"].default)
+    first_seed = pick(RunSettings, shared).seed
     combinations = []
     for seed in axes.get("seed") or range(first_seed, first_seed + (seeds or 1)):  # all of one seed's runs come first
         for values in itertools.product(*(axes[key] for key in keys)):
