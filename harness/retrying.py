@@ -16,7 +16,7 @@ import torch
 from harness.distributed import World
 from harness.errors import RunError, Stopped, is_out_of_memory, note
 from harness.files import Json
-from harness.fitting import FITTED, LOSS_ROWS, as_flags, ways_to_run
+from harness.fitting import FITTED, as_flags, ways_to_run
 from harness.memory import MemoryEstimate
 from harness.runs.command import Command
 from harness.runs.record import newest_state
@@ -24,6 +24,7 @@ from harness.settings import Config
 from harness.sizes import model_size
 
 NEXT_FIT = ".next_fit.json"
+FEW_LOSS_ROWS = 512
 
 
 class TryAgain(RunError):
@@ -85,10 +86,10 @@ def tighter_way(cfg: Config, world: World, given: Json) -> Json | None:
 
 def savings(cfg: Config) -> Iterator[Json]:
     """Yields the changes that save memory, the cheapest first. They are large, since each costs a new start."""
-    if cfg.loss_rows > min(LOSS_ROWS):
-        yield {"loss_rows": min(LOSS_ROWS)}
     for rows in range(cfg.micro_batch_size // 2, 0, -1):
         yield {"micro_batch_size": rows}
+    if min(cfg.loss_rows, cfg.block_size) > FEW_LOSS_ROWS:
+        yield {"loss_rows": FEW_LOSS_ROWS}
     if cfg.keep_gathered:
         yield {"keep_gathered": False}
     layers = cfg.model.n_layer

@@ -8,7 +8,7 @@ from harness.checkpoints.models import find_model
 from harness.distributed import planned_world
 from harness.errors import UserError, note, run_command
 from harness.files import Json
-from harness.settings import DataSettings, MachineSettings
+from harness.settings import Config, DataSettings, MachineSettings
 from harness.settings.cli import command_table, parse_command, read_given
 from harness.settings.defaults import Facts, default_block_size, is_given_a_shape, longest_context, resolve
 from harness.settings.schema import Range, pick
@@ -40,10 +40,10 @@ def prepare_bins(cfg: DataSettings, tokenizer: Tokenizer | None, show: int, long
     show_documents(corpus, show)
 
 
-def tokenizer_for_run(given: Json) -> str | None:
-    """Returns the tokenizer that train.py would choose for these settings, so that it finds these bins."""
+def settings_of_run(given: Json) -> Config:
+    """Returns the settings at the scale that train.py would choose, so that it finds these bins."""
     sizing = choose_sizing(given, Facts(), planned_world(pick(MachineSettings, given)))
-    return resolve(given, Facts(sizing=sizing)).tokenizer
+    return resolve(given, Facts(sizing=sizing))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -62,7 +62,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         if cfg.extend_vocab:
             tokenizer = extended(cfg, tokenizer)
     elif given.get("total_tokens") or given.get("max_minutes") or is_given_a_shape(given):
-        cfg.tokenizer = tokenizer_for_run(given)
+        run = settings_of_run(given)
+        cfg.tokenizer = run.tokenizer
+        cfg.block_size = run.block_size
     longest_block = 0 if "block_size" in given else longest_context(base_model)
     prepare_bins(cfg, tokenizer, cfg.show, longest_block)
 

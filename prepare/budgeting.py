@@ -9,13 +9,14 @@ from dataclasses import replace
 
 from harness.distributed import World
 from harness.errors import note
-from harness.files import Json
+from harness.files import Json, read_json_or_empty
 from harness.fitting import could_fit, most_bytes
 from harness.hardware import usual_flops
 from harness.settings import Config
 from harness.settings.defaults import SCRATCH_PASSES, Facts, is_given_a_shape, resolve
 from harness.settings.scale import SCALES, SMALLEST, Scale, Sizing
 from harness.sizes import model_size
+from prepare.dataset import data_folder
 from prepare.guess import guess_tokens, with_guessed_vocabulary
 
 
@@ -39,10 +40,13 @@ def choose_sizing(given: Json, facts: Facts, world: World) -> Sizing:
     if not has_budget and len(scales) < 2:
         return Sizing()
     corpus_tokens = (cfg.max_epochs or SCRATCH_PASSES) * guess_tokens(cfg)
+    if cfg.dry_run and not cfg.stream and corpus_tokens == math.inf:
+        note("the corpus is not at hand, so the plan takes it to be large enough for any scale")
     room = most_bytes(cfg, replace(world, hosts=None))  # this process's own: the others are not asked
 
     chosen = SMALLEST
     for scale in scales[1:]:
+        scale = with_named_bins(scale, cfg)
         cfg = settings_at(scale)
         if scale.tokens > budget_tokens(cfg, world) or not could_fit(cfg, world, {}, room):
             break
@@ -51,9 +55,21 @@ def choose_sizing(given: Json, facts: Facts, world: World) -> Sizing:
             break
         chosen = scale
 
-    if has_budget:
-        return Sizing(chosen, round(min(budget_tokens(settings_at(chosen), world), corpus_tokens)))
-    return Sizing() if chosen == SMALLEST else Sizing(chosen, chosen.tokens)
+    if not has_budget:
+        return Sizing() if chosen == SMALLEST else Sizing(chosen, chosen.tokens)
+    tokens = budget_tokens(settings_at(chosen), world)
+    ends_early = cfg.max_epochs or (cfg.max_minutes and not is_given_a_shape(given))  # as harness/budget.py has it
+    return Sizing(chosen, round(min(tokens, corpus_tokens) if ends_early else tokens))
+
+
+def with_named_bins(scale: Scale, cfg: Config) -> Scale:
+    """Returns the scale with the tokenizer of the bins that --dataset names, if they have been prepared."""
+    if not cfg.dataset:
+        return scale
+    if cfg.source is None:
+        return replace(scale, tokenizer=None)
+    meta = read_json_or_empty(data_folder(cfg) / cfg.dataset / "meta.json")
+    return replace(scale, tokenizer=meta.get("tokenizer", scale.tokenizer))
 
 
 def budget_tokens(cfg: Config, world: World) -> float:

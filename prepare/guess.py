@@ -8,6 +8,7 @@ import numpy as np
 
 from data import START
 from harness.errors import UserError
+from harness.files import read_json_or_empty
 from harness.settings import Config, DataSettings
 from harness.tokenizer import Tokenizer
 from harness.tokenizer.vocabularies import DEFAULT, TRAINED, kind_of, make_tokenizer
@@ -16,7 +17,7 @@ from prepare.bins.lengths import MEASURED
 from prepare.bins.pieces import batches
 from prepare.bins.preview import Plan, at_most, make_plans
 from prepare.bins.sampling import train_tokenizer
-from prepare.dataset import data_folder
+from prepare.dataset import data_folder, visible_folders
 from prepare.recipe import has_source, source_is_gone, source_names
 from prepare.sources import COLUMNAR, COMPRESSED, File, is_remote
 from prepare.sources.choose import split_files
@@ -73,16 +74,22 @@ def guess_rows(cfg: DataSettings) -> int:
 
 
 def guess_tokens(cfg: DataSettings) -> float:
-    """Returns the training tokens of any corpus. One whose size cannot be known yet counts as endless."""
+    """Returns the training tokens of any corpus. A remote one counts as endless in a plan, or as a stream."""
     if not has_source(cfg):
         folder = data_folder(cfg) / str(cfg.dataset)
         return sum(path.stat().st_size for path in folder.rglob("*.bin")) / 2  # bytes a token, usually
-    if not is_at_hand(cfg) and (cfg.dry_run or cfg.stream):
+    if any(map(is_remote, source_names(cfg) + cfg.val_source)) and (cfg.dry_run or cfg.stream):
         return cfg.max_tokens or math.inf
     try:
         return guess_rows(cfg) * cfg.block_size
-    except UserError:  # preparing will name the cause, unless the bins are there already
-        return math.inf
+    except UserError:  # the source is gone or out of reach, but it may have been prepared
+        for folder in visible_folders(cfg):
+            meta = read_json_or_empty(folder / "meta.json")
+            if "parts" in meta and meta.get("source") == cfg.source:
+                return sum(part["train"]["chars"] for part in meta["parts"]) / CHARS_PER_SUBWORD
+        if cfg.dry_run:
+            return math.inf
+        raise
 
 
 def sample_plans(cfg: DataSettings) -> list[Plan]:

@@ -42,7 +42,7 @@ def test_nanochats_budget_gives_nanochats_sizes():
     assert 10 < deserved["tokens"] / (deserved["params"] - 32768 * 768) < 14
 
 
-@pytest.mark.parametrize(("key", "budgets"), [("total_tokens", [1e6, 2e7, 3e8, 5e9]), ("max_minutes", [0.1, 10, 1000])])
+@pytest.mark.parametrize(("key", "budgets"), [("total_tokens", [1e6, 2e7, 3e8, 5e9]), ("max_minutes", [1, 10, 1000])])
 def test_every_size_grows_with_the_budget(key, budgets):
     for small, large in pairwise(sizes(**{key: budget}) for budget in budgets):
         assert all(a <= b for a, b in zip(small, large, strict=True)) and small[1] < large[1]
@@ -58,6 +58,8 @@ def test_a_gpu_gets_larger_steps_unless_that_leaves_too_few():
     assert plan()["tokens_per_step"] >= 16 * plan(device="cpu")["tokens_per_step"]
     assert plan()["params"] == plan(device="cpu")["params"]
     assert plan(total_tokens=4e6)["steps"] >= 500
+    assert plan(source="corpus.txt", total_tokens=1e8)["tokens_per_step"] == plan()["tokens_per_step"]
+    assert plan(total_tokens=1e8, gradient_accumulation_steps=64)["steps"] == plan(total_tokens=1e8)["steps"]
     assert (
         plan(source="corpus.txt")["sized"]["batch_size"]
         == plan(source="corpus.txt", device="cpu")["sized"]["batch_size"]
@@ -96,7 +98,9 @@ def test_the_printed_flags_give_the_same_plan(capsys):
 @pytest.fixture
 def tiny_scales(monkeypatch):
     """Settings whose budget affords a second scale, which is small enough to train."""
-    second = replace(SCALES[1], n_layer=1, n_embd=64, block_size=32, vocab_size=300, tokens_per_step=512, tokens=5000)
+    second = replace(
+        SCALES[1], n_layer=1, n_embd=64, block_size=32, tokenizer="bpe300", tokens_per_step=512, tokens=5000
+    )
     monkeypatch.setattr("prepare.budgeting.SCALES", [SMALLEST, second])
     return {"source": save(Path("text.txt"), prose(30_000)), "total_tokens": 6000, "device": "cpu", "log_interval": 1}
 
@@ -118,6 +122,20 @@ def test_prepare_writes_the_bins_that_the_run_will_want(tiny_scales):
     train(tiny_scales)
     [meta] = Path("data").glob("*/meta.json")
     assert json.loads(meta.read_text())["recipe"]["tokenizer"] == "bpe300"
+
+
+def test_named_bins_that_are_new_get_the_scales_tokenizer_and_old_ones_serve_as_they_are(tiny_scales):
+    prepare(["--source=text.txt", "--dataset=old"])
+    for dataset, tokenizer in {"new": "bpe300", "old": "bpe2048"}.items():
+        train(tiny_scales, dataset=dataset, out_dir=dataset)
+        assert events(dataset, "start")[0]["settings"]["tokenizer"] == tokenizer
+
+
+def test_a_source_that_is_gone_is_sized_by_its_bins(tiny_scales):
+    small = tiny_scales | {"source": save(Path("small.txt"), prose(2000)), "dataset": "mine"}
+    first = train(small, out_dir="first")
+    Path("small.txt").unlink()
+    assert train(small, out_dir="second")["params"] == first["params"]
 
 
 def test_named_bins_keep_their_tokenizer_and_size_the_model(tiny_scales):

@@ -12,7 +12,7 @@ from helpers import TINY, assert_same_run, events, finish, kill, start, wait_unt
 from matplotlib.figure import Figure
 from test_hacking import RECIPES, edited_copy, idea, run_in
 
-from harness.errors import UserError
+from harness.errors import RunError, UserError
 from harness.report.logger import Report
 from harness.report.plots import plot_runs
 from harness.runs import code
@@ -131,6 +131,25 @@ def test_plot_gives_no_verdict_on_different_samples_or_texts(tiny, monkeypatch, 
         train(tiny(out_dir=name, **SHORT, **changes))
     assert "on different samples" in run_plot(monkeypatch, capsys, "a", "b")
     assert "Best" not in run_plot(monkeypatch, capsys, "a", "c")
+    write_corpus(Path("corpus.txt"), seed=2)
+    train(tiny(out_dir="edited", learning_rate=0.01, **SHORT))
+    assert "Best" not in run_plot(monkeypatch, capsys, "a", "edited")
+
+
+def test_a_lossy_tokenizer_and_a_blown_up_run_are_marked_and_not_ranked(capsys):
+    run("tokenizer=word,char,byte")
+    table = capsys.readouterr().out
+    assert "lossy" in table and "word" not in table.splitlines()[-1]
+    with pytest.raises(RunError):
+        run("learning_rate=0.01,1e30", weight_decay=0.1, max_skips=2, out_dir="rates")
+    assert "1 failed" in capsys.readouterr().out
+
+
+def test_a_config_may_give_the_seeds_and_a_runs_warnings_are_shown(capsys):
+    Path("mine.py").write_text('seeds = 2\nout_dir = "its_own"')
+    sweep.main(["mine.py", *words_of("dropout=0,0.1", out_dir=None, max_iters=None, max_minutes=1e-6)])
+    assert capsys.readouterr().err.count("training for one step") == 4
+    assert not Path("its_own").exists()
 
 
 def test_an_edit_gets_a_new_folder_and_plot_shows_its_diff(monkeypatch, capsys):
@@ -152,6 +171,7 @@ def test_an_edit_gets_a_new_folder_and_plot_shows_its_diff(monkeypatch, capsys):
     [
         (["--vary", "n_layr=1,2"], "Did you mean n_layer"),
         (["--vary", "n_layer"], "cannot vary"),
+        (["--vary", "mlp=,"], "cannot vary"),
         (["--vary", "n_layer=1,two"], "must be a whole number"),
         (["--vary", "n_layer=1,2", "--n_layer=3"], "given twice"),
         (["--vary", "seed=1,2", "--seeds=2"], "given twice"),
@@ -170,17 +190,21 @@ def test_equal_variants_are_told_apart_about_once_in_twenty_times(seeds):
     rng = random.Random(0)
     claims = 0
     for _ in range(1500):
-        one, other = (Variant({}, scores=[rng.gauss(3, 0.01) for _ in range(seeds)]) for _ in range(2))
+        one, other = (Variant({}, scores={seed: rng.gauss(3, 0.01) for seed in range(seeds)}) for _ in range(2))
         claims += abs(one.mean - other.mean) > seed_noise(one, other)
     assert 0.035 < claims / 1500 < 0.065
 
 
 def test_the_verdict_weighs_the_lead_against_the_noise():
     def said(*scores):
-        return verdict([Variant({"x": i}, scores=values) for i, values in enumerate(scores)], is_fair=True)
+        return verdict(
+            [Variant({"x": i}, scores=dict(enumerate(values))) for i, values in enumerate(scores)], is_fair=True
+        )
 
     assert "larger than the seeds' noise" in said([3.0, 3.01], [3.2, 3.21])
     assert "within the seeds' noise" in said([3.0, 3.1], [3.05, 3.15])
+    assert "larger than" in said([3.0, 3.1, 3.2], [3.01, 3.111, 3.209])  # a small gain at every seed
+    assert "exactly the same" in said([3.0], [3.0])
     assert "One seed" in said([3.0], [3.2])
 
 

@@ -69,7 +69,7 @@ def sized_settings(cfg: Config) -> Json:
     if cfg.pretrained:
         return sized
     model: Json = {"n_layer": cfg.model.n_layer, "n_embd": cfg.model.n_embd}
-    if not cfg.dataset:
+    if cfg.tokenizer or not cfg.dataset:
         model["tokenizer"] = cfg.tokenizer or DEFAULT
     return model | sized | {"eval_iters": cfg.eval_iters, "learning_rate": cfg.learning_rate}
 

@@ -77,12 +77,11 @@ def fill_scale(values: Json, scale: Scale) -> None:
         return
     preset = pick(ModelConfig, choose("arch", values["arch"], PRESETS) | {"vocab_size": 0, "block_size": 0})
     if not is_given_a_shape(values):  # a preset that is half as deep as the default stays so
-        values.update(n_embd=scale.n_embd, n_layer=preset.n_layer * scale.n_layer // SMALLEST.n_layer)
+        fill(values, n_embd=scale.n_embd, n_layer=preset.n_layer * scale.n_layer // SMALLEST.n_layer)
     if preset.bigram_rows:  # more tokens make more pairs. An odd number of rows spreads them all
         rows = preset.bigram_rows * scale.vocab_size // SMALLEST.vocab_size
         fill(values, bigram_rows=rows if rows % 2 else rows + 1)
-    if not values.get("dataset"):  # named bins bring their own
-        fill(values, tokenizer=f"bpe{scale.vocab_size}")
+    fill(values, tokenizer=scale.tokenizer)
 
 
 def default_block_size(base_model: Json | None, scale: Scale = SMALLEST) -> int:
@@ -204,16 +203,19 @@ def default_batch_tokens(values: Json, facts: Facts) -> float:
     if facts.base_model is not None:
         return 16_384 if facts.on_gpu else 1024  # a GPU is kept busy, and a laptop takes a few seconds
     tokens = facts.sizing.scale.tokens_per_step / values["gradient_accumulation_steps"]
-    if block_size == facts.block_size and not facts.on_gpu:  # long chats must not make a laptop's steps slow
+    chats_chose_the_length = block_size == facts.block_size
+    if chats_chose_the_length and not facts.on_gpu:  # long chats must not make a laptop's steps slow
         return max(tokens, SMALLEST.tokens_per_step)
-    tokens = max(tokens, 16 * block_size)
+    if facts.sizing.scale == SMALLEST:  # its rates were tuned for 16 rows
+        tokens = max(tokens, 16 * block_size)
     if not facts.on_gpu:
         return tokens
 
     # A GPU gets more, as long as that leaves the run enough steps.
     all_tokens = facts.sizing.tokens or default_passes(values, facts) * facts.epoch_rows * block_size or math.inf
-    batches = max(DEFAULT_STEPS, values.get("max_iters", 0)) * values["gradient_accumulation_steps"]
-    return max(tokens, min(BUSY_GPU_TOKENS * facts.processes, all_tokens / batches))
+    steps = max(DEFAULT_STEPS, values.get("max_iters", 0))
+    step_tokens = min(BUSY_GPU_TOKENS * facts.processes, all_tokens / steps)
+    return max(tokens, step_tokens / values["gradient_accumulation_steps"])
 
 
 def default_batch_size(values: Json, facts: Facts) -> int:

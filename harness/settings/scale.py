@@ -10,6 +10,7 @@ class Scale:
     n_layer: int
     block_size: int
     vocab_size: int
+    tokenizer: str | None  # None where bins bring their own
     tokens_per_step: int
     tokens: int  # the least that a run must read for this scale to pay
 
@@ -24,11 +25,13 @@ def scale_of(width: int) -> Scale:
     """
     growth = 2 ** int(1.55 * math.log2(width / 128))  # 1 at width 128, and 16 at 768
     block_size = 128 * min(growth, 16)
+    vocab_size = 2048 * min(growth, 16)
     return Scale(
         n_embd=width,
         n_layer=max(4, width // 64),  # nanochat's proportion
         block_size=block_size,
-        vocab_size=2048 * min(growth, 16),
+        vocab_size=vocab_size,
+        tokenizer=f"bpe{vocab_size}",
         tokens_per_step=16 * growth * block_size,
         tokens=round(1e6 * (width / 128) ** 4),
     )

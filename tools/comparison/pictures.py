@@ -25,7 +25,10 @@ class Tile:
 
 def draw_training(comparison: Comparison, to: Path, x: str = "step", y: str | None = None) -> None:
     """Unless `y` is given, it shows what the table compares."""
-    logs = {variant.label: [run.rows for run in variant.runs] for variant in comparison.variants}
+    logs = {}
+    for variant in comparison.variants:
+        label = f"{variant.label} ({variant.problems})" if variant.problems else variant.label
+        logs[label] = [run.rows for run in variant.runs]
     plot_runs(logs, to, x, y or ("val_bpb" if comparison.metric == "val_bpb" else "loss"))
 
 
@@ -41,9 +44,11 @@ def draw_curve(comparison: Comparison, key: str, to: Path) -> None:
         panel = figure.subplots()
         means = [variant.mean for variant in variants]
         spreads = [variant.spread for variant in variants]
-        panel.errorbar(xs, means, spreads, marker="o", capsize=4, linestyle="-" if is_numeric else "none")
+        is_joined = is_numeric and not comparison.caveat()
+        panel.errorbar(xs, means, spreads, marker="o", capsize=4, linestyle="-" if is_joined else "none")
+        panel.set_title(comparison.caveat(), size="small")
         for x, variant in zip(xs, variants, strict=True):
-            panel.plot([x] * len(variant.scores), variant.scores, ".", color="grey")
+            panel.plot([x] * len(variant.scores), list(variant.scores.values()), ".", color="grey")
         if is_numeric and min(xs) > 0 and max(xs) >= 4 * min(xs):
             panel.set_xscale("log")
             panel.minorticks_off()
@@ -54,14 +59,16 @@ def draw_curve(comparison: Comparison, key: str, to: Path) -> None:
 
 
 def draw_two_keys(comparison: Comparison, row_key: str, column_key: str, to: Path) -> None:
-    bests = {ranked[0].runs[0].held_out: ranked[0].mean for ranked in comparison.contests()}
+    bests = {ranked[0].text: ranked[0].mean for ranked in comparison.contests()}
     tiles = []
     for variant in comparison.variants:
         run = variant.runs[0]
-        excess = variant.mean / bests.get(run.held_out, math.nan) - 1
+        excess = variant.mean / bests.get(variant.text, math.nan) - 1
         text = variant.figure().replace(" ±", "\n±")
         tiles.append(Tile(shown(run.settings.get(row_key)), shown(run.settings.get(column_key)), text, excess))
     title = f"{METRICS[comparison.metric].capitalize()} (lower is better)"
+    if comparison.caveat():
+        title += ", coloured within each held-out text"
     draw_heatmap(tiles, to, title, beside=row_key, below=column_key)
 
 

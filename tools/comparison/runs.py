@@ -28,7 +28,8 @@ class LoggedRun:
     def problem(self) -> str:
         """Why it cannot be ranked, or "" if it can."""
         if not self.result:
-            return "unfinished"
+            has_failed = self.rows[-1].get("reason", "signal") not in ("signal", "finished")
+            return "failed" if has_failed else "unfinished"
         if self.result.get("diverged"):
             return "diverged"
         return "not validated" if self.result["val_loss"] is None else ""

@@ -11,18 +11,16 @@ GAP = "  "
 def comparison_table(comparison: Comparison) -> str:
     """Returns a row for each variant, and then the verdict."""
     keys = list(comparison.variants[0].differences)
-    rows = [[*(keys or ["run"]), "seeds", METRICS[comparison.metric], "training time"]]
+    rows = [[*(keys or ["run"]), "seeds", METRICS[comparison.metric], "steps", "training time"]]
     for variant in comparison.variants:
         names = [on_one_line(shown(value)) for value in variant.differences.values()] or [variant.label]
         seeds = len({run.settings.get("seed") for run in variant.runs})
         seconds = mean(run.rows[-1].get("train_s", 0) for run in variant.runs)
-        rows.append([*names, str(seeds), variant.figure(), f"{seconds:,.1f} s"])
+        steps = mean(run.rows[-1]["step"] for run in variant.runs)
+        rows.append([*names, str(seeds), variant.figure(), f"{steps:,.0f}", f"{seconds:,.1f} s"])
 
-    contests = comparison.contests()
-    verdicts = [verdict(ranked, comparison.is_fair) for ranked in contests if len(ranked) > 1]
-    if len(contests) > 1:
-        verdicts.insert(0, "Only runs that hold out the same text are ranked against each other.")
-    return "\n".join([*aligned(rows, names=max(1, len(keys))), "", *verdicts]).rstrip()
+    verdicts = [verdict(ranked, comparison.is_fair) for ranked in comparison.contests() if len(ranked) > 1]
+    return "\n".join([*aligned(rows, names=max(1, len(keys))), "", *verdicts, comparison.caveat()]).rstrip()
 
 
 def aligned(rows: list[list[str]], names: int) -> list[str]:

@@ -19,27 +19,23 @@ BOOKKEEPING = {"seed", "out_dir", "overwrite", "data_dir", *keys_of("Saving", "E
 @dataclass
 class Variant:
     differences: Json  # what sets it apart from the others
+    text: str = ""  # the same for variants that hold out the same text
     runs: list[LoggedRun] = field(default_factory=list)
-    scores: list[float] = field(default_factory=list)  # one for each seed; none if a run has a problem
+    problems: str = ""  # such as "1 diverged". Its other seeds are then not ranked either: they are the lucky ones
+    scores: dict[int, float] = field(default_factory=dict)  # by seed; none if it has problems
 
     @property
     def label(self) -> str:
         return ", ".join(f"{key}={shown(value)}" for key, value in self.differences.items()) or self.runs[0].folder.name
 
     @property
-    def problems(self) -> str:
-        """Such as "1 diverged". The other seeds are then not ranked either, since they are the lucky ones."""
-        found = [run.problem for run in self.runs if run.problem]
-        return ", ".join(f"{found.count(problem)} {problem}" for problem in dict.fromkeys(found))
-
-    @property
     def mean(self) -> float:
-        return mean(self.scores) if self.scores else math.nan
+        return mean(self.scores.values()) if self.scores else math.nan
 
     @property
     def spread(self) -> float:
         """The standard deviation over the seeds."""
-        return stdev(self.scores) if len(self.scores) > 1 else 0.0
+        return stdev(self.scores.values()) if len(self.scores) > 1 else 0.0
 
     def figure(self) -> str:
         if len(self.scores) > 1:
@@ -58,8 +54,13 @@ class Comparison:
         by_text = defaultdict(list)
         for variant in self.variants:
             if variant.scores:
-                by_text[variant.runs[0].held_out].append(variant)
+                by_text[variant.text].append(variant)
         return [sorted(variants, key=lambda variant: variant.mean) for variants in by_text.values()]
+
+    def caveat(self) -> str:
+        if len(self.contests()) < 2:
+            return ""
+        return "Runs that hold out different texts are not ranked against each other. Give them one --val_source."
 
 
 def shown(value: object) -> str:
@@ -79,10 +80,12 @@ def differs(runs: Sequence[LoggedRun], key: str) -> bool:
 
 def differing_keys(runs: list[LoggedRun], codes: list[str], varied: Sequence[str]) -> list[str]:
     """Returns the settings that set the runs apart: those that were given, without those that followed from them."""
-    given = {key for run in runs for key in run.given} - BOOKKEEPING | set(varied) - {"seed"}
-    keys = [key for key in dict.fromkeys([*TRAINING, *sorted(given)]) if key in given and differs(runs, key)]
+    given = {key for run in runs for key in run.given if key not in BOOKKEEPING}
+    wanted = {key for key in given if differs(runs, key)}.union(varied)
+    keys = [key for key in dict.fromkeys([*TRAINING, *sorted(wanted)]) if key in wanted]  # in the order of --help
 
-    alike = defaultdict(list)  # if these still differ, it is by defaults, such as those of another device
+    # Runs that agree in those, and in their code, may still have got other defaults, as on another device.
+    alike = defaultdict(list)
     for run, code in zip(runs, codes, strict=True):
         alike[code, str([run.settings.get(key) for key in keys])].append(run)
     is_timed = any(run.settings.get("max_minutes") for run in runs)  # then even two seeds differ in their length
@@ -93,45 +96,68 @@ def differing_keys(runs: list[LoggedRun], codes: list[str], varied: Sequence[str
     return keys
 
 
+def sort_into_variants(runs: list[LoggedRun], varied: Sequence[str]) -> list[Variant]:
+    firsts = first_of_each_version(runs)
+    codes = [version_of(run, firsts) for run in runs]
+    keys = differing_keys(runs, codes, varied)
+    corpora = {run.corpus.get("fingerprint") for run in runs} - {None}
+    was_text_edited = len(corpora) > 1 and set(keys).isdisjoint([*DATA, "init_from", "total_tokens", "max_minutes"])
+
+    variants: dict[str, Variant] = {}
+    for run, code in zip(runs, codes, strict=True):
+        differences = {key: run.settings.get(key) for key in keys}
+        text = "" if len(corpora) == 1 else run.held_out  # the same tokens are the same text, under any name
+        if len(firsts) > 1:
+            differences["code"] = code
+        if was_text_edited:
+            text = run.corpus.get("fingerprint", "")
+            differences["corpus"] = text[:6]
+        variants.setdefault(str(differences), Variant(differences, text)).runs.append(run)
+    return sorted(variants.values(), key=lambda variant: [in_order(value) for value in variant.differences.values()])
+
+
 def were_scored_alike(runs: list[LoggedRun]) -> bool:
     """Returns False if another batch, context or tokenizer has given some run another sample of the same text."""
     samples = {(run.held_out, run.scored_rows) for run in runs}
     return len(samples) == len({run.held_out for run in runs})
 
 
-def compare(runs: list[LoggedRun], varied: Sequence[str] = ()) -> Comparison:
-    firsts = first_of_each_version(runs)
-    codes = [version_of(run, firsts) for run in runs]
-    keys = differing_keys(runs, codes, varied)
-    corpora = {run.corpus.get("fingerprint") for run in runs} - {None}
-    was_text_edited = len(corpora) > 1 and set(keys).isdisjoint([*DATA, "init_from", "total_tokens", "max_minutes"])
-    variants: dict[str, Variant] = {}
-    for run, code in zip(runs, codes, strict=True):
-        differences = {key: run.settings.get(key) for key in keys}
-        if len(firsts) > 1:
-            differences["code"] = code
-        if was_text_edited:
-            differences["corpus"] = run.corpus.get("fingerprint", "")[:6]
-        variants.setdefault(str(differences), Variant(differences)).runs.append(run)
+def problems_of(variant: Variant, metric: str) -> str:
+    if metric == "val_bpb" and variant.runs[0].settings.get("tokenizer") == "word":  # it pays nothing for unknown words
+        return "lossy"
+    found = [run.problem for run in variant.runs if run.problem]
+    return ", ".join(f"{found.count(problem)} {problem}" for problem in dict.fromkeys(found))
 
-    sound = [run for run in runs if not run.problem]
+
+def compare(runs: list[LoggedRun], varied: Sequence[str] = ()) -> Comparison:
+    """Any `varied` keys are shown, whether or not they differ."""
     tokenizers = {run.corpus.get("tokenizer") for run in runs} - {None}
     metric = "val_bpb" if len(tokenizers) > 1 else "val_loss"
+    sound = [run for run in runs if not run.problem]
     on_whole = not were_scored_alike(sound) and all(run.whole_scores() for run in sound)
-    for variant in variants.values():
-        if not variant.problems:
-            by_seed = {run.settings.get("seed"): run for run in variant.runs}  # a repeat is no further evidence
-            for run in by_seed.values():
-                variant.scores.append((run.whole_scores() if on_whole else run.own_scores())[metric])
 
-    ordered = sorted(variants.values(), key=lambda variant: [in_order(value) for value in variant.differences.values()])
-    return Comparison(ordered, metric, is_fair=on_whole or were_scored_alike(sound))
+    variants = sort_into_variants(runs, varied)
+    for variant in variants:
+        variant.problems = problems_of(variant, metric)
+        if not variant.problems:
+            for run in variant.runs:  # a repeat of a seed is no further evidence, and takes its place
+                scores = run.whole_scores() if on_whole else run.own_scores()
+                variant.scores[run.settings.get("seed", 0)] = scores[metric]
+    return Comparison(variants, metric, is_fair=on_whole or were_scored_alike(sound))
 
 
 def seed_noise(one: Variant, other: Variant) -> float:
-    """Returns the gap that seeds alone leave between two equal variants once in twenty times, by Student's t-test."""
-    error = math.sqrt(sum(variant.spread**2 / len(variant.scores) for variant in (one, other)))
-    freedom = len(one.scores) + len(other.scores) - 2
+    """Returns the gap that seeds alone leave between two equal variants once in twenty times, by Student's t-test.
+
+    A seed fixes the order of the data, so it moves both alike. With three shared ones, their gaps are compared instead.
+    """
+    seeds = one.scores.keys()
+    if seeds == other.scores.keys() and len(seeds) >= 3:
+        error = stdev(one.scores[seed] - other.scores[seed] for seed in seeds) / math.sqrt(len(seeds))
+        freedom = len(seeds) - 1
+    else:
+        error = math.sqrt(sum(variant.spread**2 / len(variant.scores) for variant in (one, other)))
+        freedom = len(one.scores) + len(other.scores) - 2
     t = 1.96 + 2.3 / freedom + 4.7 / freedom**2  # within 2% of the distribution's 97.5th percentile
     return t * error
 
@@ -140,6 +166,8 @@ def verdict(ranked: list[Variant], is_fair: bool) -> str:
     best, second = ranked[:2]
     lead = second.mean - best.mean
     opening = f"Best: {best.label}. Its lead over {second.label} is {lead:.4f}"
+    if not lead:
+        return f"{best.label} and {second.label} score exactly the same."
     if not is_fair:
         return f"{opening}, but on different samples of the text. Runs with --eval_iters=0 would compare."
     if min(len(best.scores), len(second.scores)) < 2:

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from harness.errors import UserError
 from harness.settings.cli import command_table, parse_command
 from tools.sweep.grid import GridSettings, sweep_grid
-from tools.sweep.vary import sweep_settings
+from tools.sweep.vary import SeedSettings, sweep_settings
 
 MOST_USED = "seeds force out_dir corpora schemes quick only_corpus only_scheme start max_iters max_chars device"
 
@@ -25,7 +25,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.sweep", add_help=False, allow_abbrev=False)
     parser.add_argument("--vary", action="append", default=[])  # the one flag that may come several times
     own, rest = parser.parse_known_args(argv)
-    arguments = parse_command(rest, __doc__, command_table(GridSettings), MOST_USED.split())
+    arguments = parse_command(
+        rest, __doc__, command_table(SeedSettings) | command_table(GridSettings), MOST_USED.split()
+    )
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("the sweep runs in one process.\nStart it with python, not torchrun.")
     if own.vary or "seeds" in arguments.flags:

@@ -9,7 +9,6 @@ from harness.checkpoints.folders import saved_result
 from harness.errors import RunError, UserError, note
 from harness.files import Json
 from harness.runs.command import read_command
-from harness.settings import Size
 from harness.settings.cli import BUNDLED, Arguments, command_table, read_config, stack
 from harness.settings.keys import TRAINING
 from harness.settings.schema import pick
@@ -34,7 +33,6 @@ UNSUITED = {
 
 @dataclass(kw_only=True)
 class GridSettings:
-    seeds: Annotated[Size | None, "train each combination of --vary with this many seeds"] = None
     force: Annotated[bool, "train finished runs again"] = False
     corpora: Annotated[list[str], "sources, each named after its file or folder"] = field(default_factory=list)
     schemes: Annotated[list[str], "tokenizers"] = field(default_factory=list)
@@ -101,7 +99,7 @@ def sweep_grid(arguments: Arguments) -> None:
             with suppress(UserError, RunError):
                 if corpus not in texts:
                     texts[corpus] = corpus_settings(training, corpora.get(corpus, cell["source"]), folder / corpus)
-                cell["stale"] = not is_current(job_of(cell, texts[corpus]))
+                cell["stale"] = not still_holds(job_of(cell, texts[corpus]))
             cells[cell["corpus"], cell["scheme"]] = cell
 
         for number, (cell, job) in enumerate(zip(chosen, jobs, strict=True), 1):
@@ -118,9 +116,9 @@ def sweep_grid(arguments: Arguments) -> None:
     raise_if_failed(failures)
 
 
-def is_current(job: Job) -> bool:
-    """Returns whether a cell has finished as this command would train it. `train` refuses one whose text changed."""
+def still_holds(job: Job) -> bool:
+    """Returns whether a cell has finished as this command would train it."""
     if job.edits() or not saved_result(job.folder):
         return False
     with job.logged():
-        return bool(train(job.given))
+        return bool(train(job.given))  # it trains nothing here, but raises if the text has changed

@@ -33,11 +33,16 @@ class Job:
 
     @contextmanager
     def logged(self) -> Iterator[None]:
-        """Sends what the block prints to log.txt in the run's folder."""
+        """Sends what the block prints to log.txt in the run's folder, and then shows its warnings."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        log = (self.folder / "log.txt").open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
-        with log, redirect_stderr(log):
-            yield
+        with (self.folder / "log.txt").open("a+", buffering=1, encoding="utf-8", errors="backslashreplace") as log:
+            start = log.tell()
+            with redirect_stderr(log):
+                yield
+            log.seek(start)
+            for line in log:
+                if line.startswith("warning"):
+                    note(f"  {line.rstrip()}")
 
 
 def check_unedited(jobs: list[Job]) -> None:

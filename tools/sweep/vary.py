@@ -2,15 +2,17 @@
 
 import itertools
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from harness.checkpoints.folders import saved_result
 from harness.errors import UserError, note
 from harness.files import Json, write_json
 from harness.report.metrics import read_rows
 from harness.runs.command import folder_name, read_command
-from harness.settings import RunSettings
-from harness.settings.cli import Arguments, check_settings, find_setting, read_config, split_args, stack
+from harness.settings import RunSettings, Size
+from harness.settings.cli import Arguments, command_table, find_setting, read_config, split_args, stack
 from harness.settings.keys import TRAINING
 from harness.settings.schema import pick
 from tools.comparison import pictures
@@ -24,16 +26,21 @@ Axes = dict[str, list[object]]  # the values of each varied setting
 NOT_VARIED = ("out_dir", "overwrite", "dry_run", "eval_only")
 
 
+@dataclass(kw_only=True)
+class SeedSettings:
+    seeds: Annotated[Size | None, "train each combination of --vary with this many seeds"] = None
+
+
 def read_axes(words: list[str], flags: Json) -> Axes:
     axes: Axes = {}
     for word in words:
         name, _, text = word.partition("=")
         setting = find_setting(name.replace("-", "_"), TRAINING)
-        if not text or setting.name in NOT_VARIED:
+        texts = re.findall(r"\[.*?\]|\{.*?\}|[^,]+", text)  # a list or a mixture is one value
+        if not texts or setting.name in NOT_VARIED:
             raise UserError(f"cannot vary {word}.\nWrite a setting and its values, as in --vary n_layer=2,4.")
         if setting.name in axes | flags:
             raise UserError(f"{setting.name} is given twice.\nPut all of its values in one --vary.")
-        texts = re.findall(r"\[.*?\]|\{.*?\}|[^,]+", text)  # a list or a mixture is one value
         values = [split_args([f"--{setting.name}={text.strip()}"]).flags[setting.name] for text in texts]
         axes[setting.name] = list({str(value): value for value in values}.values())
     return axes
@@ -61,10 +68,13 @@ def default_folder(name: str, files: list[Json], flags: Json, combinations: list
 
 def sweep_settings(words: list[str], arguments: Arguments) -> None:
     flags = dict(arguments.flags)
-    seeds = flags.pop("seeds", None)
     force = flags.pop("force", False) | flags.pop("overwrite", False)
-    flags = check_settings(flags)  # refuses the tokenizer grid's own
-    files = [read_config(word) for word in arguments.words]
+    files = [read_config(word, command_table(SeedSettings)) for word in arguments.words]
+    seeds = stack([*files, flags]).get("seeds")
+    for layer in (*files, flags):
+        layer.pop("seeds", None)
+    for key in flags.keys() - TRAINING.keys():
+        raise UserError(f"--{key} is for the grid of corpora and tokenizers.\nLeave it out, or --vary and --seeds.")
     shared = stack([*files, flags])
     axes = read_axes(words, flags)
     if shared.get("dry_run") or shared.get("eval_only") or shared.get("init_from") == "resume":
@@ -79,10 +89,10 @@ def sweep_settings(words: list[str], arguments: Arguments) -> None:
         for values in itertools.product(*(axes[key] for key in keys)):
             combinations.append(dict(zip(keys, values, strict=True)) | {"seed": seed})
 
-    if "out_dir" in shared:
-        folder = Path(shared["out_dir"]).expanduser()
+    if flags.get("out_dir"):  # a config's is that of its own run
+        folder = Path(flags["out_dir"]).expanduser()
     else:
-        name = read_command(arguments.words, flags).name
+        name = read_command(arguments.words, flags | {"out_dir": None}).name
         folder = default_folder(f"sweep-{name}-by-{'-'.join(keys) or 'seed'}", files, flags, combinations)
     jobs = make_jobs(folder, files, flags, combinations)
 
@@ -91,8 +101,9 @@ def sweep_settings(words: list[str], arguments: Arguments) -> None:
         if not force:
             check_unedited(jobs)
         write_results(folder, results_of(jobs, combinations, failures))
+        note(f"the runs are in {folder}, each with a log.txt")
         for number, job in enumerate(jobs, 1):
-            note(f"[{number}/{len(jobs)}] {job.folder}")
+            note(f"[{number}/{len(jobs)}] {job.name}")
             with surviving(job.name, failures), job.logged():
                 train(job.given, overwrite=force)
             write_results(folder, results_of(jobs, combinations, failures))
