@@ -63,11 +63,13 @@ def compile_blocks(model: Transformer, cfg: Config) -> None:
         torch.compiler.reset()  # it gives up on a function after eight shapes, which earlier runs may have used up
         torch._dynamo.config.optimize_ddp = False  # that splits graphs to overlap the exchange, as blocks do already
 
+    # The compiler would keep what four-bit and fp8 products give, whatever it is told. So they recompute outside it.
+    is_narrow = cfg.quantize or cfg.fp8
     for i, block in enumerate(model.blocks):
         recompute = i < cfg.recomputed_blocks
-        if recompute and not cfg.quantize:
+        if recompute and not is_narrow:
             block.forward = recomputed(block.forward)
         if cfg.compile:  # block by block: equal blocks share one graph, so depth adds no compile time
             block.forward = compiled(block.forward)
-        if recompute and cfg.quantize:  # the compiler would keep what four-bit products give, whatever it is told
+        if recompute and is_narrow:
             block.forward = recomputed(block.forward)
