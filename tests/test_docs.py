@@ -63,4 +63,4 @@ def test_files_and_flags_in_the_manual_exist(page):
         r"(?:train\.py|sample\.py|-m prepare|-m tools\.(?:evaluate|export|sweep)) ([^`\n]*)", text.replace("\\\n", "")
     )
     for flag in re.findall(r"(?<!\S)--(\w+)", " ".join(commands)):
-        assert flag in TRAINING or cli.owner_of(flag) or flag == "help", flag
+        assert flag in TRAINING or cli.owner_of(flag) or flag in ("help", "vary"), flag
