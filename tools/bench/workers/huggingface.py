@@ -109,6 +109,7 @@ def train_lora(work: LoraWork, turns: Turns) -> TimedRun:
 
     device = work.device
     base = AutoModelForCausalLM.from_pretrained(work.model_name, dtype=work.dtype).to(device)
+    torch.manual_seed(0)  # the adapters start at random
     model = get_peft_model(base, LoraConfig(r=work.rank, lora_alpha=int(work.alpha), target_modules="all-linear"))
     optimizer = torch.optim.AdamW(model.parameters(), betas=work.betas, weight_decay=0, fused=True)
 
