@@ -17,7 +17,9 @@ def run_paths(path: Path) -> list[Path]:
     """Returns the runs that a path stands for: itself, or all those of a sweep."""
     if path.is_file() or (path / "metrics.jsonl").exists():
         return [path]
-    return sorted([*path.glob("*/metrics.jsonl"), *path.glob("*/*/metrics.jsonl")]) or [path]
+    logs = list(path.glob("*/metrics.jsonl"))
+    logs += path.glob("*/*/metrics.jsonl")  # a grid of corpora and tokenizers is one folder deeper
+    return sorted(logs) or [path]
 
 
 def logged_metrics(runs: list[LoggedRun]) -> list[str]:

@@ -82,7 +82,8 @@ def differing_keys(runs: list[LoggedRun], codes: list[str], varied: Sequence[str
     """Returns the settings that set the runs apart: those that were given, without those that followed from them."""
     given = {key for run in runs for key in run.given if key not in BOOKKEEPING}
     wanted = {key for key in given if differs(runs, key)}.union(varied)
-    keys = [key for key in dict.fromkeys([*TRAINING, *sorted(wanted)]) if key in wanted]  # in the order of --help
+    keys = [key for key in TRAINING if key in wanted]  # in the order of --help
+    keys += sorted(wanted - TRAINING.keys())  # fields that only a run's own model.py had
 
     # Runs that agree in those, and in their code, may still have got other defaults, as on another device.
     alike = defaultdict(list)
@@ -134,7 +135,8 @@ def compare(runs: list[LoggedRun], varied: Sequence[str] = ()) -> Comparison:
     tokenizers = {run.corpus.get("tokenizer") for run in runs} - {None}
     metric = "val_bpb" if len(tokenizers) > 1 else "val_loss"
     sound = [run for run in runs if not run.problem]
-    on_whole = not were_scored_alike(sound) and all(run.whole_scores() for run in sound)
+    are_alike = were_scored_alike(sound)
+    on_whole = not are_alike and all(run.whole_scores() for run in sound)
 
     variants = sort_into_variants(runs, varied)
     for variant in variants:
@@ -143,7 +145,7 @@ def compare(runs: list[LoggedRun], varied: Sequence[str] = ()) -> Comparison:
             for run in variant.runs:  # a repeat of a seed is no further evidence, and takes its place
                 scores = run.whole_scores() if on_whole else run.own_scores()
                 variant.scores[run.settings.get("seed", 0)] = scores[metric]
-    return Comparison(variants, metric, is_fair=on_whole or were_scored_alike(sound))
+    return Comparison(variants, metric, is_fair=on_whole or are_alike)
 
 
 def seed_noise(one: Variant, other: Variant) -> float:

@@ -48,9 +48,10 @@ class Job:
 def check_unedited(jobs: list[Job]) -> None:
     """Refuses to go on with runs that were begun otherwise, since they would not compare with the rest."""
     for job in jobs:
-        if job.edits():
+        edits = job.edits()
+        if edits:
             cure = "Restore that, choose another --out_dir, or pass --force to train again."
-            raise UserError(f"{job.folder} was trained otherwise ({job.edits()}).\n{cure}")
+            raise UserError(f"{job.folder} was trained otherwise ({edits}).\n{cure}")
 
 
 @contextmanager

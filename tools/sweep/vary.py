@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +10,6 @@ from typing import Annotated
 from harness.checkpoints.folders import saved_result
 from harness.errors import UserError, note
 from harness.files import Json, write_json
-from harness.report.metrics import read_rows
 from harness.runs.command import folder_name, read_command
 from harness.settings import RunSettings, Size
 from harness.settings.cli import Arguments, command_table, find_setting, read_config, split_args, stack
@@ -73,8 +73,9 @@ def sweep_settings(words: list[str], arguments: Arguments) -> None:
     seeds = stack([*files, flags]).get("seeds")
     for layer in (*files, flags):
         layer.pop("seeds", None)
-    for key in flags.keys() - TRAINING.keys():
-        raise UserError(f"--{key} is for the grid of corpora and tokenizers.\nLeave it out, or --vary and --seeds.")
+    for key in flags:
+        if key not in TRAINING:
+            raise UserError(f"--{key} is for the grid of corpora and tokenizers.\nLeave it out, or --vary and --seeds.")
     shared = stack([*files, flags])
     axes = read_axes(words, flags)
     if shared.get("dry_run") or shared.get("eval_only") or shared.get("init_from") == "resume":
@@ -124,8 +125,9 @@ def report(folder: Path, jobs: list[Job], keys: list[str], failures: Failures) -
     runs: dict[str, LoggedRun] = {}
     for job in jobs:
         is_outdated = job.name in failures and saved_result(job.folder)  # say, its corpus has changed since
-        if read_rows(job.folder / "metrics.jsonl", thinned=True) and not is_outdated:
-            runs[job.name] = read_run(job.folder)
+        if not is_outdated:
+            with suppress(UserError):  # it failed before it logged anything
+                runs[job.name] = read_run(job.folder)
     if not runs:
         return
 
