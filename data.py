@@ -20,6 +20,7 @@ from torch import Tensor
 
 from harness.devices import to_device
 from harness.files import Json
+from harness.scoring import Excerpt
 from harness.tokenizer import Tokenizer
 from model import IGNORE, Documents
 
@@ -277,7 +278,7 @@ class Corpus:
     fingerprint: str  # of the tokens, wherever they are kept
     block_size: int
     seed: int
-    texts: dict[str, str] = field(default_factory=dict)  # eval_texts by name, whose perplexity is reported
+    texts: dict[str, Excerpt] = field(default_factory=dict)  # eval_texts by name, whose perplexity is reported
 
     def __post_init__(self) -> None:
         weights = [Fraction(part.weight) for part in self.parts]

@@ -40,11 +40,12 @@ from harness.report.logger import Report
 from harness.report.metrics import strict
 from harness.report.plan import show_plan
 from harness.retrying import refitted_if_out_of_memory, retry_out_of_memory
+from harness.runs.blends import BLEND_WEIGHTS, Line, line_from_original
 from harness.runs.code import snapshot_source
 from harness.runs.command import Command, ConfigSource, parse_train_args, read_command
 from harness.runs.record import Checkpoint, CorpusFacts
 from harness.runs.run import Run, new_run, open_run
-from harness.scoring import score_eval_text, train_rows_to_score
+from harness.scoring import count_tokens, score_eval_text, train_rows_to_score
 from harness.settings import Config
 from harness.settings.schema import pick
 from model import IGNORE, Transformer, loss_terms
@@ -161,6 +162,14 @@ def build_and_train(run: Run, cfg: Config, start: SavedModel | None, corpus: Cor
         Saver(run, cfg, contents, report) as saver,  # after such a signal, it saves on the way out
     ):
         train_loop(learner, corpus, state, report, saver)
+        trained = saver.save_last_checkpoint()
+
+        # 8. A fine-tune forgets, and the best model often lies part of the way back to the original.
+        can_score = corpus.texts or corpus.fixed_rows("val").count
+        if cfg.pretrained and can_score and state.step > 0 and not report.history.diverged:
+            line = line_from_original(run, trained, record.base_fingerprint)
+            if line:
+                try_blends(learner, corpus, line, state, report, saver)
         return saver.finish()
 
 
@@ -233,7 +242,7 @@ def make_trial(start: SavedModel | None, corpus: Corpus, world: World, cfg: Conf
         step=lambda step_cfg: train_step(replace(learner, cfg=step_cfg), corpus, position=0),
         val_rows=corpus.fixed_rows("val").count,
         train_rows=corpus.fixed_rows("train").count,
-        text_tokens=sum(len(corpus.tokenizer.encode(text)) for text in corpus.texts.values()),
+        text_tokens=sum(count_tokens(corpus.tokenizer, text, cfg.block_size) for text in corpus.texts.values()),
     )
 
 
@@ -354,18 +363,14 @@ def is_due(cfg: Config, step: int, interval: int) -> bool:
 def evaluate_and_sample(learner: Learner, corpus: Corpus, state: TrainState, report: Report, saver: Saver) -> bool:
     """Evaluates, samples and exports, each if it is due. Returns whether the model is the best yet, and so in best/."""
     cfg = learner.cfg
-    world = learner.world
-    model = learner.model
     is_best = False
 
     if is_due(cfg, state.step, cfg.eval_interval):
-        scores = estimate_loss(model, corpus, cfg, world)
-        for name, text in corpus.texts.items():
-            with world.inference(model):
-                report.text(name, score_eval_text(model, corpus.tokenizer, text, cfg, world))
+        scores = estimate_loss(learner.model, corpus, cfg, learner.world)
+        for name, text_scores in score_eval_texts(learner, corpus).items():
+            report.text(name, text_scores)
         report.evaluation(scores)
-        best_so_far = math.inf if state.best_val_loss is None else state.best_val_loss
-        if scores.get("val_loss", math.inf) < best_so_far:
+        if report.is_best(report.history.latest_point()):
             is_best = saver.save_model("best")  # the model alone. It refuses weights that are not finite
         if is_best:
             state.best_val_loss = scores["val_loss"]
@@ -381,15 +386,48 @@ def evaluate_and_sample(learner: Learner, corpus: Corpus, state: TrainState, rep
     return is_best
 
 
+def try_blends(learner: Learner, corpus: Corpus, line: Line, state: TrainState, report: Report, saver: Saver) -> None:
+    """Scores a few points between the original and the trained model. If one is the best yet, it becomes best/."""
+    model = learner.model
+    for weight in BLEND_WEIGHTS:
+        line.load(model, weight)  # in place, and from the disk
+        scores = validate(model, corpus, learner.cfg, learner.world)
+        report.blend(weight, scores, score_eval_texts(learner, corpus))
+
+    best = report.best_blend()
+    if best:
+        line.load(model, best.weight)
+        if saver.save_model("best", blend=best):
+            state.best_val_loss = best.val_loss
+    line.load_trained(model)
+
+
 def estimate_loss(model: Transformer, corpus: Corpus, cfg: Config, world: World) -> dict[str, float]:
     """Returns the loss on the same eval_iters batches of each split every time, and validation's bits per byte."""
-    token_bytes = torch.as_tensor(corpus.tokenizer.token_bytes())  # (V,) the UTF-8 bytes that each token stands for
+    train_rows = corpus.fixed_rows("train")
+    count = train_rows_to_score(cfg, corpus.fixed_rows("val").count)
+    train_loss, _ = mean_loss(model, train_rows, count, corpus, cfg, world)
+    return {"train_loss": train_loss} | validate(model, corpus, cfg, world)
 
-    def score(rows: FixedRows, count: int) -> tuple[float, float]:
-        """Returns the loss on the first `count` rows, for each target and for each byte."""
-        numbers = range(min(count, rows.count))
-        size = cfg.micro_batch_size
-        sums = torch.zeros(3, dtype=torch.float64)
+
+def validate(model: Transformer, corpus: Corpus, cfg: Config, world: World) -> dict[str, float]:
+    """Returns the scores on the validation split, if there is one."""
+    rows = corpus.fixed_rows("val")
+    if not rows.count:
+        return {}
+    val_loss, loss_per_byte = mean_loss(model, rows, cfg.eval_rows or rows.count, corpus, cfg, world)
+    return {"val_loss": val_loss, "val_bpb": loss_per_byte / math.log(2)}
+
+
+def mean_loss(
+    model: Transformer, rows: FixedRows, count: int, corpus: Corpus, cfg: Config, world: World
+) -> tuple[float, float]:
+    """Returns the loss on the first `count` rows, for each target and for each byte."""
+    token_bytes = torch.as_tensor(corpus.tokenizer.token_bytes())  # (V,) the UTF-8 bytes that each token stands for
+    numbers = range(min(count, rows.count))
+    size = cfg.micro_batch_size
+    sums = torch.zeros(3, dtype=torch.float64)
+    with world.inference(model):
         for first in range(0, len(numbers), size * world.size):
             world.signals.check()
             my_first = first + size * world.rank
@@ -399,16 +437,14 @@ def estimate_loss(model: Transformer, corpus: Corpus, cfg: Config, world: World)
             loss = model(batch.inputs, batch.targets, batch.documents)["loss"]
             sums += sums.new_tensor([loss.item(), len(targets), token_bytes[targets].sum().item()])
         total_loss, total_targets, total_bytes = world.sum(sums)
-        return (total_loss / total_targets).item(), (total_loss / total_bytes).item()
+    return (total_loss / total_targets).item(), (total_loss / total_bytes).item()
 
-    train_rows = corpus.fixed_rows("train")
-    val_rows = corpus.fixed_rows("val")
-    with world.inference(model):
-        train_loss, _ = score(train_rows, train_rows_to_score(cfg, val_rows.count))
-        if not val_rows.count:
-            return {"train_loss": train_loss}
-        val_loss, loss_per_byte = score(val_rows, cfg.eval_rows or val_rows.count)
-    return {"train_loss": train_loss, "val_loss": val_loss, "val_bpb": loss_per_byte / math.log(2)}
+
+def score_eval_texts(learner: Learner, corpus: Corpus) -> dict[str, dict[str, float]]:
+    scores = {}
+    for name, text in corpus.texts.items():
+        scores[name] = score_eval_text(learner.model, corpus.tokenizer, text, learner.cfg, learner.world)
+    return scores
 
 
 def score_as_given(run: Run, corpus: Corpus, cfg: Config) -> OriginalScores | None:

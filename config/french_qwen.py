@@ -43,7 +43,16 @@ eval_interval = 500
 export_interval = 500
 save_minutes = 20
 log_interval = 1
-# What is gained, on Proust's Du côté de chez Swann, and what is lost, on Melville's Moby-Dick.
-eval_texts = [f"https://www.gutenberg.org/cache/epub/{_book}/pg{_book}.txt" for _book in (2650, 2701)]
+# What is gained, on Proust's Du côté de chez Swann, and what is lost: on Melville's Moby-Dick, and on the answers of
+# English chats (Databricks' Dolly, as MosaicML prepared it).
+_chats = (
+    "mosaicml/llm-foundry/16b8e323c990110545cc70bef63abbfb0f9eeb7e/scripts/data_prep/dolly_hhrlhf_train_small.jsonl"
+)
+eval_texts = [
+    "https://www.gutenberg.org/cache/epub/2650/pg2650.txt",
+    "https://www.gutenberg.org/cache/epub/2701/pg2701.txt",
+    f"https://raw.githubusercontent.com/{_chats}",
+]
 eval_text_start = ["Longtemps, je me suis couché de bonne heure.", "Call me Ishmael."]
 eval_text_chars = 50_000
+max_forgetting = 0.02  # the run stands for the best blend with the original that keeps those three within 2%

@@ -18,6 +18,7 @@ from harness.compiling import compiling_pays
 from harness.errors import UserError, note, warn
 from harness.files import Json
 from harness.fitting import memory_problem
+from harness.runs.blends import BLEND_WEIGHTS
 from harness.runs.record import CorpusFacts
 from harness.runs.run import Run
 from harness.scoring import train_rows_to_score
@@ -111,7 +112,8 @@ class Budget:
         gc.collect()  # a compiled model refers to itself, and the next one needs its memory
 
         at_start_and_end = 2 * (eval_s + sample_s)
-        training_s = self.seconds_left() - building_s - at_start_and_end - END_S
+        blending_s = len(BLEND_WEIGHTS) * eval_s if cfg.pretrained else 0
+        training_s = self.seconds_left() - building_s - at_start_and_end - blending_s - END_S
         eval_interval = self.eval_interval(cfg, steps=int(training_s / step_s))
         if eval_interval:
             step_s += eval_s / eval_interval

@@ -21,6 +21,7 @@ from model import IGNORE, Transformer
 
 Device = torch.device | str
 Item = TypeVar("Item")
+Excerpt = str | Sequence[Messages]  # one of a run's eval_texts: a text, or chats
 
 BATCH_TOKENS = 2**14  # long sequences go fewer to a batch, so that a model's whole context is a safe default
 
@@ -137,21 +138,36 @@ def train_rows_to_score(cfg: Config, val_rows: int) -> int:
     return min(most, max(val_rows, cfg.batch_size)) if val_rows else most
 
 
-def score_eval_text(model: Transformer, tokenizer: Tokenizer, text: str, cfg: Config, world: World) -> dict[str, float]:
+def score_excerpt(
+    model: Transformer, tokenizer: Tokenizer, excerpt: Excerpt, cfg: Config, world: World
+) -> dict[str, float]:
+    """Scores all of a text, or the answers of some chats."""
+    check = world.signals.check
+    with world.inference(model):
+        if isinstance(excerpt, str):
+            return score_text(model, tokenizer, excerpt, cfg.block_size, world.device, cfg.micro_batch_size, check)
+        rows = encode_chats(tokenizer, excerpt, cfg.block_size)
+        return score_rows(model, tokenizer, rows, world.device, cfg.micro_batch_size, check)
+
+
+def count_tokens(tokenizer: Tokenizer, excerpt: Excerpt, block_size: int) -> int:
+    """Returns how many tokens scoring an excerpt reads. It refuses one that the tokenizer cannot write."""
+    if isinstance(excerpt, str):
+        return len(tokenizer.encode(excerpt, strict=True))
+    return sum(len(ids) for ids, _ in encode_chats(tokenizer, excerpt, block_size))
+
+
+def score_eval_text(
+    model: Transformer, tokenizer: Tokenizer, excerpt: Excerpt, cfg: Config, world: World
+) -> dict[str, float]:
     """Returns what a run reports of one of its eval_texts. An export has no softcap, so that is scored both ways."""
-
-    def score() -> dict[str, float]:
-        return score_text(
-            model, tokenizer, text, cfg.block_size, world.device, cfg.micro_batch_size, world.signals.check
-        )
-
-    scores = score()
+    scores = score_excerpt(model, tokenizer, excerpt, cfg, world)
     reported = {"perplexity": scores["perplexity"], "bpb": scores["bpb"]}
     capped = model.config
     if capped.softcap:
         model.config = replace(capped, softcap=0.0)
         try:
-            reported["exported_perplexity"] = score()["perplexity"]
+            reported["exported_perplexity"] = score_excerpt(model, tokenizer, excerpt, cfg, world)["perplexity"]
         finally:
             model.config = capped
     return reported

@@ -1,18 +1,18 @@
 """Reads the chats of a source as training does, for scoring."""
 
 from harness.errors import note
-from harness.settings import DataSettings
 from prepare.bins.pieces import read_pieces
-from prepare.bins.preview import make_reader
+from prepare.readers.documents import Reader
 from prepare.readers.turns import Message
-from prepare.sources.find import list_files
 
 
-def read_chats(source: str, cfg: DataSettings) -> list[list[Message]]:
-    """Returns the chats within max_chars. A source of plain text has none."""
+def read_chats(reader: Reader, max_chars: int | None) -> list[list[Message]]:
+    """Returns the chats that start within max_chars, each whole. A source of plain text has none."""
     chats = []
     texts = 0
-    for piece in read_pieces(make_reader(list_files(source), cfg), cfg.max_chars):
+    for piece in read_pieces(reader):
+        if max_chars and piece.place.chars >= max_chars:
+            break
         if piece.messages:
             chats.append(piece.messages)
         else:

@@ -1,14 +1,16 @@
-"""Reads the texts whose perplexity a run reports."""
+"""Reads the texts and the chats whose perplexity a run reports."""
 
 import re
 
 from harness.errors import RunError, UserError
+from harness.scoring import Excerpt
 from harness.settings import DataSettings
+from prepare.chats import read_chats
 from prepare.readers.documents import Reader, read_text
 from prepare.sources.find import list_files
 
 
-def read_excerpts(cfg: DataSettings) -> dict[str, str]:
+def read_excerpts(cfg: DataSettings) -> dict[str, Excerpt]:
     """Returns the excerpt of each of `eval_texts`, by its file's name, or its whole path if two have the same."""
     names = [source.rstrip("/").split("/")[-1] for source in cfg.eval_texts]
     if len(set(names)) < len(names):
@@ -16,33 +18,34 @@ def read_excerpts(cfg: DataSettings) -> dict[str, str]:
     return {name: read_excerpt(source, cfg) for name, source in zip(names, cfg.eval_texts, strict=True)}
 
 
-def read_excerpt(source: str, cfg: DataSettings) -> str:
-    """Returns a text from `eval_text_start` on, cut to `eval_text_chars`."""
+def read_excerpt(source: str, cfg: DataSettings) -> Excerpt:
+    """Returns the first `eval_text_chars` of a source's chats, or else of its text from `eval_text_start` on."""
     try:
         reader = Reader(list_files(source), encoding=cfg.encoding, cache_dir=cfg.downloads, may_leave_text=True)
+        chats = read_chats(reader, cfg.eval_text_chars or None)
+        if chats:
+            return chats
         text = read_text(reader)
     except (UserError, RunError) as error:
         cause = str(error).splitlines()[0]
         cure = "Pass a local copy with --eval_texts=FILE, or do without: --eval_texts=[]."
         raise UserError(f"cannot get the text to score: {cause}\n{cure}") from None
-    starts = possible_starts(source, cfg)
-    match = re.search("|".join(map(words_pattern, starts)), text)
+    excerpt = text[find_start(text, source, cfg) :]
+    return excerpt[: cfg.eval_text_chars or None]
+
+
+def find_start(text: str, source: str, cfg: DataSettings) -> int:
+    """Returns where the text's own phrase is, if each of `eval_texts` has one. Otherwise any of the phrases will do."""
+    starts = [cfg.eval_text_start] if isinstance(cfg.eval_text_start, str) else cfg.eval_text_start
+    match = None
+    if source in cfg.eval_texts and len(starts) == len(cfg.eval_texts):
+        match = re.search(words_pattern(starts[cfg.eval_texts.index(source)]), text)
+    match = match or re.search("|".join(map(words_pattern, starts)), text)
     if not match:
         wanted = " or ".join(map(repr, starts))
         cure = 'Name the right file in --eval_texts, or score this one from its beginning: --eval_text_start="".'
         raise UserError(f"{source} does not contain {wanted}.\n{cure}")
-    excerpt = text[match.start() :]
-    return excerpt[: cfg.eval_text_chars or None]
-
-
-def possible_starts(source: str, cfg: DataSettings) -> list[str]:
-    """Returns the text's own start if each of `eval_texts` has one. Otherwise any start that it contains will do."""
-    starts = cfg.eval_text_start
-    if isinstance(starts, str):
-        return [starts]
-    if source in cfg.eval_texts and len(starts) == len(cfg.eval_texts):
-        return [starts[cfg.eval_texts.index(source)]]
-    return starts or [""]
+    return match.start()
 
 
 def words_pattern(words: str) -> str:

@@ -11,6 +11,7 @@ from harness.fitting import longest_block_that_fits
 from harness.hf.exportable import check_exportable
 from harness.runs.record import CorpusFacts
 from harness.runs.run import Run
+from harness.scoring import count_tokens
 from harness.settings.checks import check_context
 from harness.settings.defaults import embedding_rows, longest_context, sampling_defaults
 from harness.settings.keys import DATA
@@ -83,7 +84,7 @@ def check_corpus(run: Run, corpus: Corpus) -> None:
     if run.draft.export_interval:
         check_exportable(run.draft.model, corpus.tokenizer)
     for text in [*run.draft.prompts, *corpus.texts.values()]:
-        corpus.tokenizer.check(text)  # a character that it lacks is refused now, and not hours from now
+        count_tokens(corpus.tokenizer, text, corpus.block_size)  # what it cannot write is refused now, not in hours
     if run.base and not run.checkpoint and not run.draft.extend_vocab:
         run.world.on_main(partial(vocabulary.advise, corpus))
 

@@ -12,7 +12,7 @@ from harness.errors import note
 from harness.fitting import memory_problem
 from harness.report.history import OriginalScores
 from harness.runs.run import Run
-from harness.scoring import score_rows, score_text
+from harness.scoring import score_excerpt, score_rows
 from harness.settings import Config
 from harness.tokenizer import Tokenizer
 from harness.tokenizer.rows import MaskedRow
@@ -46,12 +46,11 @@ def score_original(model: Transformer, old: Tokenizer, corpus: Corpus, cfg: Conf
             rows += in_windows(old_ids, old_loss, model.config.block_size)
 
     scores = OriginalScores()
-    check = world.signals.check
-    with world.inference(model):
-        if rows:
-            scores.val_bpb = score_rows(model, old, rows, world.device, check=check)["bpb"]
-        for name, text in corpus.texts.items():
-            scores.text_bpb[name] = score_text(model, old, text, cfg.block_size, world.device, check=check)["bpb"]
+    if rows:
+        with world.inference(model):
+            scores.val_bpb = score_rows(model, old, rows, world.device, check=world.signals.check)["bpb"]
+    for name, excerpt in corpus.texts.items():
+        scores.text_bpb[name] = score_excerpt(model, old, excerpt, cfg, world)["bpb"]
     return scores
 
 

@@ -23,6 +23,7 @@ from harness.errors import RunError, UserError, run_command
 from harness.files import Json
 from harness.scoring import (
     Answer,
+    Excerpt,
     Question,
     encode_answer,
     encode_chats,
@@ -83,17 +84,20 @@ def read_test(source: str, cfg: DataSettings, tokenizer: Tokenizer) -> Scorer:
     if "continuation" in fields:
         answers = encode_rows(source, cfg, tokenizer, encode_continuation)
         return partial(score_continuations, answers=answers)
-    chats = read_chats(source, cfg)
+    excerpt = excerpt_to_score(source, cfg)
+    if isinstance(excerpt, str):
+        return partial(score_text, tokenizer=tokenizer, text=excerpt, block_size=cfg.block_size)
+    return partial(score_rows, tokenizer=tokenizer, rows=encode_chats(tokenizer, excerpt, cfg.block_size))
+
+
+def excerpt_to_score(source: str, cfg: DataSettings) -> Excerpt:
+    reader = make_reader(list_files(source), cfg)
+    chats = read_chats(reader, cfg.max_chars or cfg.eval_text_chars)
     if chats:
-        return partial(score_rows, tokenizer=tokenizer, rows=encode_chats(tokenizer, chats, cfg.block_size))
-    text = text_to_score(source, cfg)
-    return partial(score_text, tokenizer=tokenizer, text=text, block_size=cfg.block_size)
-
-
-def text_to_score(source: str, cfg: DataSettings) -> str:
+        return chats
     if cfg.eval_text_start or cfg.eval_text_chars:  # the excerpt that a run with these settings scores
         return read_excerpt(source, cfg)
-    return read_text(make_reader(list_files(source), cfg), cfg.max_chars)
+    return read_text(reader, cfg.max_chars)
 
 
 def read_rows(source: str, cfg: DataSettings) -> Iterator[tuple[str, Json]]:

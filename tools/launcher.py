@@ -17,6 +17,7 @@ COMMANDS = {
     "prepare": Command("prepare", "write token bins only"),
     "evaluate": Command("tools.evaluate", "score a model on a text or a task"),
     "export": Command("tools.export", "write a Hugging Face model folder"),
+    "merge": Command("tools.merge", "average two models, or add to one the difference of two others"),
     "sweep": Command("tools.sweep", "train a grid of settings, or of corpora and tokenizers"),
     "plot": Command("tools.plot", "compare runs, in a table and a picture"),
     "bench": Command("tools.bench", "measure speed and memory beside the peers"),

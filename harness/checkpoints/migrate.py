@@ -16,7 +16,7 @@ def read_model_config(folder: Path) -> Json:
     config = read_json(folder / "config.json", FORMAT)
     if config["format"] == 1:
         config = config_from_1(config)
-    return {"diverged": False, "worse_than_best": False} | config
+    return {"diverged": False, "worse_than_best": False, "blend": None} | config
 
 
 def read_run_state(checkpoint: Path) -> Json:

@@ -54,12 +54,19 @@ def model_of_run(run: Path) -> Path:
     config = read_model_config(latest)
     best = run / "best"
     if config["worse_than_best"] and own_files(best) and is_whole(best):
-        note(f"using {best}, from step {read_model_config(best)['step']}, which validates better than {latest}")
+        note(f"using {best}, {origin_of(best)}, which the run found better than {latest}")
         return best
     if config["diverged"] or config["worse_than_best"]:
-        problem = "had diverged" if config["diverged"] else "validated worse than best/, which is gone or damaged"
+        problem = "had diverged" if config["diverged"] else "was worse than best/, which is gone or damaged"
         raise UserError(f"{latest} {problem}.\nName one of the run's checkpoints, or that folder itself to take it.")
     return latest
+
+
+def origin_of(folder: Path) -> str:
+    config = read_model_config(folder)
+    if config["blend"]:
+        return f"{config['blend']['weight']:.0%} of the way from the original to step {config['step']}"
+    return f"from step {config['step']}"
 
 
 def latest_in_run(run: Path) -> Path:

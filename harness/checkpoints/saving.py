@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from harness.checkpoints.adapters import Lora, reference_to
-from harness.checkpoints.folders import EXPORTING, checkpoint_at, checkpoints, step_name
-from harness.checkpoints.migrate import FORMAT
+from harness.checkpoints.folders import EXPORTING, SavedModel, checkpoint_at, checkpoints, step_name
+from harness.checkpoints.migrate import FORMAT, read_model_config
 from harness.checkpoints.models import read_model
 from harness.checkpoints.probe import make_probe
 from harness.checkpoints.tensors import local_part, model_tensors, optimizer_tensors
@@ -23,7 +23,7 @@ from harness.files import Json, own_files, remove, remove_own, write_json
 from harness.hardware import spare_host_bytes
 from harness.hf.export import export_model
 from harness.hf.exportable import model_obstacles
-from harness.report.history import Progress
+from harness.report.history import Point, Progress
 from harness.report.logger import Report
 from harness.runs.folder import set_aside
 from harness.runs.record import Record, SavedState
@@ -32,6 +32,7 @@ from harness.settings import Config
 from harness.tokenizer import Tokenizer
 from model import Transformer
 
+NOT_FINITE = "the weights or the validation loss are not finite"
 UNPLANNED_ON_CPU = 5e7  # bytes. There a checkpoint's copy takes from the run's own memory, so only a small one is made
 
 
@@ -105,7 +106,7 @@ class Saver:
 
     # Model folders.
 
-    def model_folder(self, name: str) -> FolderContents:
+    def model_folder(self, name: str, blend: Point | None = None) -> FolderContents:
         folder = self.cfg.folder / name
         history = self.report.history
         config = {
@@ -116,10 +117,13 @@ class Saver:
             "probe": asdict(self.probe),
             "diverged": False,
             "worse_than_best": False,
+            "blend": asdict(blend) if blend else None,
         }
         if name != "best":
             config["diverged"] = history.diverged
             config["worse_than_best"] = history.is_worse_than(self.state.best_val_loss)
+        if name == "final":
+            config["worse_than_best"] = self.report.stands_for_best()
         tensors = model_tensors(self.contents.model, frozen=not self.lora)  # LoRA's frozen weights are its base's
         return FolderContents(folder, {"model": tensors}, {"config.json": config}, self.contents.tokenizer)
 
@@ -131,13 +135,13 @@ class Saver:
         if history.scored_step == self.state.step and history.scores.get("val_loss", 0) is None:
             is_finite = False
         if self.world.any(not is_finite):
-            warn(f"not saving {self.cfg.folder / name}: the weights or the validation loss are not finite")
+            warn(f"not saving {self.cfg.folder / name}: {NOT_FINITE}")
             return True
         return False
 
-    def save_model(self, name: str) -> bool:
-        """Writes the model to this folder of the run, and returns whether it did."""
-        contents = self.model_folder(name)
+    def save_model(self, name: str, blend: Point | None = None) -> bool:
+        """Writes the model to this folder of the run, and returns whether it did. It may hold a blend's weights."""
+        contents = self.model_folder(name, blend)
         if self.is_ruined(name):
             return False
         write_folder(contents, self.world)
@@ -229,23 +233,38 @@ class Saver:
 
     # The end.
 
-    def finish(self) -> Json:
-        """Writes the last checkpoint, final/ and its export, and then result.json, which marks the run finished."""
-        run = self.cfg.folder
+    def save_last_checkpoint(self) -> SavedModel:
+        """Returns the last step's model once it is safely on disk. Nothing writes a checkpoint after this."""
         self.save_checkpoint()
         self.wait()
-        if self.last_saved != self.moment() or not self.save_model("final"):
-            raise self.failure("the weights or the validation loss are not finite")
-        has_old_export = self.world.any(bool(own_files(run / "export/final")))  # from before the run was made longer
-        if has_old_export and model_obstacles(self.cfg.model):  # it has been edited since
-            kept = self.world.on_main(lambda: set_aside(run / "export/final", "before_the_edit"))
-            note(f"this model cannot be exported; the run's earlier export is now {kept}")
-        elif self.cfg.export_interval or has_old_export:
-            self.export_folder("final", "final")
-        result = self.report.conclude()
+        if self.last_saved != self.moment():
+            raise self.failure(NOT_FINITE)
+        return SavedModel(self.cfg.folder / "checkpoints" / step_name(self.state.step), asdict(self.cfg.model))
+
+    def finish(self) -> Json:
+        """Writes final/ and the exports, and then result.json, which marks the run finished."""
+        run = self.cfg.folder
+        if not self.save_model("final"):
+            raise self.failure(NOT_FINITE)
+        best_blend = self.world.on_main(lambda: blend_weight(run / "best"))
+        exports = self.cfg.export_interval > 0
+        self.export_at_end("final", is_wanted=exports)
+        self.export_at_end("best", is_wanted=exports and (best_blend is not None or self.report.stands_for_best()))
+        result = self.report.conclude(best_blend)
         self.world.on_main(lambda: write_json(run / "result.json", result))
         note(f"finished; the model is in {run / result['model']}")
         return result
+
+    def export_at_end(self, name: str, is_wanted: bool) -> None:
+        """Exports final/ or best/. An export from before the run was made longer is renewed, or else set aside."""
+        run = self.cfg.folder
+        has_old_export = self.world.any(bool(own_files(run / "export" / name)))
+        is_gone = not self.world.any(bool(own_files(run / name)))
+        if has_old_export and (is_gone or model_obstacles(self.cfg.model)):  # it has been edited since
+            kept = self.world.on_main(lambda: set_aside(run / "export" / name, "before_the_edit"))
+            note(f"this model cannot be exported; the run's earlier export is now {kept}")
+        elif is_wanted or has_old_export:
+            self.export_folder(name, name)
 
     def failure(self, sign: str) -> RunError:
         """Returns the error for a run that has blown up."""
@@ -253,6 +272,12 @@ class Saver:
         if checkpoints(self.cfg.folder):
             cure += f" To go on from its last checkpoint, add --out_dir={self.cfg.folder}."
         return RunError(f"at step {self.state.step}, {sign}.\n{cure}")
+
+
+def blend_weight(folder: Path) -> float | None:
+    """Returns the trained model's share in a model folder, if that holds a blend."""
+    blend = read_model_config(folder)["blend"] if own_files(folder) else None
+    return blend["weight"] if blend else None
 
 
 def rotate(run: Path, keep_last: int, spared_step: int | None) -> None:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -194,7 +194,13 @@ class StoredTensor:
         return torch.cat(parts)
 
 
-Rows = Tensor | StoredTensor  # either one has a shape, and can be sliced by rows
+class Rows(Protocol):
+    """A tensor, or something that stands for one until it is sliced by rows, as a StoredTensor does."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
 
 
 @dataclass(order=True)

@@ -121,9 +121,9 @@ def convert(saved: SavedModel, dtype: torch.dtype | None) -> Converted:
     return Converted(model_type, parts, dtype or common_dtype(weights))
 
 
-def common_dtype(weights: dict[str, Rows]) -> torch.dtype:
-    """Returns the narrowest dtype that holds all the weights exactly."""
-    dtypes = [rows[:1].dtype for rows in weights.values()]
+def common_dtype(*models: dict[str, Rows]) -> torch.dtype:
+    """Returns the narrowest dtype that holds all the weights of these models exactly."""
+    dtypes = [rows[:1].dtype for weights in models for rows in weights.values()]
     common = dtypes[0]
     for dtype in dtypes:
         common = torch.promote_types(common, dtype)

@@ -75,6 +75,11 @@ def check_target(cfg: ExportSettings) -> None:
 
 
 def export(saved: SavedModel, cfg: ExportSettings) -> None:
+    write(saved, cfg)
+    note(f"exported {saved.folder} to {cfg.to}")
+
+
+def write(saved: SavedModel, cfg: ExportSettings) -> None:
     """Writes the model to a target that `check_target` has passed."""
     dtype = getattr(torch, cfg.dtype) if cfg.dtype else None
     if cfg.as_gguf:
@@ -85,4 +90,3 @@ def export(saved: SavedModel, cfg: ExportSettings) -> None:
         export_adapter(saved, cfg.target, dtype)
     else:
         export_model(saved, cfg.target, dtype)
-    note(f"exported {saved.folder} to {cfg.to}")

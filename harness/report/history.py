@@ -1,5 +1,6 @@
 """What the report remembers of a run from one start to the next. Each checkpoint stores it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -25,6 +26,31 @@ class OriginalScores:
 
     val_bpb: float | None = None
     text_bpb: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Point:
+    """The scores of the model (1 - weight) * init_from + weight * the trained one."""
+
+    weight: float
+    val_loss: float | None
+    val_bpb: float | None
+    texts: dict[str, Scores]  # by the names of eval_texts
+
+    def text_perplexity(self, name: str) -> float | None:
+        return self.texts.get(name, {}).get("perplexity")
+
+    def forgotten_since(self, original: "Point", max_forgetting: float | None) -> list[str]:
+        """Returns the texts whose perplexity has risen by more than that share."""
+        if max_forgetting is None:
+            return []
+        names = []
+        for name in self.texts:
+            before = original.text_perplexity(name) or math.inf
+            after = self.text_perplexity(name) or math.inf
+            if after > before * (1 + max_forgetting):
+                names.append(name)
+        return names
 
 
 @dataclass
@@ -56,8 +82,14 @@ class History:
     def has_blown_up(self, loss: float) -> bool:
         return self.lowest_mean_loss is not None and loss > 1.5 * self.lowest_mean_loss + 1
 
+    def first_point(self) -> Point:
+        return Point(0.0, self.first_scores.get("val_loss"), self.first_scores.get("val_bpb"), self.first_text_scores)
+
+    def latest_point(self) -> Point:
+        return Point(1.0, self.scores.get("val_loss"), self.scores.get("val_bpb"), self.text_scores)
+
     def is_worse_than(self, best_val_loss: float | None) -> bool:
-        """Returns whether the run stands for best/, and not for the model as it is now."""
+        """Returns whether the model as it is now is worse than best/."""
         if best_val_loss is None:
             return False
         val_loss = self.scores.get("val_loss")

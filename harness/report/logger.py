@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 
 import torch
@@ -22,8 +22,9 @@ from harness.errors import note, warn
 from harness.files import Json
 from harness.hardware import peak_flops, peak_memory_gb
 from harness.report import metrics
+from harness.report.blends import blend_table
 from harness.report.dashboards import TensorBoard, Wandb
-from harness.report.history import History, OriginalScores, Progress
+from harness.report.history import History, OriginalScores, Point, Progress
 from harness.report.plots import plot_runs
 from harness.runs.record import Checkpoint
 from harness.scoring import perplexity
@@ -75,6 +76,7 @@ class Report:
         self.resumed = resumed
         self.original = original or OriginalScores()
         self.history = History(**resumed.state.history) if resumed else History()
+        self.blends: list[Point] = []  # those that the run has tried at its end
         self.size = model_size(cfg)
         self.peak_flops = peak_flops(world.device, world.dtype)
         self.log = cfg.folder / "metrics.jsonl"
@@ -253,6 +255,34 @@ class Report:
             cure = "Mix in more text like it, as with --source=\"{'new/': 7, 'old/': 1}\", or lower --learning_rate."
             note(f"the model is forgetting {name}: its perplexity has risen by more than a tenth. {cure}")
 
+    def blend(self, weight: float, scores: dict[str, float], texts: dict[str, dict[str, float]]) -> None:
+        """Logs the scores of a point between the original and the trained model."""
+        finite = metrics.strict(scores)
+        point = Point(weight, finite.get("val_loss"), finite.get("val_bpb"), metrics.strict(texts))
+        self.blends.append(point)
+        self.event("blend", **asdict(point))
+
+    def forgotten(self, point: Point) -> list[str]:
+        """Returns those of eval_texts on which a model has lost more than max_forgetting."""
+        return point.forgotten_since(self.history.first_point(), self.cfg.max_forgetting)
+
+    def is_best(self, point: Point) -> bool:
+        """Returns whether a model validates better than best/ does, without having forgotten too much."""
+        if point.val_loss is None or self.forgotten(point):
+            return False
+        return self.progress.best_val_loss is None or point.val_loss < self.progress.best_val_loss
+
+    def best_blend(self) -> Point | None:
+        """Returns the blend that is to be best/, if one is."""
+        return min(filter(self.is_best, self.blends), key=lambda point: point.val_loss or 0, default=None)
+
+    def stands_for_best(self) -> bool:
+        """Returns whether the run, now that it has ended, stands for best/ and not for final/."""
+        best_val_loss = self.progress.best_val_loss
+        if best_val_loss is not None and self.forgotten(self.history.latest_point()):
+            return True
+        return self.history.is_worse_than(best_val_loss)
+
     def sample(self, prompt: str, text: str, is_answer: bool) -> None:
         self.event("sample", prompt=prompt, text=text)
         gap = "\n" if is_answer else ""
@@ -270,14 +300,18 @@ class Report:
             plot_runs({self.cfg.folder.name: [rows]}, self.cfg.folder / "loss.png")
         self.plotted = time.monotonic()
 
-    def conclude(self) -> Json:
-        """Draws the plot, sums the run up, and returns what result.json is to hold."""
+    def conclude(self, best_blend: float | None) -> Json:
+        """Draws the plot, sums the run up, and returns what result.json is to hold. best/ may be a blend."""
         self.plot()
         history = self.history
         if history.diverged:
             self.warn_of_divergence()
         val_loss = history.scores.get("val_loss")
-        stands_for_best = history.is_worse_than(self.progress.best_val_loss)
+        texts = {name: self.text_before_and_after(name) for name in history.text_scores}
+        stands_for_best = self.stands_for_best()
+        if self.blends:
+            points = [history.first_point(), *self.blends, history.latest_point()]
+            note(blend_table(points, chosen=best_blend if stands_for_best else 1))
         self.note_outcome(stands_for_best)
         model = "best" if stands_for_best else "final"
         return {
@@ -293,7 +327,9 @@ class Report:
             "diverged": history.diverged,
             "elapsed_s": self.elapsed_s(),
             "train_s": self.progress.train_s,
-            "texts": {name: self.text_before_and_after(name) for name in history.text_scores},
+            "texts": texts,
+            "blends": [asdict(point) for point in self.blends],
+            "best_blend": best_blend,
             "out_dir": str(self.cfg.folder),
         }
 
@@ -301,7 +337,11 @@ class Report:
         """Says which model the run stands for, and what a fine-tune has gained with it."""
         last = self.history.scores.get("val_loss")
         after = self.progress.best_val_loss if stands_for_best else last
-        if stands_for_best:
+        forgotten = self.forgotten(self.history.latest_point())
+        if forgotten:
+            outcome = "so the run stands for best/" if stands_for_best else "and the run has no best/ to take its place"
+            note(f"final/ has lost more than max_forgetting on {', '.join(forgotten)}, {outcome}")
+        elif stands_for_best:
             note(f"validation loss was {after:.4f} at best and {last:.4f} at the end, so the run stands for best/")
 
         before = self.history.first_scores.get("val_loss")
@@ -324,7 +364,7 @@ class Report:
             after[key] = self.history.text_scores[name].get(key)
             if before[key] and after[key]:
                 moves.append(f"{LABELS[key]} {before[key]:.3f} → {after[key]:.3f}")
-        note(f"{name}: {', '.join(moves)}")
+        note(f"{name}: {', '.join(moves)} at the last step")
         return {"before": before, "after": after}
 
 

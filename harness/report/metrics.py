@@ -95,6 +95,8 @@ def will_be_repeated(row: Json, step: int, position: int, evaluated: bool) -> bo
     event = row["event"]
     if event == "skip":
         return row["position"] >= position
+    if event == "blend":  # they come after the last checkpoint
+        return row["step"] >= step
     if event in EVAL_EVENTS and row["step"] == step:
         return not evaluated
     if event == "step" or event in EVAL_EVENTS:

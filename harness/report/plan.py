@@ -92,7 +92,8 @@ def disk_bytes(cfg: Config, size: ModelSize, corpus_tokens: int) -> dict[str, fl
         checkpoints = 1
     if cfg.keep_last:
         checkpoints = min(checkpoints, cfg.keep_last + 1)  # the oldest goes only once the newest is whole
-    exports = cfg.max_iters // cfg.export_interval + 1 if cfg.export_interval else 0
+    exports_at_end = 2 if cfg.pretrained else 1  # a fine-tune's best/ is often a blend, which is exported too
+    exports = cfg.max_iters // cfg.export_interval + exports_at_end if cfg.export_interval else 0
 
     return {
         "bins": token_bytes * corpus_tokens,

@@ -12,7 +12,16 @@ from harness.runs.record import RECORD
 
 # The model folders that a run writes. Checkpoints, and what they need, come last, so that a kill in the middle of
 # `clear` leaves a run that resumes.
-MODEL_FOLDERS = ("best", "final", "export/final", "export/step_*", EXPORTING, "checkpoints/step_*", "base_*")
+MODEL_FOLDERS = (
+    "best",
+    "final",
+    "export/best",
+    "export/final",
+    "export/step_*",
+    EXPORTING,
+    "checkpoints/step_*",
+    "base_*",
+)
 OUR_NAMES = re.compile(r"best|final|step_\d+(\.damaged_*)?|base_[0-9a-f]{8}")  # not a copy that the user has named
 
 

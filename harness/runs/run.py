@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness.checkpoints.adapters import AdaptedModel, keep_a_copy, merged
 from harness.checkpoints.folders import SavedModel, checkpoints, newest_whole, saved_result
-from harness.checkpoints.migrate import FORMAT
+from harness.checkpoints.migrate import FORMAT, read_model_config
 from harness.checkpoints.models import find_model, read_model
 from harness.checkpoints.new_tokens import with_new_tokens
 from harness.checkpoints.probe import check_same_code, was_trained_by_other_code
@@ -136,9 +136,10 @@ class Run:
         stored = self.checkpoint.state.record.settings.get("device")  # such as "cuda:0"
         return stored is None or stored.startswith(kind)
 
-    def validates_on_other_rows(self) -> bool:
+    def has_changed(self, *keys: str) -> bool:
+        """Returns whether a resumed run has another value than its stored one for any of these settings."""
         stored = self.checkpoint.state.record.settings if self.checkpoint else {}
-        return stored.get("eval_rows", self.draft.eval_rows) != self.draft.eval_rows
+        return any(stored[key] != getattr(self.draft, key) for key in keys if key in stored)
 
     def needs_timing(self) -> bool:
         """Returns whether max_minutes has yet to be turned into a number of steps."""
@@ -202,6 +203,8 @@ class Run:
         """Returns the result of a run that has nothing left to do. Its final/ and result must be whole."""
         if not self.checkpoint or not has_nothing_to_train(self.checkpoint, self.command):
             return None
+        if self.has_changed("max_forgetting"):  # it chooses its best model again
+            return None
         result = self.world.on_main(lambda: saved_result(self.folder))
         if result.get("steps") != self.checkpoint.state.step:
             return None
@@ -252,8 +255,10 @@ class Run:
             return
         if was_trained_by_other_code(self.folder / "best"):
             folders.set_aside_best(self.folder, "the model has been edited")
-        elif self.validates_on_other_rows():
+        elif self.has_changed("eval_rows"):
             folders.set_aside_best(self.folder, "the run now validates on other rows")
+        elif self.has_changed("max_forgetting"):
+            folders.set_aside_best(self.folder, "the run has another max_forgetting now")
         step = self.checkpoint.state.step
         folders.set_aside_damaged(self.folder, step)
         (self.folder / "result.json").unlink(missing_ok=True)  # of an earlier end
@@ -288,9 +293,13 @@ def resumed_run(command: Command, world: World, checkpoint: Checkpoint) -> Run:
     base = checkpoint.model.base if isinstance(checkpoint.model, AdaptedModel) else None
     run = Run(command, world, checkpoint, base, edits)
     run.check()
-    if run.validates_on_other_rows():  # the losses so far cannot be compared with those to come
+    # The scores so far may not compare with those to come.
+    if run.has_changed("eval_rows", "max_forgetting"):
         checkpoint.state.progress["best_val_loss"] = None
+    if run.has_changed("eval_rows"):
         checkpoint.state.history["first_scores"] = {}
+    if run.has_changed("eval_text_start", "eval_text_chars"):
+        checkpoint.state.history["first_text_scores"] = {}
     return run
 
 
@@ -325,7 +334,11 @@ def find_checkpoint(asked: RunSettings) -> Checkpoint | None:
 
     state = read_state(folder)
     best = run / "best"
-    if state.progress["best_val_loss"] is not None and (not is_whole(best) or was_trained_by_other_code(best)):
+    if own_files(best) and is_whole(best) and not was_trained_by_other_code(best):
+        blend = read_model_config(best)["blend"]
+        if blend:  # it was scored after the last checkpoint had been written
+            state.progress["best_val_loss"] = blend["val_loss"]
+    elif state.progress["best_val_loss"] is not None:
         note("if the run trains on, its next evaluation will write best/ anew")
         state.progress["best_val_loss"] = None
     return Checkpoint(read_model(folder, base_hint=asked.init_from if asked.pretrained else None), state)

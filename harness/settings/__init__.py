@@ -69,7 +69,7 @@ class DataSettings(RunSettings):
     stream: Annotated[bool, "train while preparing, a shard at a time"] = False
     shard_tokens: Annotated[int, "tokens in a streamed shard, the span that is shuffled", Range(least=2)] = 2**22
     outage_timeout: Annotated[Rate, "seconds of retrying a stalled stream"] = 600.0
-    eval_texts: Annotated[Files, "files or URLs to score at each evaluation"] = field(default_factory=list)
+    eval_texts: Annotated[Files, "texts or chats to score at each evaluation"] = field(default_factory=list)
     eval_text_start: Annotated[str | list[str], "score from where these words appear; or one for each", Unsplit] = ""
     eval_text_chars: Annotated[Count, "score this many of their characters (0: all)"] = 0
 
@@ -151,6 +151,7 @@ class ReportSettings:
     eval_interval: Annotated[Count, "steps between evaluations (0: at the start and the end); unset, up to 500"]
     eval_iters: Annotated[Count, "batches in an evaluation (0: the whole validation split); unset, up to 20"]
     eval_rows: Annotated[Count, "the same in rows, which a resumed run keeps; unset, from eval_iters"]
+    max_forgetting: Annotated[Rate | None, "the best model may raise eval_texts' perplexity by this share"] = None
     log_interval: Annotated[Size, "steps between logged rows"] = 10
     prompts: Annotated[list[str], "texts to continue during the run", Unsplit] = field(default_factory=list)
     sample_interval: Annotated[Count, "steps between those samples (0: only at the start and the end)"] = 0

@@ -39,6 +39,7 @@ OWN_KEYS = {
     "sample.py": ["start", "num_samples"],
     "prepare": ["show"],
     "tools.export": ["to", "bits", "adapter"],
+    "tools.merge": ["weight", "minus"],
     "tools.sweep": ["corpora", "schemes", "only_corpus", "only_scheme", "quick", "force", "seeds"],
 }
 

@@ -1,0 +1,66 @@
+"""The models that lie on the line from a run's init_from to its result. A run tries a few of them at its end.
+
+Such a blend forgets less than the result, and often validates better too (Wortsman et al., 2022).
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from harness.checkpoints.adapters import merged
+from harness.checkpoints.blending import Term, weighted_sum
+from harness.checkpoints.folders import SavedModel
+from harness.checkpoints.models import find_model
+from harness.checkpoints.tensors import Rows, load_tensors, model_tensors, stored_tensors
+from harness.errors import UserError, note
+from harness.runs.run import Run
+from model import Transformer
+
+BLEND_WEIGHTS = (0.25, 0.5, 0.75)  # the trained model's share
+
+
+@dataclass
+class Line:
+    """Both of its ends stay on disk, so the device never holds a second model."""
+
+    original: dict[str, Rows]
+    trained: dict[str, Rows]  # with LoRA, only what has learned
+    original_tokens: int
+    trained_tokens: int
+
+    def load(self, model: Transformer, weight: float) -> None:
+        """Sets the model to (1 - weight) * original + weight * trained."""
+        trained = Term(weight, self.trained, self.trained_tokens)
+        original = Term(1 - weight, self.original, self.original_tokens)
+        weights = weighted_sum([trained, original], torch.float32)
+        load_tensors(model_tensors(model), weights.items(), partial=True)
+
+    def load_trained(self, model: Transformer) -> None:
+        load_tensors(model_tensors(model), self.trained.items(), partial=True)
+
+
+def line_from_original(run: Run, checkpoint: SavedModel, fingerprint: str | None) -> Line | None:
+    """Returns the line from init_from to the run's checkpoint, or None if that model is no longer to be had."""
+    original = run.world.on_main(lambda: find_original(run, fingerprint))
+    if original is None:
+        return None
+    start = run.world.main_first(original.weights)  # another node may have to download them
+    trained = dict(stored_tensors(checkpoint.folder, "model"))
+    for name, tensor in trained.items():
+        if ".adapter.b." in name:  # an adapter adds b a to its layer, so scaling b alone moves along the line
+            start[name] = torch.zeros(tensor.shape)
+    return Line(start, trained, original.tokenizer().vocab_size, checkpoint.tokenizer().vocab_size)
+
+
+def find_original(run: Run, fingerprint: str | None) -> SavedModel | None:
+    """A resumed run has not needed init_from so far, and in a long run it may have been moved or trained further."""
+    name = run.draft.init_from
+    try:
+        original = run.base or merged(find_model(name))
+        if original.fingerprint() == fingerprint:
+            return original
+        problem = "it is not known to be the model that the run started from"
+    except UserError as error:
+        problem = str(error).splitlines()[0]
+    note(f"trying no blends with {name}: {problem}")
+    return None
