@@ -12,8 +12,8 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -38,16 +38,19 @@ class ModelConfig:
     n_hidden: Annotated[int, "the MLP's width (0: 4 n_embd for GELU, and about 8/3 for SwiGLU)"] = 0
     mixer: Annotated[str, "what mixes positions: a key of MIXERS in model.py"] = "attention"
     mlp: Annotated[str, "what mixes channels: a key of MLPS"] = "swiglu"
+    mixer_options: Annotated[dict[str, Any] | None, "the settings of a mixer from outside model.py"] = None
+    layer_pattern: Annotated[list[dict[str, Any]] | None, "what each layer changes of these, in turn"] = None
     positions: Annotated[Literal["rope", "learned", "none"], "how the model tells positions apart"] = "rope"
     rope_theta: Annotated[float, "the base of rotary positions"] = 10_000.0
-    rope_scaling: Annotated[dict[str, float] | None, "Llama 3's stretching of rotary positions"] = None
-    norm: Annotated[Literal["rms", "layer"], "RMSNorm or LayerNorm"] = "rms"
+    rope_scaling: Annotated[dict[str, float] | None, "stretches them: by a factor, or as in Llama 3"] = None
+    norm: Annotated[Literal["rms", "layer", "rms_centred"], "RMSNorm, LayerNorm, or a gain of 1 + w"] = "rms"
     norm_eps: Annotated[float, "added under the norms' square roots"] = 1e-6
     norm_gain: Annotated[bool, "norms learn a gain for each channel"] = True
     qk_norm: Annotated[bool, "normalise each head's queries and keys"] = False
     bias: Annotated[bool, "biases in linear layers and LayerNorm"] = False
     qkv_bias: Annotated[bool, "a bias on queries, keys and values alone, as in Qwen2"] = False
     tie_embeddings: Annotated[bool, "the head shares the embedding's weights"] = False
+    scale_embeddings: Annotated[bool, "multiply the embeddings by the root of the width, as Gemma does"] = False
     window: Annotated[int, "each position attends to this many (0: all)"] = 0
     softcap: Annotated[float, "squash logits to within this size (0: off)"] = 0.0
     token_shift: Annotated[int, "mix in this many earlier positions; not exportable"] = 0
@@ -70,6 +73,11 @@ class ModelConfig:
             # A gated MLP has three matrices, so at 8/3 of the width it costs what GELU's does. Rounded up to 64.
             gated = 64 * math.ceil(8 * self.n_embd / 3 / 64)
             self.n_hidden = 4 * self.n_embd if self.mlp == "gelu" else gated
+
+    def layers(self) -> list[ModelConfig]:
+        """Returns each block's config. With the pattern [{"window": 64}, {}], every other one has a window."""
+        kinds = [replace(self, **changes) for changes in self.layer_pattern or [{}]]
+        return [kinds[i % len(kinds)] for i in range(self.n_layer)]
 
 
 # What --arch changes of those defaults. Flags then override both.
@@ -136,12 +144,15 @@ class Norm(nn.Module):
         super().__init__()
         self.kind = config.norm
         self.eps = config.norm_eps
-        self.weight = nn.Parameter(torch.ones(size)) if config.norm_gain else None
+        start = torch.zeros(size) if config.norm == "rms_centred" else torch.ones(size)
+        self.weight = nn.Parameter(start) if config.norm_gain else None
         self.bias = nn.Parameter(torch.zeros(size)) if config.norm == "layer" and config.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         shape = x.shape[-1:]
-        if self.kind == "rms":
+        if self.kind == "rms_centred" and self.weight is not None:
+            return F.rms_norm(x, shape, (1 + self.weight.float()).type_as(x), self.eps)
+        if self.kind != "layer":
             weight = None if self.weight is None else self.weight.type_as(x)
             return F.rms_norm(x, shape, weight, self.eps)
         weight = None if self.weight is None else self.weight.float()
@@ -226,6 +237,8 @@ def rope_table(config: ModelConfig, positions: Tensor) -> Tensor:
 
 def stretch_frequencies(frequency: Tensor, scaling: dict[str, float]) -> Tensor:
     """Slows the waves that turned only a few times in the original context. That is how Llama 3 got a longer one."""
+    if "low_freq_factor" not in scaling:  # Gemma 3 slows them all
+        return frequency / scaling["factor"]
     turns = frequency * scaling["original_max_position_embeddings"] / (2 * math.pi)
     low = scaling["low_freq_factor"]
     high = scaling["high_freq_factor"]
@@ -328,7 +341,8 @@ class Transformer(nn.Module):
         self.soliton = SolitonFilter(config) if config.soliton_n_modes else None  # only in Φ-Mind
         self.shift = TokenShift(config)
         self.drop = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(Block(config, 1 + i) for i in range(config.n_layer))
+        self.blocks = nn.ModuleList(Block(layer, 1 + i) for i, layer in enumerate(config.layers()))
+        self.layer_kinds = config.layers()[: len(config.layer_pattern or [{}])]  # usually just one
         self.norm = Norm(config, C)
         self.head = None if config.tie_embeddings else blank(V, C)
         self.head_loss = head_loss  # train.py swaps in an equal that never holds all the logits
@@ -349,12 +363,12 @@ class Transformer(nn.Module):
         T = ids.size(1)
         start = 0 if cache is None else cache.position
         positions = torch.arange(start, start + T, device=ids.device)
-        rope = rope_table(self.config, positions) if self.config.positions == "rope" else None
-        context = Context(ids, rope, cache, documents)
+        context = Context(ids, None, cache, documents)
+        ropes = [rope_table(layer, positions) if layer.positions == "rope" else None for layer in self.layer_kinds]
 
         x = self.embed_tokens(positions, context)  # (B, T, C)
-        for block in self.blocks:
-            x = block(x, context)
+        for i, block in enumerate(self.blocks):
+            x = block(x, replace(context, rope=ropes[i % len(ropes)]))
         if cache is not None:
             cache.position += T
 
@@ -372,6 +386,8 @@ class Transformer(nn.Module):
         ids = context.ids
         x = F.embedding(ids, self.embed)
         x = x.to(residual_dtype(x))
+        if self.config.scale_embeddings:
+            x = x * math.sqrt(self.config.n_embd)
         if self.place is not None:
             if context.documents is not None:  # each packed chat counts from 0
                 positions = context.documents.positions

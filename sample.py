@@ -176,7 +176,8 @@ def checked_messages(turns: object) -> Messages:
 
 def longest_context(config: ModelConfig) -> int:
     """Returns how many positions one cache can read. A window with rotary positions slides on for ever."""
-    slides = 0 < config.window < config.block_size and config.positions == "rope"
+    has_windows = all(0 < layer.window < config.block_size for layer in config.layers())
+    slides = has_windows and all(layer.positions == "rope" for layer in [config, *config.layers()])
     return sys.maxsize if slides else config.block_size
 
 

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from harness.distributed import World
+from harness.families.qwen3_5 import CHUNK, Options
 from harness.fused_loss import CPU_LOGITS, chunk_rows
 from harness.settings import Config
 from harness.sizes import ModelSize
+from model import ModelConfig
 
 GB = 1e9
 FP32 = 4
@@ -49,6 +51,8 @@ class MemoryEstimate:
         scored_rows = chunk_rows(self.device, cfg.model.vocab_size)
         self.scored_logits = min(self.tokens, scored_rows) * cfg.model.vocab_size
         self.logits = min(self.tokens, cfg.loss_rows or scored_rows) * cfg.model.vocab_size
+        blocks = zip(cfg.model.layers(), self.size.inputs_and_outputs, strict=True)
+        self.kept_per_token = [self.kept_of_a_token(layer, numbers) for layer, numbers in blocks]  # by each block
 
     def total(self) -> float:
         peak = max(self.during_passes(), self.during_update(), self.during_evaluation())
@@ -110,7 +114,7 @@ class MemoryEstimate:
     def during_evaluation(self) -> float:
         head_and_logits = self.compute_bytes * (self.trained_head_params + self.scored_logits)
         workspace = 0 if self.device == "cpu" else 2 * FP32 * self.scored_logits  # evaluation is never compiled
-        return head_and_logits + workspace + self.tokens * self.kept_per_token()
+        return head_and_logits + workspace + self.tokens * max(self.kept_per_token)
 
     # Their parts.
 
@@ -136,9 +140,10 @@ class MemoryEstimate:
 
     def block_backward(self) -> float:
         """What a block's backward pass works in. If every block is recomputed, it must also run again."""
-        workspace = 0.5 * self.kept_per_block()  # fitted: the gradients of its activations
+        largest = max(self.kept_by_blocks())
+        workspace = 0.5 * largest  # fitted: the gradients of its activations
         if self.recomputed == self.cfg.model.n_layer:
-            workspace += self.kept_per_block()
+            workspace += largest
         return workspace + self.flash_padding() + self.block_gradient() + FP32 * self.trained_head_params
 
     def flash_padding(self) -> float:
@@ -150,43 +155,53 @@ class MemoryEstimate:
 
     def activations(self) -> float:
         residual = self.residual_bytes * self.tokens * self.cfg.model.n_embd  # all that a recomputed block keeps
-        whole_blocks = self.cfg.model.n_layer - self.recomputed
+        whole_blocks = sum(self.kept_by_blocks()[self.recomputed :])
         outside_blocks = 3 * residual  # the embeddings, and the last norm's input and output
-        return whole_blocks * self.kept_per_block() + self.recomputed * residual + outside_blocks
+        return whole_blocks + self.recomputed * residual + outside_blocks
 
-    def kept_per_block(self) -> float:
-        """What a block keeps for the backward pass: its activations, and autocast's copies of its weights."""
+    def kept_by_blocks(self) -> list[float]:
+        """What each block keeps for the backward pass: its activations, and autocast's copies of its weights."""
         is_cast = self.compute_bytes < FP32 and self.shards == 1 and not self.cfg.lora_rank
         casts = self.compute_bytes * self.size.block_params if is_cast else 0
-        return self.tokens * self.kept_per_token() + casts
+        return [self.tokens * kept + casts for kept in self.kept_per_token]
 
-    def kept_per_token(self) -> float:
-        """What a block keeps of one token. Most of it is what enters and leaves its linear layers."""
-        model = self.cfg.model
-        queries_and_keys = (model.n_head + model.n_kv_head) * model.head_dim
+    def kept_of_a_token(self, model: ModelConfig, inputs_and_outputs: int) -> float:
+        """What a block with this config keeps of one token. Most of it is what enters and leaves its linear layers."""
+        attends = model.mixer != "delta"
+        queries_and_keys = (model.n_head + model.n_kv_head) * model.head_dim if attends else 0
         # The inputs and outputs of qkv, attention's out, and the MLP's up and out.
-        numbers = self.size.block_inputs_and_outputs - 2 * model.n_embd  # but not the two that join the residual
-        numbers += self.kept_by_attention()
+        numbers = inputs_and_outputs - 2 * model.n_embd  # but not the two that join the residual
+        numbers += self.kept_by_attention(model) if attends else 0
         if model.qk_norm:
             numbers += queries_and_keys  # once more, after their norms
         if not self.cfg.compile:  # the compiler would work these out again
             numbers += queries_and_keys + model.n_hidden  # after RoPE, and after the MLP's activation
-        norm_inputs = 2 * model.n_embd * self.residual_bytes
+        norms = 4 if model.mlp == "gemma" else 2
+        norm_inputs = norms * model.n_embd * self.residual_bytes
 
         in_fp32: float = 0
         if model.norm_gain and self.device != "cuda":
-            in_fp32 += 2 * model.n_embd  # what the two norms give before their gains
-        if model.mixer != "attention":
+            in_fp32 += norms * model.n_embd  # what the norms give before their gains
+        if model.mixer not in ("attention", "gemma", "gated_attention", "delta"):
             in_fp32 += 11 * model.n_embd  # fitted to model.py's HolographicAttention
         if model.mlp == "phi4":
             in_fp32 += 4 * model.n_hidden  # the steps of Phi4MLP's gate
         if self.cfg.compile:
             in_fp32 /= 6  # fitted: few of those survive compiling
+        if not attends:
+            in_fp32 += self.kept_by_delta_rule(Options.of(model))
         return self.compute_bytes * numbers + norm_inputs + FP32 * in_fp32
 
-    def kept_by_attention(self) -> int:
+    def kept_by_delta_rule(self, options: Options) -> float:
+        """How many numbers Qwen3.5's delta rule keeps of one token, all in fp32."""
+        heads = options.linear_num_value_heads
+        states = options.value_channels * options.linear_key_head_dim / CHUNK  # one for each chunk
+        channels = 2 * options.key_channels + options.value_channels
+        copies = 2 * channels + 5 * heads * options.linear_key_head_dim + 4 * options.value_channels  # fitted
+        return states + 9 * heads * CHUNK + copies
+
+    def kept_by_attention(self, model: ModelConfig) -> int:
         """How many numbers attention keeps of one token where it has no flash kernel."""
-        model = self.cfg.model
         length = self.cfg.block_size
         has_flash = self.cuda_bf16 and not model.dropout  # as model.py decides it
         copies = 0  # of the keys and values

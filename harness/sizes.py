@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from harness.families.qwen3_5 import CHUNK, Options
 from harness.lora import add_adapters
 from harness.settings import Config
 from model import Transformer
@@ -19,8 +20,8 @@ class ModelSize:
     trained: int  # the parameters that learn
     trained_matrices: int  # those of them that Muon would take
     hidden_matrices: int
-    block_params: int  # in the last block
-    block_inputs_and_outputs: int  # of the last block's hidden matrices, for one token
+    block_params: int  # in the largest block
+    inputs_and_outputs: list[int]  # of each block's hidden matrices, for one token
     flops_per_token: int
 
 
@@ -44,9 +45,17 @@ def flops_per_token(model: Transformer, length: int) -> int:
     for p in multiplied:
         products = 3 if p.requires_grad else 2  # a frozen weight needs no gradient of its own
         flops += 2 * products * p.numel()
-    config = model.config
-    attended = min(length, config.window or length)
-    return flops + 12 * config.n_layer * config.n_head * config.head_dim * attended
+    for layer in model.config.layers():
+        if layer.mixer == "delta":  # three products with its state, and about five within a chunk
+            options = Options.of(layer)
+            flops += 6 * options.value_channels * (3 * options.linear_key_head_dim + 5 * CHUNK)
+        else:
+            flops += 12 * layer.n_head * layer.head_dim * min(length, layer.window or length)
+    return flops
+
+
+def inputs_and_outputs(block: nn.Module) -> int:
+    return sum(sum(weight.shape) for weight in matrices(block, with_adapters=False))
 
 
 def model_size(cfg: Config) -> ModelSize:
@@ -54,7 +63,6 @@ def model_size(cfg: Config) -> ModelSize:
         model = Transformer(cfg.model, init=False)
         if cfg.lora_rank:
             add_adapters(model, cfg.lora_rank, cfg.lora_alpha, cfg.trains_embeddings)
-    block = model.blocks[-1]
     trained = [p for p in model.parameters() if p.requires_grad]
     trained_matrices = [p for p in matrices(model, with_adapters=True) if p.requires_grad]
     return ModelSize(
@@ -62,7 +70,7 @@ def model_size(cfg: Config) -> ModelSize:
         trained=count(trained),
         trained_matrices=count(trained_matrices),
         hidden_matrices=count(matrices(model, with_adapters=False)),
-        block_params=count(block.parameters()),
-        block_inputs_and_outputs=sum(sum(weight.shape) for weight in matrices(block, with_adapters=False)),
+        block_params=max(count(block.parameters()) for block in model.blocks),
+        inputs_and_outputs=[inputs_and_outputs(block) for block in model.blocks],
         flops_per_token=flops_per_token(model, cfg.block_size),
     )

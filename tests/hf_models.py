@@ -12,7 +12,21 @@ from sample import load_model
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 SMALL = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 ROTARY = SMALL | {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 512}
-VARIANTS = {
+LAYERED = ROTARY | {"num_hidden_layers": 4, "head_dim": 16, "pad_token_id": None}
+GEMMA = LAYERED | {"sliding_window": 9, "sliding_window_pattern": 3, "query_pre_attn_scalar": 24}
+GEMMA_ROPE = {
+    "rope_theta": 5000.0,
+    "rope_local_base_freq": 50.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+FAMILIES = {
+    "gemma3": ("gemma3_text", GEMMA | GEMMA_ROPE),
+    "qwen3_5": ("qwen3_5_text", LAYERED | DELTA),
+    "smollm3": ("smollm3", LAYERED),
+}
+VARIANTS = FAMILIES | {
+    "qwen3_late_window": ("qwen3", ROTARY | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", ROTARY | {"head_dim": 16, "rope_theta": 1e6}),
     "qwen3_window": ("qwen3", ROTARY | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0}),
     "qwen2": ("qwen2", ROTARY | {"tie_word_embeddings": True}),
@@ -34,6 +48,10 @@ def scramble(model):
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         parameter.normal_(1.0 if parameter.ndim == 1 and name.endswith("weight") else 0.0, 0.25)
+        if name.endswith("A_log"):  # some of the delta rule's heads must remember for several chunks
+            parameter += torch.linspace(-6, 1, len(parameter))
+        if name.endswith("norm.weight") and model.config.__class__.__name__.startswith(("Gemma3", "Qwen3_5")):
+            parameter -= float("linear_attn" not in name)  # their gains are 1 + w
     return model.eval()
 
 

@@ -85,6 +85,19 @@ R1 = r"""
   {%- endif %}
 {%- endfor %}
 {%- if add_generation_prompt and messages[-1].role != 'tool' %}{{ '<|Assistant|><think>\n' }}{% endif %}"""
+# As Qwen3's, but the prompt opens the thinking, or else writes it empty.
+QWEN3_5 = QWEN3.replace(
+    r"{{ '<|im_start|>assistant\n' }}{% endif %}",
+    r"{{ '<|im_start|>assistant\n<think>\n' + ('\n</think>\n\n' if enable_thinking is false else '') }}{% endif %}",
+)
+# The system turn says whether to think. If not, every answer starts with an empty block.
+SMOLLM3 = r"""
+{%- set header = '<|im_start|>assistant\n' + ('<think>\n\n</think>\n' if enable_thinking is false else '') %}
+{{- '<|im_start|>system\nMode: ' + ('/no_think' if enable_thinking is false else '/think') + '\n' }}
+{%- for m in messages %}
+  {{- (header if m.role == 'assistant' else '<|im_start|>user\n') + m.content + '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ header }}{% endif %}"""
 BARE = "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"
 TEMPLATES = {"own": None, "qwen3": QWEN3, "llama3": LLAMA3, "mistral": MISTRAL, "r1": R1}
 TOOLS = [{"type": "function", "function": {"name": "wind", "description": "Météo", "parameters": {"type": "object"}}}]
@@ -161,6 +174,25 @@ def test_chats_and_prompts_get_the_ids_of_transformers(published, kind):
         assert chat_prompt(tokenizer, chat[:-1]) == oracle_ids(oracle, chat[:-1], add_generation_prompt=True)
     prompt = [SYSTEM, user("the mill?")]
     assert chat_prompt(tokenizer, prompt) == oracle_ids(oracle, prompt, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize("template", [QWEN3_5, QWEN3_5.replace("is false", "is not true"), SMOLLM3])
+def test_a_chat_is_written_in_the_mode_of_thinking_that_it_shows(published, template):
+    tokenizer, oracle = published(template)
+    plain = [user("a"), answer("b"), user("c"), answer("d")]
+    assert render_chat(tokenizer, plain)[0] == oracle_ids(oracle, plain, enable_thinking=False)
+    assert trained(tokenizer, plain) == "b<|im_end|>d<|im_end|>"
+
+    ids, _ = render_chat(tokenizer, [user("a"), answer("b", thinking="Hm.")])
+    prompt = chat_prompt(tokenizer, [user("a")], thinking=True)
+    assert (
+        ids[: len(prompt)]
+        == prompt
+        == oracle_ids(oracle, [user("a")], add_generation_prompt=True, enable_thinking=True)
+    )
+    assert re.fullmatch(
+        r"(<think>)?Hm.\s*</think>\s*b<.im_end.>", trained(tokenizer, [user("a"), answer("b", thinking="Hm.")])
+    )
 
 
 CALL = '{"name": "wind", "arguments": {"at": "ไทย"}}'

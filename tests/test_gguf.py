@@ -304,7 +304,8 @@ def test_only_an_earlier_export_is_replaced_and_only_by_a_whole_one():
 @in_llama_cpp
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_llama_cpp_runs_each_architecture_as_we_do(variant):
-    window = {"sliding_window": 200} if VARIANTS[variant][1].get("sliding_window") else {}
+    has_window = VARIANTS[variant][1].get("sliding_window")
+    window = {"sliding_window": 200} if has_window and variant != "gemma3" else {}  # it ignores any other's
     source = write_model(Path("source"), variant, **window)
     assert_same_greedy_text(source, to_gguf(source), TEXT + "The")
 

@@ -55,7 +55,7 @@ def test_estimated_activations_are_near_what_a_real_pass_keeps(arch, window):
         return sum(event.self_cpu_memory_usage for event in profile.events())
 
     estimate = MemoryEstimate(cfg, World(torch.device("cpu")), model_size(cfg))
-    assert 48 * estimate.kept_per_token() == pytest.approx(kept_bytes(rows=2) - kept_bytes(rows=1), rel=0.2)
+    assert 48 * estimate.kept_per_token[0] == pytest.approx(kept_bytes(rows=2) - kept_bytes(rows=1), rel=0.2)
 
 
 def test_7b_is_planned_with_no_corpus_for_any_number_of_processes(workspace):

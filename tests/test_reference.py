@@ -29,11 +29,17 @@ from train import train
 
 
 def cases():
+    found = {}
     for model_type, architecture in ARCHITECTURES.items():
         switches = [key for key in reference.SWITCHES if key in [*architecture.keys, "norm_gain"]]
-        for values in itertools.product([0, 1], repeat=len(switches)):
-            settings = architecture.fixed | dict(zip(switches, values, strict=True))
-            yield model_type, model.ModelConfig(vocab_size=1, block_size=probe.LONGEST, **settings)
+        layers = [{}]
+        if "window" in architecture.by_layer:
+            layers += [{"window": 1}] if model_type == "mistral" else [{"window": 1}, reference.MIXED_WINDOWS]
+        for *values, changes in itertools.product(*[[0, 1]] * len(switches), layers):
+            settings = architecture.fixed | dict(zip(switches, values, strict=True)) | changes
+            config = model.ModelConfig(vocab_size=1, block_size=probe.LONGEST, **settings)
+            found[reference.case_name(model_type, config)] = model_type, config
+    return found.values()
 
 
 @torch.no_grad()
@@ -43,7 +49,9 @@ def logits_in_transformers(model_type, config):
     weights = {name: probe.made_up_values(name, p.shape).float() for name, p in case.build().state_dict().items()}
     parts = {name: part.read(name, torch.float32) for name, part in split_weights(weights, model_type, config).items()}
     settings = model_config(model_type, vars(config) | {"tie_embeddings": bool(config.tie_embeddings)}, torch.float32)
-    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings)).eval()
+    theirs = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**settings, pad_token_id=None)
+    ).eval()
     loaded = theirs.load_state_dict({name: t.T if is_transposed(name) else t for name, t in parts.items()}, False)
     assert not loaded.unexpected_keys and set(loaded.missing_keys) <= {"lm_head.weight"}
     return probe.some_of(theirs(probe.made_up_tokens(config)).logits)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from harness.errors import UserError
-from harness.files import read_json_or_empty
+from harness.files import Json, read_json_or_empty
 from harness.lora import add_adapters
 from harness.settings.schema import pick
 from model import ModelConfig, Transformer
@@ -59,9 +59,17 @@ def narrow_copy(config: ModelConfig) -> ModelConfig:
     if config.n_embd > 128:
         kv_heads = 4 if config.n_kv_head == config.n_head else 2
         config = replace(config, n_embd=128, n_head=4, n_kv_head=kv_heads, head_dim=32, n_hidden=384)
+        if any(layer.mixer == "delta" for layer in config.layers()):  # its heads then follow the others
+            config = replace(config, mixer_options=None)
     if config.block_size > LONGEST:
         config = replace(config, block_size=LONGEST, window=min(config.window, LONGEST // 2))
+        if config.layer_pattern:
+            config = replace(config, layer_pattern=[with_short_window(changes) for changes in config.layer_pattern])
     return config
+
+
+def with_short_window(changes: Json) -> Json:
+    return changes | {"window": min(changes["window"], LONGEST // 2)} if "window" in changes else changes
 
 
 def any_block(name: str) -> str:

@@ -1,6 +1,6 @@
 """Fetches, imports and exports Hugging Face models.
 
-architectures.py and layout.py describe their config.json and their tensors, and both directions read that description.
+architectures.py and layers.py describe their config.json, and layout.py their tensors, for both directions.
 importing.py reads a model. export.py, peft_adapter.py and gguf_file.py each write one format, and exportable.py says
 which of them a model can take.
 """

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from harness.files import Json
 
-LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-
 
 @dataclass(frozen=True)
 class Key:
@@ -23,6 +21,7 @@ class Architecture:
     keys: dict[str, Key]  # our settings that its config.json holds, each with its key there
     fixed: Json  # our settings for which it has only one value
     accepted: dict[str, list[object]]  # its keys for which we have only one behaviour, and the values that mean that
+    by_layer: tuple[str, ...] = ()  # our settings that layers.py reads and writes
 
 
 LLAMA_KEYS = {
@@ -43,13 +42,44 @@ MISTRAL_KEYS = LLAMA_KEYS | {
     "block_size": Key("max_position_embeddings", 131_072),
     "n_kv_head": Key("num_key_value_heads", 8),
     "n_hidden": Key("intermediate_size", 14_336),
-    "window": Key("sliding_window", 4096),
 }
 QWEN_KEYS = MISTRAL_KEYS | {
     "vocab_size": Key("vocab_size", 151_936),
     "block_size": Key("max_position_embeddings", 32_768),
     "n_kv_head": Key("num_key_value_heads", 32),
     "n_hidden": Key("intermediate_size", 22_016),
+}
+SMOLLM3_KEYS = LLAMA_KEYS | {
+    "vocab_size": Key("vocab_size", 128_256),
+    "block_size": Key("max_position_embeddings", 32_768),
+    "n_layer": Key("num_hidden_layers", 36),
+    "n_head": Key("num_attention_heads", 16),
+    "n_embd": Key("hidden_size", 2048),
+    "n_kv_head": Key("num_key_value_heads", 4),
+    "tie_embeddings": Key("tie_word_embeddings", True),
+    "rope_theta": Key("rope_theta", 2e6),
+}
+GEMMA3_KEYS = {
+    "vocab_size": Key("vocab_size", 262_208),
+    "block_size": Key("max_position_embeddings", 131_072),
+    "n_layer": Key("num_hidden_layers", 26),
+    "n_head": Key("num_attention_heads", 8),
+    "n_embd": Key("hidden_size", 2304),
+    "n_kv_head": Key("num_key_value_heads", 4),
+    "head_dim": Key("head_dim", 256),
+    "n_hidden": Key("intermediate_size", 9216),
+    "norm_eps": Key("rms_norm_eps", 1e-6),
+    "tie_embeddings": Key("tie_word_embeddings", True),
+}
+QWEN3_5_KEYS = GEMMA3_KEYS | {
+    "vocab_size": Key("vocab_size", 248_320),
+    "block_size": Key("max_position_embeddings", 32_768),
+    "n_layer": Key("num_hidden_layers", 32),
+    "n_head": Key("num_attention_heads", 16),
+    "n_embd": Key("hidden_size", 4096),
+    "n_hidden": Key("intermediate_size", 12_288),
+    "tie_embeddings": Key("tie_word_embeddings", False),
+    "rope_theta": Key("rope_theta", 10_000.0),
 }
 GPT2_KEYS = {
     "vocab_size": Key("vocab_size", 50_257),
@@ -64,6 +94,7 @@ GPT2_KEYS = {
 
 PLAIN_ATTENTION: Json = {"mixer": "attention", "qk_norm": False, "qkv_bias": False}
 LLAMA_FIXED = PLAIN_ATTENTION | {"positions": "rope", "norm": "rms", "mlp": "swiglu"}
+CENTRED_NORMS: Json = {"positions": "rope", "norm": "rms_centred", "qk_norm": True, "qkv_bias": False}
 SILU: dict[str, list[object]] = {"hidden_act": ["silu", "swish"]}
 
 # By model_type. Export takes the first that can express the model.
@@ -79,18 +110,21 @@ ARCHITECTURES = {
         keys=MISTRAL_KEYS,
         fixed=LLAMA_FIXED,
         accepted=SILU,
+        by_layer=("window",),
     ),
     "qwen2": Architecture(
         class_name="Qwen2ForCausalLM",
         keys=QWEN_KEYS,
         fixed=LLAMA_FIXED | {"qkv_bias": True},
         accepted=SILU,
+        by_layer=("window",),
     ),
     "qwen3": Architecture(
         class_name="Qwen3ForCausalLM",
         keys=QWEN_KEYS | {"head_dim": Key("head_dim", 128)},
         fixed=LLAMA_FIXED | {"qk_norm": True},
         accepted=SILU | {"attention_bias": [False]},
+        by_layer=("window",),
     ),
     "gpt2": Architecture(
         class_name="GPT2LMHeadModel",
@@ -103,4 +137,33 @@ ARCHITECTURES = {
             "add_cross_attention": [False],
         },
     ),
+    "smollm3": Architecture(
+        class_name="SmolLM3ForCausalLM",
+        keys=SMOLLM3_KEYS,
+        fixed=LLAMA_FIXED,
+        accepted=SILU | {"attention_bias": [False], "mlp_bias": [False]},
+        by_layer=("window", "positions"),
+    ),
+    "gemma3_text": Architecture(
+        class_name="Gemma3ForCausalLM",
+        keys=GEMMA3_KEYS,
+        fixed=CENTRED_NORMS | {"mixer": "gemma", "mlp": "gemma", "scale_embeddings": True},
+        accepted={
+            "hidden_activation": ["gelu_pytorch_tanh", "gelu_new"],
+            "attention_bias": [False],
+            "attn_logit_softcapping": [None],
+            "final_logit_softcapping": [None],
+            "use_bidirectional_attention": [False, None],
+        },
+        by_layer=("window", "rope_theta", "rope_scaling", "mixer_options"),
+    ),
+    "qwen3_5_text": Architecture(
+        class_name="Qwen3_5ForCausalLM",
+        keys=QWEN3_5_KEYS,
+        fixed=CENTRED_NORMS | {"mlp": "swiglu"},
+        accepted=SILU | {"attention_bias": [False]},
+        by_layer=("mixer", "mixer_options"),
+    ),
 }
+
+TEXT_TYPES = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}  # models that see images too, and their text parts

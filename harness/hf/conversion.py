@@ -11,9 +11,12 @@ from harness.checkpoints.probe import check_same_code
 from harness.checkpoints.tensors import Rows
 from harness.errors import UserError, warn
 from harness.files import Json
-from harness.hf.architectures import ARCHITECTURES, LLAMA3_ROPE
+from harness.hf.architectures import ARCHITECTURES
+from harness.hf.layers import layer_obstacles
 from harness.hf.layout import Shape, layout
 from harness.hf.reference import adapters_can_be_merged, code_obstacles
+from harness.hf.rope import LLAMA3_ROPE
+from harness.settings.schema import pick
 from model import ModelConfig
 
 # These never stop an export. Absent gains become ones, learned positions use no theta, and a softcap gets a warning.
@@ -49,7 +52,7 @@ def obstacles_for(model_type: str, settings: Json) -> list[str]:
         fixed["n_kv_head"] = settings["n_head"]
         fixed["head_dim"] = settings["n_embd"] / settings["n_head"]
         free.add("bias")  # absent ones become zeros
-    if model_type == "llama" and settings["n_embd"] % settings["n_head"]:
+    if model_type in ("llama", "gemma3_text") and settings["n_embd"] % settings["n_head"]:
         free.remove("n_head")  # transformers 5 insists that it divides the width, whatever head_dim is
     scaling = settings.get("rope_scaling")
     if scaling and set(scaling) != set(LLAMA3_ROPE):
@@ -57,12 +60,12 @@ def obstacles_for(model_type: str, settings: Json) -> list[str]:
 
     found = []
     for key, value in settings.items():
-        if key in free:
+        if key in free or key in (*architecture.by_layer, "layer_pattern"):
             continue
         fits = value == fixed[key] if key in fixed else not value  # a setting that it does not know must be off
         if not fits:
             found.append(f"{key}={value}")
-    return found
+    return found + layer_obstacles(model_type, pick(ModelConfig, settings))
 
 
 # ---- Cutting our tensors into theirs ----
@@ -159,7 +162,7 @@ def stacked_shape(shapes: list[Shape]) -> Shape:
 def neutral_tensor(name: str, shape: Shape, model_type: str, config: ModelConfig) -> Tensor | None:
     """Returns a gain or a bias that changes nothing, if this is one that they need and our model goes without."""
     if name.endswith("norm.weight") and not config.norm_gain:
-        return torch.ones(shape)
+        return torch.zeros(shape) if config.norm == "rms_centred" else torch.ones(shape)
     if name.endswith("bias") and not config.bias and model_type == "gpt2":
         return torch.zeros(shape)
     return None

@@ -12,8 +12,11 @@ from harness.files import Json, new_folder, write_json
 from harness.hf.architectures import ARCHITECTURES
 from harness.hf.conversion import Converted, Part, convert
 from harness.hf.exportable import folder_obstacles, must_be_llama
+from harness.hf.layers import write_layers
 from harness.hf.layout import INDEX, WEIGHTS, is_transposed
+from harness.settings.schema import pick
 from harness.tokenizer import Tokenizer
+from model import ModelConfig
 
 SHARD_BYTES = 2**30  # a shard passes through memory whole
 MARK = "exported_by"  # the key of config.json by which an export is known
@@ -97,14 +100,9 @@ def model_config(model_type: str, settings: Json, dtype: torch.dtype) -> Json:
         config[name] = values[0]
     config["torch_dtype"] = str(dtype).removeprefix("torch.")
 
-    if settings.get("rope_scaling"):
+    if config.get("rope_scaling"):
         config["rope_scaling"] = {"rope_type": "llama3"} | settings["rope_scaling"]
-    if "window" in architecture.keys:
-        config["sliding_window"] = settings["window"] or None
-    if model_type.startswith("qwen"):
-        windowed = settings["window"] > 0
-        config["use_sliding_window"] = windowed
-        config["max_window_layers"] = 0 if windowed else settings["n_layer"]  # the window starts after this many
+    config |= write_layers(model_type, pick(ModelConfig, settings))
     if model_type == "llama":
         config["mlp_bias"] = settings["bias"]
     if model_type == "gpt2":
@@ -121,6 +119,7 @@ def special_ids(tokenizer: Tokenizer) -> Json:
     ids: Json = {
         "bos_token_id": tokenizer.vocabulary.get(tokens.get("bos_token", "")),
         "eos_token_id": tokenizer.vocabulary.get(tokens.get("eos_token", "")),
+        "pad_token_id": None,
     }
     return ids | tokenizer.model_ids
 

@@ -6,6 +6,7 @@ import re
 from harness.errors import UserError
 from harness.files import Json
 from harness.hf.conversion import nearest_type, obstacles
+from harness.hf.gguf_families import family_obstacles
 from harness.hf.reference import code_obstacles
 from harness.tokenizer import Tokenizer
 from harness.tokenizer.spec import is_byte_level_bpe
@@ -26,7 +27,7 @@ def export_notes(model: ModelConfig, tokenizer: Tokenizer | None) -> list[str]:
     folder_line = verdict("Hugging Face", folder_obstacles(model, tokenizer), losses)
 
     if gguf_context(model) < model.block_size:
-        losses = [*losses, f"with a context of only its window, {model.window} tokens"]
+        losses = [*losses, f"with a context of only its window, {gguf_context(model)} tokens"]
     gguf_format = "GGUF" if tokenizer else "GGUF (tokenizer not checked)"
     return [folder_line, verdict(gguf_format, gguf_obstacles(model, tokenizer), losses)]
 
@@ -56,8 +57,9 @@ def check_exportable(model: ModelConfig, tokenizer: Tokenizer | None) -> None:
 
 def folder_obstacles(model: ModelConfig, tokenizer: Tokenizer | None) -> list[str]:
     reasons = []
-    if model.window and tokenizer and must_be_llama(model, tokenizer):  # and a Llama has no window
-        reasons.append(f"window={model.window} in a qwen2 whose tokenizer does not split text as Qwen2's does")
+    window = max(layer.window for layer in model.layers())
+    if window and tokenizer and must_be_llama(model, tokenizer):  # and a Llama has no window
+        reasons.append(f"window={window} in a qwen2 whose tokenizer does not split text as Qwen2's does")
     return reasons
 
 
@@ -82,17 +84,15 @@ def normalizers_of(spec: Json) -> set[str]:
 
 
 def gguf_context(model: ModelConfig) -> int:
-    """Returns the longest context in which llama.cpp, which ignores a window, computes what the model does."""
-    return min(model.window or model.block_size, model.block_size)
+    """Returns the context in which llama.cpp computes what the model does. It ignores all windows but Gemma's."""
+    if nearest_type(vars(model)) == "gemma3_text":
+        return model.block_size
+    windows = [layer.window for layer in model.layers() if layer.window]
+    return min([model.block_size, *windows])
 
 
 def gguf_obstacles(model: ModelConfig, tokenizer: Tokenizer | None) -> list[str]:
-    reasons = []
-    model_type = nearest_type(vars(model))
-    if model.rope_scaling and model_type not in ("llama", "mistral"):
-        reasons.append(f"llama.cpp has no {model_type} with rope_scaling")
-    if model_type == "qwen2" and model.head_dim * model.n_head != model.n_embd:
-        reasons.append(f"llama.cpp has no qwen2 with head_dim={model.head_dim}")
+    reasons = family_obstacles(nearest_type(vars(model)), model)
     if tokenizer:
         reasons += [f"the {tokenizer.name} tokenizer {problem}" for problem in tokenizer_problems(tokenizer)]
     return reasons

@@ -18,6 +18,7 @@ from harness.files import Json, drafting, sync
 from harness.hf.conversion import Part, convert
 from harness.hf.export import MARK
 from harness.hf.exportable import gguf_context, gguf_obstacles
+from harness.hf.gguf_families import NAMES, add_family_keys, for_llama_cpp
 from harness.hf.gguf_vocabulary import add_vocabulary
 from harness.tokenizer.trimming import trimmed
 from model import ModelConfig
@@ -55,9 +56,10 @@ def export_gguf(saved: SavedModel, to: Path, dtype: torch.dtype | None = None, e
     reasons = gguf_obstacles(config, tokenizer)
     if reasons:
         raise UserError(f"this model cannot be exported to GGUF: {'; '.join(reasons)}.\nExport it to a folder.")
-    if gguf_context(config) < config.block_size:
-        note(f"llama.cpp has no window, so the file's context is {config.window} tokens. Run it with no longer one.")
-    arch = "llama" if converted.model_type == "mistral" else converted.model_type
+    context = gguf_context(config)
+    if context < config.block_size:
+        note(f"llama.cpp has no window, so the file's context is {context} tokens. Run it with no longer one.")
+    arch = NAMES.get(converted.model_type, converted.model_type)
     float_type = FLOAT_TYPES[converted.dtype]
     matrix_type = StorageType.Q8_0 if eight_bits else float_type
 
@@ -84,9 +86,7 @@ def export_gguf(saved: SavedModel, to: Path, dtype: torch.dtype | None = None, e
             writer.write_ti_data_to_file()
             for name, part in parts.items():
                 tensor = part.read(name, torch.float16 if types[name] == StorageType.F16 else torch.float32)
-                if arch == "llama" and (".attn_q." in name or ".attn_k." in name):
-                    tensor = interleave_halves(tensor, config.head_dim)
-                write_tensor(writer, tensor, types[name], to)
+                write_tensor(writer, for_llama_cpp(arch, name, tensor, config), types[name], to)
         sync(file)
         file.replace(to)
     sync(to.parent)
@@ -110,11 +110,7 @@ def add_shape(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
     writer.add_head_count_kv(config.n_kv_head)
     writer.add_key_length(config.head_dim)
     writer.add_value_length(config.head_dim)
-    if writer.arch == "gpt2":
-        writer.add_layer_norm_eps(config.norm_eps)
-    else:
-        writer.add_layer_norm_rms_eps(config.norm_eps)
-        writer.add_rope_freq_base(config.rope_theta)
+    add_family_keys(writer, config)
 
 
 def gguf_parts(hf_parts: dict[str, Part], arch: str, config: ModelConfig, n_tokens: int) -> dict[str, Part]:
@@ -122,11 +118,13 @@ def gguf_parts(hf_parts: dict[str, Part], arch: str, config: ModelConfig, n_toke
     name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.n_layer)
     parts = {}
     for hf_name, part in hf_parts.items():
-        name = str(name_map.get_name(hf_name, try_suffixes=(".weight", ".bias")))
+        name = str(name_map.get_name(hf_name.replace(".dt_bias", ".dt_proj.bias"), try_suffixes=(".weight", ".bias")))
+        if "conv1d" in name:  # it drops the dimension of size 1
+            part = replace(part, shape=(part.shape[0], part.shape[2]))
         if name in ("token_embd.weight", "output.weight"):  # llama.cpp would sample the rows of padding
             part = replace(part, shape=(n_tokens, config.n_embd))
         parts[name] = part
-    if config.rope_scaling:
+    if config.rope_scaling and arch == "llama":
         divisors = rope_divisors(config, config.rope_scaling)
         parts["rope_freqs.weight"] = Part(divisors, first_row=0, shape=divisors.shape)
     return parts
@@ -148,7 +146,7 @@ def storage_types(parts: dict[str, Part], matrix_type: StorageType, float_type: 
     types = {}
     n_unquantized = 0
     for name, part in parts.items():
-        if len(part.shape) == 1 or name == "position_embd.weight":
+        if len(part.shape) == 1 or name == "position_embd.weight" or "conv1d" in name:
             types[name] = StorageType.F32
         elif matrix_type == StorageType.Q8_0 and part.shape[1] % 32:
             types[name] = float_type
@@ -158,12 +156,6 @@ def storage_types(parts: dict[str, Part], matrix_type: StorageType, float_type: 
     if n_unquantized:
         note(f"{n_unquantized} matrices stay {float_type.name}: Q8_0 needs rows whose length is a multiple of 32")
     return types
-
-
-def interleave_halves(tensor: Tensor, head_dim: int) -> Tensor:
-    """Reorders the rows of q or k for llama.cpp's Llama, which rotates channels (2i, 2i + 1) and not (i, i + D/2)."""
-    halves = tensor.unflatten(0, (-1, 2, head_dim // 2))  # (H, 2, D/2, ...)
-    return halves.transpose(1, 2).flatten(0, 2)
 
 
 def write_tensor(writer: gguf.GGUFWriter, tensor: Tensor, storage_type: StorageType, path: Path) -> None:

@@ -32,6 +32,8 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
         for id, token in enumerate(tokens):
             if re.fullmatch(BYTE_FALLBACK_TOKEN, token):
                 types[id] = TokenType.BYTE
+            elif types[id] == TokenType.USER_DEFINED and "▁" in token:  # or Gemma's runs of spaces would print as ▁▁
+                types[id] = TokenType.NORMAL
 
     writer.add_token_list(tokens)
     writer.add_token_types(types)

@@ -1,25 +1,30 @@
 """Reads a Hugging Face model, from the hub or a folder, as one of ours. Each file is fetched when it is needed."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.tensors import Rows, StoredTensor, index_tensors
-from harness.errors import UserError, warn
+from harness.errors import UserError, note, warn
 from harness.files import read_json
 from harness.hf import hub
-from harness.hf.config_file import read_settings
+from harness.hf.config_file import read_settings, text_config
 from harness.hf.layout import INDEX, WEIGHTS, Shape, is_transposed, layout
 from harness.tokenizer import HUB_FILES, Tokenizer, load_tokenizer
 from harness.tokenizer.trimming import trimmed
 
 # Old releases of transformers saved these constants among the weights.
 BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
+OTHER_PARTS = ("vision_tower", "multi_modal_projector", "visual", "mtp")  # for images, and multi-token prediction
 MISMATCH = "The weights are incomplete, or are not those of its config.json."
 ADAPTER = "adapter_config.json"  # marks a PEFT adapter
 HOW_TO_MERGE = "Merge it with peft's merge_and_unload(), save it with its tokenizer, and name that folder."
+
+note_once = lru_cache(note)  # the cache swallows a message that was given before
 
 
 @dataclass
@@ -51,7 +56,11 @@ class ImportedModel(SavedModel):
         for name, shapes in tensors.items():
             weights[name] = self.take_stacked(unused, shapes)
 
-        extra = [name for name in unused if not BUFFERS.search(name)]
+        others = Counter(name.partition(".")[0] for name in unused if name.partition(".")[0] in OTHER_PARTS)
+        if others:
+            parts = ", ".join(f"{part}.* ({count})" for part, count in others.items())
+            note_once(f"using the text model of {self.full_name()}, and leaving out these tensors: {parts}")
+        extra = [name for name in unused if not BUFFERS.search(name) and name.partition(".")[0] not in others]
         if extra:
             problem = f"{self.name} has tensors that a {self.model_type} lacks: {', '.join(extra[:3])}"
             raise UserError(f"{problem}.\n{MISMATCH}")
@@ -120,7 +129,7 @@ def import_model(name: str, revision: str | None = None) -> ImportedModel:
             f"{name} holds a PEFT adapter ({ADAPTER}), which is not applied. Only its whole weights are used, "
             f"since they may include it already. If they do not: {HOW_TO_MERGE}"
         )
-    return ImportedModel(folder, settings, name, config["model_type"], commit)
+    return ImportedModel(folder, settings, name, text_config(config)["model_type"], commit)
 
 
 def files_of(name: str, patterns: Sequence[str], revision: str | None) -> Path:
@@ -132,8 +141,8 @@ def files_of(name: str, patterns: Sequence[str], revision: str | None) -> Path:
 
 
 def without_prefix(name: str) -> str:
-    """Returns a tensor's name as it is in a model that was saved without its head, as GPT-2 was."""
-    return name.removeprefix("model.").removeprefix("transformer.")
+    """Returns a tensor's name as it is in a bare text model: without its head, as GPT-2 was saved, or a vision part."""
+    return re.sub(r"^((model|transformer|language_model)\.)+", "", name)
 
 
 def refuse_adapter(name: str, folder: Path) -> None:

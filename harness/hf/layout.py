@@ -3,6 +3,7 @@
 model.py fuses layers that they keep apart: our `qkv` is their q_proj, k_proj and v_proj, stacked by rows.
 """
 
+from harness.families.qwen3_5 import Options
 from model import ModelConfig
 
 Shape = tuple[int, ...]
@@ -47,22 +48,30 @@ def gpt2_layout(config: ModelConfig) -> Layout:
 
 
 def llama_layout(config: ModelConfig) -> Layout:
-    """Returns the tensors of a Llama, whose names Mistral and Qwen share."""
+    """Returns the tensors of a Llama, whose names all the later families share."""
     C = config.n_embd
-    q_rows = config.n_head * config.head_dim
-    kv_rows = config.n_kv_head * config.head_dim
     tensors: Layout = {
         "embed": {"model.embed_tokens.weight": (config.vocab_size, C)},
         "norm.weight": {"model.norm.weight": (C,)},
     }
+    biased = []
+    if config.bias:
+        biased = ["mixer.qkv", "mixer.out", "mlp.up", "mlp.out"]
+    elif config.qkv_bias:
+        biased = ["mixer.qkv"]
+    for i, layer in enumerate(config.layers()):
+        tensors |= block_layout(norms_and_mlp(layer), f"blocks.{i}", f"model.layers.{i}", biased)
+        if layer.mixer == "delta":
+            tensors |= delta_layout(layer, f"blocks.{i}.mixer", f"model.layers.{i}.linear_attn")
+        else:
+            tensors |= block_layout(attention_layers(layer), f"blocks.{i}", f"model.layers.{i}", biased)
+    return tensors
+
+
+def norms_and_mlp(config: ModelConfig) -> Layout:
+    C = config.n_embd
     layers: Layout = {
         "mixer_norm": {"input_layernorm": (C,)},
-        "mixer.qkv": {
-            "self_attn.q_proj": (q_rows, C),
-            "self_attn.k_proj": (kv_rows, C),
-            "self_attn.v_proj": (kv_rows, C),
-        },
-        "mixer.out": {"self_attn.o_proj": (C, q_rows)},
         "mlp_norm": {"post_attention_layernorm": (C,)},
         "mlp.up": {
             "mlp.gate_proj": (config.n_hidden, C),
@@ -70,18 +79,50 @@ def llama_layout(config: ModelConfig) -> Layout:
         },
         "mlp.out": {"mlp.down_proj": (C, config.n_hidden)},
     }
+    if config.mlp == "gemma":  # there, the norm that is named after attention is attention's own
+        layers["mixer.post_norm"] = {"post_attention_layernorm": (C,)}
+        layers["mlp_norm"] = {"pre_feedforward_layernorm": (C,)}
+        layers["mlp.post_norm"] = {"post_feedforward_layernorm": (C,)}
+    return layers
+
+
+def attention_layers(config: ModelConfig) -> Layout:
+    C = config.n_embd
+    q_rows = config.n_head * config.head_dim
+    gate_rows = q_rows if config.mixer == "gated_attention" else 0
+    kv_rows = config.n_kv_head * config.head_dim
+    layers: Layout = {
+        "mixer.qkv": {
+            "self_attn.q_proj": (q_rows + gate_rows, C),
+            "self_attn.k_proj": (kv_rows, C),
+            "self_attn.v_proj": (kv_rows, C),
+        },
+        "mixer.out": {"self_attn.o_proj": (C, q_rows)},
+    }
     if config.qk_norm:
         layers["mixer.q_norm"] = {"self_attn.q_norm": (config.head_dim,)}
         layers["mixer.k_norm"] = {"self_attn.k_norm": (config.head_dim,)}
+    return layers
 
-    biased = []
-    if config.bias:
-        biased = ["mixer.qkv", "mixer.out", "mlp.up", "mlp.out"]
-    elif config.qkv_bias:
-        biased = ["mixer.qkv"]
-    for i in range(config.n_layer):
-        tensors |= block_layout(layers, f"blocks.{i}", f"model.layers.{i}", biased)
-    return tensors
+
+def delta_layout(config: ModelConfig, ours: str, theirs: str) -> Layout:
+    """Returns the tensors of one of Qwen3.5's delta rules."""
+    C = config.n_embd
+    options = Options.of(config)
+    heads = options.linear_num_value_heads
+    channels = 2 * options.key_channels + options.value_channels
+    return {
+        f"{ours}.up.weight": {
+            f"{theirs}.in_proj_qkv.weight": (channels, C),
+            f"{theirs}.in_proj_z.weight": (options.value_channels, C),
+        },
+        f"{ours}.gates.weight": {f"{theirs}.in_proj_b.weight": (heads, C), f"{theirs}.in_proj_a.weight": (heads, C)},
+        f"{ours}.taps": {f"{theirs}.conv1d.weight": (channels, 1, options.linear_conv_kernel_dim)},
+        f"{ours}.step_bias": {f"{theirs}.dt_bias": (heads,)},
+        f"{ours}.log_rate": {f"{theirs}.A_log": (heads,)},
+        f"{ours}.gain": {f"{theirs}.norm.weight": (options.linear_value_head_dim,)},
+        f"{ours}.out.weight": {f"{theirs}.out_proj.weight": (C, options.value_channels)},
+    }
 
 
 def block_layout(layers: Layout, our_block: str, their_block: str, biased: list[str]) -> Layout:

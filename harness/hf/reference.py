@@ -1,4 +1,4 @@
-"""Holds today's model.py to transformers, without importing that: reference.json has logits that it once gave.
+"""Holds today's model.py and harness/families/ to transformers, by the logits of it that reference.json records.
 
 An export is only weights, which transformers runs with its own code. So an edited model.py cannot be exported, unless
 the edit changes no result. There is a recorded case for each architecture and each combination of SWITCHES.
@@ -11,20 +11,45 @@ from pathlib import Path
 import torch
 
 from harness.checkpoints.probe import LONGEST, Probe, any_block
-from harness.files import read_json
-from harness.hf.architectures import LLAMA3_ROPE
+from harness.files import Json, read_json
 from harness.hf.layout import layout
+from harness.hf.rope import LLAMA3_ROPE
 from harness.lora import AdaptedLinear
 from model import Linear, ModelConfig
 
 RECORDED = Path(__file__).with_suffix(".json")
-SWITCHES = ("window", "rope_scaling", "norm_gain", "tie_embeddings")  # they choose between branches of model.py
+# These choose between branches of model.py.
+SWITCHES = ("window", "rope_scaling", "norm_gain", "tie_embeddings", "layer_pattern")
 ROPE_SCALING = dict(zip(LLAMA3_ROPE, (8.0, 1.0, 4.0, 64), strict=True))
+
+# A case has every kind of layer that its family may have. The older families' have them only if the model's differ.
+MIXED_WINDOWS: Json = {"window": 4, "layer_pattern": [{}, {"window": 0}]}
+FAMILY_LAYERS: dict[str, Json] = {
+    "smollm3": {"window": 0, "positions": "rope", "layer_pattern": [{}, {"positions": "none", "window": 4}]},
+    "gemma3_text": {
+        "window": 4,
+        "rope_scaling": None,
+        "mixer_options": {"query_pre_attn_scalar": 24},
+        "layer_pattern": [{}, {"window": 0, "rope_theta": 1e5, "rope_scaling": {"factor": 8.0}}],
+    },
+    "qwen3_5_text": {"mixer": "delta", "mixer_options": None, "layer_pattern": [{}, {"mixer": "gated_attention"}]},
+}
+
+
+def case_layers(model_type: str, config: ModelConfig) -> Json:
+    """Returns the settings that decide a case's layers."""
+    if model_type in FAMILY_LAYERS:
+        return FAMILY_LAYERS[model_type]
+    windows = {layer.window for layer in config.layers()}
+    if len(windows) > 1:
+        return MIXED_WINDOWS
+    return {"window": 4 if any(windows) else 0, "layer_pattern": None}
 
 
 def case_name(model_type: str, config: ModelConfig) -> str:
     """Returns a name such as "qwen3 window norm_gain"."""
-    switched_on = [key for key in SWITCHES if getattr(config, key)]
+    case = replace(config, **case_layers(model_type, config))
+    switched_on = [key for key in SWITCHES if getattr(case, key)]
     return " ".join([model_type, *switched_on])
 
 
@@ -45,10 +70,10 @@ def case_probe(model_type: str, config: ModelConfig) -> Probe:
         norm_eps=1e-5,
         rope_theta=10_000.0,
         rope_scaling=ROPE_SCALING if config.rope_scaling else None,
-        window=4 if config.window else 0,
         bias=is_gpt2,
         softcap=0.0,
     )
+    case = replace(case, **case_layers(model_type, config))
     tensors = sorted({any_block(name) for name in layout(model_type, case)})
     return Probe(case, lora_rank=0, lora_alpha=0, tensors=tensors, logits=[])
 
@@ -62,7 +87,8 @@ def code_obstacles(model_type: str, config: ModelConfig) -> list[str]:
     if extra:
         return [f"a {model_type} has no place for {', '.join(extra[:3])}"]
     if not probe.still_holds():
-        return [f"model.py has been edited, and no longer computes what transformers' {model_type} does"]
+        source = "model.py or harness/families/" if model_type in ("gemma3_text", "qwen3_5_text") else "model.py"
+        return [f"{source} has been edited, and no longer computes what transformers' {model_type} does"]
     return []
 
 

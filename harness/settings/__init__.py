@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
+from harness import families  # noqa: F401 (it adds mixers and MLPs that settings may name)
 from harness.settings.schema import Paths, Range, Records, Unsplit
 from model import ModelConfig
 

@@ -1,12 +1,16 @@
 """Refuses settings that cannot work together, and warns of those that will be ignored or are likely mistakes."""
 
 from harness.errors import UserError, choose, indivisible, warn
+from harness.families.qwen3_5 import Options
 from harness.files import Json
 from harness.hf.exportable import check_exportable
 from harness.settings import Config, ModelSettings
 from harness.settings.defaults import given_shape
 from harness.settings.keys import SECTIONS
+from harness.settings.schema import settings_of
 from model import MIXERS, MLPS, WEIGHT_INITS, ModelConfig
+
+LAYER_KEYS = ("mixer", "mlp", "window", "positions", "rope_theta", "rope_scaling")  # those that layer_pattern takes
 
 
 def check_config(cfg: Config, given: Json) -> None:
@@ -41,6 +45,39 @@ def check_field_names() -> None:
 
 
 def check_shape(model: ModelConfig) -> None:
+    for changes in model.layer_pattern or []:
+        check_layer_changes(changes)
+    if len(model.layer_pattern or []) > model.n_layer > 0:
+        raise UserError(f"layer_pattern is longer than n_layer={model.n_layer}.\nShorten it, or add layers.")
+    for layer in [model, *model.layers()]:
+        check_layer(layer)
+    check_mixer_options(model)
+
+
+def check_mixer_options(model: ModelConfig) -> None:
+    """Checks those of Qwen3.5's mixers. A mixer of the user's own may read any others."""
+    mixers = {layer.mixer for layer in model.layers()} - {"attention"}
+    if not mixers or not mixers <= {"delta", "gated_attention"}:
+        return
+    for key in model.mixer_options or {}:
+        choose("entry of mixer_options", key, settings_of(Options))
+    options = Options.of(model)
+    for key, wanted in options.wrong(model.head_dim).items():
+        raise UserError(f"{key}={getattr(options, key)} is not valid.\nSet it in mixer_options, to {wanted}.")
+
+
+def check_layer_changes(changes: Json) -> None:
+    """Refuses an entry of layer_pattern with a key that a single layer cannot change, or with a wrong value."""
+    for key, value in changes.items():
+        if key not in LAYER_KEYS:
+            raise UserError(f"layer_pattern cannot change {key}.\nIt takes {', '.join(LAYER_KEYS)}.")
+        checked = SECTIONS["Shape"][key].check(value, where="layer_pattern: ")
+        is_unset = value is None and key != "rope_scaling"
+        if is_unset or value == "learned" or (key == "window" and type(value) is not type(checked)):
+            raise UserError(f"a layer cannot have {key}={value!r}.\nCorrect that in layer_pattern.")
+
+
+def check_layer(model: ModelConfig) -> None:
     for key in ("n_layer", "n_embd", "rope_theta", "norm_eps"):
         value = getattr(model, key)
         if value <= 0:

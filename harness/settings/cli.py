@@ -29,7 +29,7 @@ DISPLACES = {
     "decay_fraction": ["lr_decay_start"],
     "min_lr_fraction": ["min_lr"],
     "lr_decay_iters": ["schedule"],
-    "arch": ["mixer", "mlp", "window", "hrr_local_window", "soliton_n_modes", "rg_period"],
+    "arch": ["mixer", "mlp", "layer_pattern", "window", "hrr_local_window", "soliton_n_modes", "rg_period"],
     "window": ["hrr_local_window"],
     "n_embd": ["n_hidden", "head_dim"],
 }

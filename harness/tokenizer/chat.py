@@ -83,6 +83,8 @@ class ChatFormat:
     def render(self, messages: Messages, prompt: bool = False, thinking: bool | None = None) -> Rendered:
         """Returns the text and its answers. With `prompt`, the text ends where the next answer would start."""
         prepared = [self.prepare_message(message) for message in messages]
+        if not prompt and not any(has_thinking(message) for message in prepared):
+            thinking = False  # SmolLM3's template would ask for thinking, and these answers would teach it to disobey
         chat = Chat(prepared, self.escape(tools_of(messages)), prompt, thinking)
         transcript = self.transcribe(chat)
         if len(transcript.text) > LONGEST_CHAT:
@@ -244,6 +246,10 @@ def loss_mask(
             end = np.searchsorted(token_starts, answer.end + shift)
             mask[first:end] = answer.learned
     return mask
+
+
+def has_thinking(message: Message) -> bool:
+    return "thinking" in message or "</think>" in message["content"]
 
 
 def tools_of(messages: Messages) -> list[Json] | None:

@@ -28,7 +28,8 @@ def can_extend(tokenizer: Tokenizer) -> bool:
 def extend(tokenizer: Tokenizer, texts: Sequence[str], count: int) -> Tokenizer:
     """Returns the tokenizer with `count` more tokens, or with fewer if the texts do not repeat that many."""
     if not can_extend(tokenizer):
-        raise UserError(f"the {tokenizer.name} tokenizer is not a byte-level BPE.\nLeave out --extend_vocab.")
+        problem = f"the {tokenizer.name} tokenizer is not a byte-level BPE, the only kind that extend_vocab can add to"
+        raise UserError(f"{problem}.\nLeave out --extend_vocab. SentencePiece's kind, as Gemma's, can write any text.")
     spec = json.loads(tokenizer.spec)
     merges = merges_of(spec["model"])
     split = None

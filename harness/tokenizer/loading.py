@@ -50,6 +50,7 @@ def read_published(path: Path) -> Tokenizer:
     backend = parse_spec(read_spec(path))
     config = read_optional(folder / "special_tokens_map.json") | read_optional(folder / "tokenizer_config.json")
     model_config = read_optional(folder / "config.json")
+    model_config = (model_config.get("text_config") or {}) | model_config  # that of a model which also sees images
     generation = read_optional(folder / "generation_config.json")
     model_ids = {key: model_config[key] for key in MODEL_ID_KEYS if key in model_config}
 
