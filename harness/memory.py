@@ -198,7 +198,7 @@ class MemoryEstimate:
         states = options.value_channels * options.linear_key_head_dim / CHUNK  # one for each chunk
         channels = 2 * options.key_channels + options.value_channels
         copies = 2 * channels + 5 * heads * options.linear_key_head_dim + 4 * options.value_channels  # fitted
-        return states + 9 * heads * CHUNK + copies
+        return (states + 9 * heads * CHUNK + copies) * (0.8 if self.cfg.compile else 1)  # fitted
 
     def kept_by_attention(self, model: ModelConfig) -> int:
         """How many numbers attention keeps of one token where it has no flash kernel."""

@@ -1,25 +1,28 @@
 """Gemma 3, Qwen3.5 and SmolLM3, against transformers. Import, export and GGUF are tested with the other variants."""
 
+import gc
 import json
 import shutil
 from pathlib import Path
 
 import peft
+import psutil
 import pytest
 import tokenizers
 import torch
 import transformers
 from corpora import chats, prose, save
-from helpers import assert_same_run, events, finish, flags, losses, start, train_from_args
+from helpers import assert_same_run, events, finish, flags, losses, render_chat, start, train_from_args
 from hf_models import FAMILIES, TEXT, assert_same_logits, edit_config, scramble, theirs, write_model, write_tokenizer
 from safetensors.torch import load_file, save_file
+from test_chat import trained
 from test_gguf import MIXED, assert_same_greedy_text, assert_same_ids, in_llama_cpp, to_gguf
 from test_hf_export import export, from_scratch, tensors_in
 from test_lora import LORA
 from test_resume import stop_at
 
 from harness.checkpoints.models import find_model
-from harness.errors import UserError
+from harness.errors import RunError, UserError
 from harness.families.qwen3_5 import delta_rule
 from harness.hf.layout import layout
 from model import Cache, Documents
@@ -189,6 +192,29 @@ def test_an_unusual_model_goes_to_a_folder_and_is_refused_by_gguf(family, change
     assert_same_logits(source, out)
     with pytest.raises(UserError, match="llama.cpp has no"):
         to_gguf(source)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_published_smollm3_has_the_tokens_and_logits_of_transformers():
+    name = "HuggingFaceTB/SmolLM3-3B"
+    if psutil.virtual_memory().available < 15e9:
+        pytest.skip("it takes 13 GB in fp32")
+    try:
+        saved = find_model(name)
+        saved.weights()
+    except (UserError, RunError) as error:  # not every mirror of the hub serves it
+        pytest.skip(str(error))
+    tokenizer = saved.tokenizer()
+    chat = [{"role": "user", "content": "Où est le moulin ?"}, {"role": "assistant", "content": "Près de la rivière."}]
+    ids, _ = render_chat(tokenizer, chat)
+    oracle = transformers.AutoTokenizer.from_pretrained(name)
+    assert ids == oracle.apply_chat_template(chat, enable_thinking=False)["input_ids"]
+    assert trained(tokenizer, chat) == "Près de la rivière.<|im_end|>"
+
+    logits = load_model(saved)(torch.tensor([ids]))
+    gc.collect()  # there is room for one model at a time
+    torch.testing.assert_close(logits, theirs(name)(torch.tensor([ids])).logits, atol=1e-3, rtol=1e-5)
 
 
 # ---- Patterns of one's own ----

@@ -99,10 +99,10 @@ class GatedDelta(nn.Module):
         past = with_history(x, reach, context.cache, (self, "convolution"))
         y = x * taps[reach]
         for lag in range(1, 1 + reach):
-            earlier = past[:, reach - lag : reach - lag + T]
+            earlier = past[:, reach - lag : reach - lag + T] * taps[reach - lag]
             if context.documents is not None:
                 earlier = earlier * (context.documents.positions[..., None] >= lag)
-            y = torch.addcmul(y, earlier, taps[reach - lag])
+            y = y + earlier
         return y
 
     def split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -135,7 +135,7 @@ def delta_rule(
     size = min(CHUNK, T)
 
     def in_chunks(x: Tensor) -> Tensor:  # (B H, chunks, size, last). The padding writes nothing, and does not fade
-        return F.pad(x, (0, 0, 0, -T % size)).reshape(B * H, -1, size, x.size(-1))
+        return F.pad(x, (0, 0, 0, -T % size)).contiguous().view(B * H, -1, size, x.size(-1))
 
     q, k, v, write, log_decay = (in_chunks(x) for x in (q, k, v, write[..., None], log_decay[..., None]))
 

@@ -10,7 +10,7 @@ from tools.bench.cases.bench import Bench
 from tools.bench.cases.generate import generation
 from tools.bench.cases.lora import finetuning
 from tools.bench.cases.races import race_nanogpt
-from tools.bench.cases.steps import FINEWEB, QWEN, SMOLLM, SOFTCAP, overhead, training
+from tools.bench.cases.steps import DELTA, FINEWEB, GEMMA, QWEN, SMOLLM, SOFTCAP, overhead, training
 from tools.bench.cases.subwords import NARROW, WIDE, one_minute, race_nanochat
 from tools.bench.results import Row
 
@@ -28,6 +28,8 @@ CASES = {
     "wide": Case("Time to nanochat's loss, at width 256", partial(race_nanochat, WIDE), needs_transformers=False),
     "smollm": Case("SmolLM2-135M, length 1024", partial(training, SMOLLM)),
     "softcap": Case("Qwen3's vocabulary, softcap", partial(training, SOFTCAP)),
+    "gemma": Case("Six layers of Gemma 3 1B, length 1024", partial(training, GEMMA)),
+    "delta": Case("Four layers of Qwen3.5-2B, length 1024", partial(training, DELTA)),
     "lora": Case("LoRA on chats", finetuning),
     "generate": Case("Greedy generation", generation),
     "overhead": Case("Data, guards, logging and checkpoints", overhead, needs_transformers=False),

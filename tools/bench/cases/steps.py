@@ -10,6 +10,7 @@ import torch
 from harness.devices import has_fp8
 from harness.distributed import World
 from harness.errors import RunError, warn
+from harness.families.qwen3_5 import Options
 from harness.files import Json
 from harness.fitting import fit
 from harness.hardware import memory_bytes
@@ -64,6 +65,28 @@ QWEN = COMMON | {
     "gradient_accumulation_steps": 4,
     "activation_checkpointing": True,
     "optimizer": "muon",
+}
+# One round of the layers of Gemma 3 1B and of Qwen3.5-2B, with a small vocabulary, so that the layers decide.
+NEWER = COMMON | {"arch": "qwen3", "tokenizer": "bpe8192", "norm": "rms_centred", "head_dim": 256, "block_size": 1024}
+GEMMA = NEWER | {
+    "n_layer": 6,
+    "n_embd": 1152,
+    "n_hidden": 6912,
+    "n_head": 4,
+    "n_kv_head": 1,
+    "mixer": "gemma",
+    "mlp": "gemma",
+    "scale_embeddings": True,
+    "layer_pattern": [{"window": 512}] * 5 + [{}],
+}
+DELTA = NEWER | {
+    "n_layer": 4,
+    "n_embd": 2048,
+    "n_hidden": 6144,
+    "n_head": 8,
+    "n_kv_head": 2,
+    "mixer_options": asdict(Options(16, 16, 128, 128)),
+    "layer_pattern": [{"mixer": "delta"}] * 3 + [{"mixer": "gated_attention"}],
 }
 # With 16 rows a pass, since the peer could not hold the logits of more.
 FINEWEB = read_config(str(BUNDLED / "fineweb.py")) | {"batch_size": 16, "gradient_accumulation_steps": 8}
