@@ -39,7 +39,7 @@ class ModelConfig:
     mixer: Annotated[str, "what mixes positions: a key of MIXERS in model.py"] = "attention"
     mlp: Annotated[str, "what mixes channels: a key of MLPS"] = "swiglu"
     mixer_options: Annotated[dict[str, Any] | None, "the settings of a mixer from outside model.py"] = None
-    layer_pattern: Annotated[list[dict[str, Any]] | None, "what each layer changes of these, in turn"] = None
+    layer_pattern: Annotated[list[dict[str, Any]] | None, "a dict of other settings for each layer; it repeats"] = None
     positions: Annotated[Literal["rope", "learned", "none"], "how the model tells positions apart"] = "rope"
     rope_theta: Annotated[float, "the base of rotary positions"] = 10_000.0
     rope_scaling: Annotated[dict[str, float] | None, "stretches them: by a factor, or as in Llama 3"] = None
@@ -237,7 +237,7 @@ def rope_table(config: ModelConfig, positions: Tensor) -> Tensor:
 
 def stretch_frequencies(frequency: Tensor, scaling: dict[str, float]) -> Tensor:
     """Slows the waves that turned only a few times in the original context. That is how Llama 3 got a longer one."""
-    if "low_freq_factor" not in scaling:  # Gemma 3 slows them all
+    if list(scaling) == ["factor"]:  # Gemma 3 slows them all
         return frequency / scaling["factor"]
     turns = frequency * scaling["original_max_position_embeddings"] / (2 * math.pi)
     low = scaling["low_freq_factor"]
@@ -342,7 +342,7 @@ class Transformer(nn.Module):
         self.shift = TokenShift(config)
         self.drop = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(layer, 1 + i) for i, layer in enumerate(config.layers()))
-        self.layer_kinds = config.layers()[: len(config.layer_pattern or [{}])]  # usually just one
+        self.layer_kinds = config.layers()[: len(config.layer_pattern or [{}])]  # one round of the pattern
         self.norm = Norm(config, C)
         self.head = None if config.tie_embeddings else blank(V, C)
         self.head_loss = head_loss  # train.py swaps in an equal that never holds all the logits

@@ -40,7 +40,7 @@ from harness.report.logger import Report
 from harness.report.metrics import strict
 from harness.report.plan import show_plan
 from harness.retrying import refitted_if_out_of_memory, retry_out_of_memory
-from harness.runs.blends import BLEND_WEIGHTS, Line, line_from_original
+from harness.runs.blends import BLEND_WEIGHTS, Line, line_from_original, load_folder
 from harness.runs.code import snapshot_source
 from harness.runs.command import Command, ConfigSource, parse_train_args, read_command
 from harness.runs.record import Checkpoint, CorpusFacts
@@ -162,14 +162,15 @@ def build_and_train(run: Run, cfg: Config, start: SavedModel | None, corpus: Cor
         Saver(run, cfg, contents, report) as saver,  # after such a signal, it saves on the way out
     ):
         train_loop(learner, corpus, state, report, saver)
-        trained = saver.save_last_checkpoint()
+        checkpoint = saver.save_last_checkpoint()
 
         # 8. A fine-tune forgets, and the best model often lies part of the way back to the original.
         can_score = corpus.texts or corpus.fixed_rows("val").count
         if cfg.pretrained and can_score and state.step > 0 and not report.history.diverged:
-            line = line_from_original(run, trained, record.base_fingerprint)
+            line = line_from_original(run, checkpoint, record.base_fingerprint)
             if line:
                 try_blends(learner, corpus, line, state, report, saver)
+                load_folder(model, checkpoint)  # final/ is always the last step
         return saver.finish()
 
 
@@ -367,10 +368,10 @@ def evaluate_and_sample(learner: Learner, corpus: Corpus, state: TrainState, rep
 
     if is_due(cfg, state.step, cfg.eval_interval):
         scores = estimate_loss(learner.model, corpus, cfg, learner.world)
-        for name, text_scores in score_eval_texts(learner, corpus).items():
-            report.text(name, text_scores)
+        report.texts(score_eval_texts(learner, corpus))
         report.evaluation(scores)
-        if report.is_best(report.history.latest_point()):
+        best_so_far = math.inf if state.best_val_loss is None else state.best_val_loss
+        if scores.get("val_loss", math.inf) < best_so_far:
             is_best = saver.save_model("best")  # the model alone. It refuses weights that are not finite
         if is_best:
             state.best_val_loss = scores["val_loss"]
@@ -387,19 +388,24 @@ def evaluate_and_sample(learner: Learner, corpus: Corpus, state: TrainState, rep
 
 
 def try_blends(learner: Learner, corpus: Corpus, line: Line, state: TrainState, report: Report, saver: Saver) -> None:
-    """Scores a few points between the original and the trained model. If one is the best yet, it becomes best/."""
+    """Scores a few points from the original to the trained model. If one is the best yet, it becomes best/."""
+    cfg = learner.cfg
     model = learner.model
     for weight in BLEND_WEIGHTS:
         line.load(model, weight)  # in place, and from the disk
-        scores = validate(model, corpus, learner.cfg, learner.world)
-        report.blend(weight, scores, score_eval_texts(learner, corpus))
+        report.blend(weight, validate(model, corpus, cfg, learner.world), score_eval_texts(learner, corpus))
+    report.blend(1.0, report.history.scores, report.history.text_scores)
 
-    best = report.best_blend()
+    if cfg.max_forgetting is not None and state.best_val_loss is not None:  # best/ was chosen by validation alone
+        load_folder(model, cfg.folder / "best")
+        if report.blends.forgotten(score_eval_texts(learner, corpus)):
+            state.best_val_loss = None
+
+    best = report.blends.better_than(state.best_val_loss)
     if best:
         line.load(model, best.weight)
         if saver.save_model("best", blend=best):
             state.best_val_loss = best.val_loss
-    line.load_trained(model)
 
 
 def estimate_loss(model: Transformer, corpus: Corpus, cfg: Config, world: World) -> dict[str, float]:

@@ -52,7 +52,7 @@ class MemoryEstimate:
         self.scored_logits = min(self.tokens, scored_rows) * cfg.model.vocab_size
         self.logits = min(self.tokens, cfg.loss_rows or scored_rows) * cfg.model.vocab_size
         blocks = zip(cfg.model.layers(), self.size.inputs_and_outputs, strict=True)
-        self.kept_per_token = [self.kept_of_a_token(layer, numbers) for layer, numbers in blocks]  # by each block
+        self.kept_per_token = [self.bytes_kept(layer, numbers) for layer, numbers in blocks]  # by each block
 
     def total(self) -> float:
         peak = max(self.during_passes(), self.during_update(), self.during_evaluation())
@@ -165,7 +165,7 @@ class MemoryEstimate:
         casts = self.compute_bytes * self.size.block_params if is_cast else 0
         return [self.tokens * kept + casts for kept in self.kept_per_token]
 
-    def kept_of_a_token(self, model: ModelConfig, inputs_and_outputs: int) -> float:
+    def bytes_kept(self, model: ModelConfig, inputs_and_outputs: int) -> float:
         """What a block with this config keeps of one token. Most of it is what enters and leaves its linear layers."""
         attends = model.mixer != "delta"
         queries_and_keys = (model.n_head + model.n_kv_head) * model.head_dim if attends else 0

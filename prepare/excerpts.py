@@ -28,14 +28,14 @@ def read_excerpt(source: str, cfg: DataSettings) -> Excerpt:
         text = read_text(reader)
     except (UserError, RunError) as error:
         cause = str(error).splitlines()[0]
-        cure = "Pass a local copy with --eval_texts=FILE, or do without: --eval_texts=[]."
+        cure = "Pass a local file of text or of messages with --eval_texts=FILE, or do without: --eval_texts=[]."
         raise UserError(f"cannot get the text to score: {cause}\n{cure}") from None
     excerpt = text[find_start(text, source, cfg) :]
     return excerpt[: cfg.eval_text_chars or None]
 
 
 def find_start(text: str, source: str, cfg: DataSettings) -> int:
-    """Returns where the text's own phrase is, if each of `eval_texts` has one. Otherwise any of the phrases will do."""
+    """Returns where the text's own phrase is or, failing that, any of the others: a config's may be for other texts."""
     starts = [cfg.eval_text_start] if isinstance(cfg.eval_text_start, str) else cfg.eval_text_start
     match = None
     if source in cfg.eval_texts and len(starts) == len(cfg.eval_texts):

@@ -22,7 +22,7 @@ GEMMA_ROPE = {
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 FAMILIES = {
     "gemma3": ("gemma3_text", GEMMA | GEMMA_ROPE),
-    "qwen3_5": ("qwen3_5_text", LAYERED | DELTA),
+    "qwen3_5": ("qwen3_5_text", LAYERED | DELTA | {"rope_theta": 100.0}),
     "smollm3": ("smollm3", LAYERED),
 }
 VARIANTS = FAMILIES | {
@@ -52,6 +52,8 @@ def scramble(model):
             parameter += torch.linspace(-6, 1, len(parameter))
         if name.endswith("norm.weight") and model.config.__class__.__name__.startswith(("Gemma3", "Qwen3_5")):
             parameter -= float("linear_attn" not in name)  # their gains are 1 + w
+        if "post_feedforward" in name:  # or Gemma's large embeddings would make it repeat its last token
+            parameter += 3
     return model.eval()
 
 

@@ -39,7 +39,7 @@ def perplexity_of(name):
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}, {"extend_vocab": 20}], ids=str)
 def test_each_point_scores_as_the_merge_of_that_weight(base, changes):
     result = train(LEARNS | changes)
-    assert len(result["blends"]) == len(events("run", "blend")) == 3
+    assert len(result["blends"]) == len(events("run", "blend")) == 5
     for point in result["blends"]:
         merge.main(["base", "run/final", f"--weight={point['weight']}", "--to=merged", "--overwrite"])
         assert point["texts"]["old.txt"]["perplexity"] == pytest.approx(perplexity_of("merged"), rel=1e-4)
@@ -68,7 +68,7 @@ def test_a_blend_stays_the_best_of_a_longer_run_until_another_model_beats_it(bas
     first = train(OVERSHOOTS | {"export_interval": 5})
     blend = tensors("run/best")
     longer = train(OVERSHOOTS | {"max_iters": 2, "learning_rate": 0})
-    assert (longer["best_val_loss"], longer["best_blend"]) == (first["best_val_loss"], first["best_blend"])
+    assert (longer["best_val_loss"], longer["best_blend"]) == (first["best_val_loss"], None)
     torch.testing.assert_close(tensors("run/best"), blend, rtol=0, atol=0)
 
     longest = train(OVERSHOOTS | {"max_iters": 40, "learning_rate": 0.01})
@@ -76,21 +76,24 @@ def test_a_blend_stays_the_best_of_a_longer_run_until_another_model_beats_it(bas
     assert perplexity_of("run/export/best") == pytest.approx(perplexity_of("run/best"), rel=1e-4)
 
 
-def test_max_forgetting_chooses_the_best_point_within_it_and_can_be_changed_afterwards(base):
+def test_max_forgetting_chooses_the_best_point_within_it(base):
     free = train(LEARNS)
     assert free["model"] == "final"
     before = free["texts"]["old.txt"]["before"]["perplexity"]
     rises = {point["weight"]: point["texts"]["old.txt"]["perplexity"] / before - 1 for point in free["blends"]}
-    assert 0 < rises[0.5] < rises[0.75]
+    assert 0 < rises[0.25] < rises[0.5] < rises[0.75] < rises[1]
 
-    final = tensors("run/final")
-    limit = (rises[0.5] + rises[0.75]) / 2
-    for out_dir in ("run", "fresh"):
-        limited = train(LEARNS | {"max_forgetting": limit, "out_dir": out_dir})
-        assert (limited["model"], limited["best_blend"]) == ("best", 0.5)
-        assert perplexity_of(out_dir) <= before * (1 + limit)
-        torch.testing.assert_close(tensors(f"{out_dir}/final"), final, rtol=0, atol=0)
-    assert train(LEARNS)["model"] == "final"
+    for weight, limit in [(0, 0), (0.5, (rises[0.5] + rises[0.75]) / 2), (None, 2 * rises[1])]:
+        limited = train(LEARNS | {"max_forgetting": limit, "out_dir": "limited", "overwrite": True})
+        assert (limited["model"], limited["best_blend"]) == ("final" if weight is None else "best", weight)
+        assert perplexity_of("limited") <= before * (1 + limit + 1e-5)
+        torch.testing.assert_close(tensors("limited/final"), tensors("run/final"), rtol=0, atol=0)
+
+
+def test_max_forgetting_goes_by_the_texts_that_a_longer_run_has_at_its_end(base):
+    assert train(LEARNS | {"max_forgetting": 0.01})["model"] == "best"
+    assert train(LEARNS | {"max_forgetting": 0.01, "max_iters": 31, "eval_texts": ["corpus.txt"]})["model"] == "final"
+    assert train(LEARNS | {"max_forgetting": 0.01, "max_iters": 32, "eval_texts": ["prose.txt"]})["model"] == "best"
 
 
 def test_a_run_that_is_cut_off_among_its_blends_ends_as_one_that_was_not(base, monkeypatch):
@@ -100,7 +103,7 @@ def test_a_run_that_is_cut_off_among_its_blends_ends_as_one_that_was_not(base, m
         train(OVERSHOOTS)
     train(OVERSHOOTS)
     assert_same_run("run", "reference")
-    assert len(events("run", "blend")) == 3
+    assert len(events("run", "blend")) == 5
 
 
 @pytest.mark.parametrize("fate", ["deleted", "trained further"])

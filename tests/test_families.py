@@ -27,6 +27,7 @@ from harness.families.qwen3_5 import delta_rule
 from harness.hf.layout import layout
 from model import Cache, Documents
 from sample import load, load_model
+from tools import merge
 from train import train
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -167,6 +168,21 @@ def test_the_text_part_of_a_model_that_sees_images_is_used_and_the_rest_named(
     assert left_out in said and "mtp.* (1)" in said
     torch.testing.assert_close(theirs(export("whole", "text"))(IDS).logits, whole(IDS).logits, atol=1e-3, rtol=0)
 
+    train(init_from="whole", source="corpus.txt", lora_rank=2, max_iters=2, block_size=32, out_dir="run")
+    adapted = peft.PeftModel.from_pretrained(theirs("whole"), export("run/final", "adapter", "--adapter=True"))
+    logits = load_model(find_model("run/final"))(IDS)
+    assert (logits - whole(IDS).logits).abs().max() > 0.01
+    torch.testing.assert_close(adapted(IDS).logits, logits, atol=1e-3, rtol=0)
+
+
+def test_the_few_fp32_vectors_of_a_qwen3_5_in_bf16_stay_as_they_are():
+    source = write_model(Path("source"), "qwen3_5")
+    tensors = {name: t if name.endswith("A_log") else t.bfloat16() for name, t in tensors_in(source).items()}
+    save_file(tensors, "source/model.safetensors")
+    torch.testing.assert_close(tensors_in(export(source, Path("out"))), tensors, atol=0, rtol=0)
+    merge.main(["source", "out", "--to=merged"])
+    torch.testing.assert_close(tensors_in(Path("merged")), tensors, atol=0, rtol=0)
+
 
 def test_gemmas_config_is_read_as_transformers_4_wrote_it():
     write_model(Path("new"), "gemma3")
@@ -179,6 +195,7 @@ def test_gemmas_config_is_read_as_transformers_4_wrote_it():
     ("family", "changes"),
     [
         ("gemma3", {"layer_types": ["full_attention", "sliding_attention", "sliding_attention", "sliding_attention"]}),
+        ("gemma3", {"num_hidden_layers": 2}),
         ("qwen3_5", {"linear_value_head_dim": 6, "linear_conv_kernel_dim": 2, "partial_rotary_factor": 0.5}),
         ("qwen3_5", {"layer_types": ["full_attention", "linear_attention", "linear_attention", "full_attention"]}),
         ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": True, "sliding_window": 5}),
@@ -265,6 +282,9 @@ def test_a_pattern_is_a_flag_and_changing_it_is_refused_in_a_stopped_run(tiny):
         ({"layer_pattern": [{}, {}, {"window": 4}]}, "n_layer=2"),
         ({"layer_pattern": [4, 0]}, "layer_pattern"),
         ({"mixer": "delta", "mixer_options": {"heads": 3}}, "heads"),
+        ({"mixer": "delta", "mixer_options": {"linear_key_head_dim": 8.0}}, "whole number"),
+        ({"mixer": "gemma", "mixer_options": {"query_pre_attn_scalar": 0}}, "positive"),
+        ({"layer_pattern": [{}, {"rope_scaling": {"x": 1}}]}, "rope_scaling"),
     ],
 )
 def test_a_wrong_pattern_is_refused_by_name(tiny, changes, cause):

@@ -24,7 +24,7 @@ from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.models import find_model
 from harness.checkpoints.tensors import Rows
 from harness.errors import UserError, note, run_command
-from harness.hf.conversion import check_leaves_whole, common_dtype
+from harness.hf.conversion import check_leaves_whole
 from harness.hf.target import ExportSettings, check_target, write
 from harness.settings.cli import parse_command
 from harness.settings.schema import Paths, pick, settings_of
@@ -77,7 +77,7 @@ def open_input(name: str, factor: float) -> Input:
 
 
 def check_alike(first: Input, other: Input) -> None:
-    """Refuses models whose weights mean different things. `first` has all the tokens of `other`, or should."""
+    """Refuses models whose weights mean different things. One may have more tokens than the other."""
     cure = "Only models that come from the same one can be merged."
     ours = asdict(first.saved.config())
     theirs = asdict(other.saved.config())
@@ -88,7 +88,7 @@ def check_alike(first: Input, other: Input) -> None:
         if key not in may_differ and ours[key] != theirs[key]:
             raise UserError(f"{first.name} has {key}={ours[key]}, and {other.name} has {theirs[key]}.\n{cure}")
 
-    for id in range(other.tokenizer.vocab_size):
+    for id in range(min(first.tokenizer.vocab_size, other.tokenizer.vocab_size)):
         tokens = [model.tokenizer.id_to_token(id) for model in (first, other)]
         if tokens[0] != tokens[1]:
             problem = f"token {id} is {tokens[0]!r} in {first.name}, and {tokens[1]!r} in {other.name}"
@@ -113,17 +113,19 @@ def merge(names: list[str], cfg: MergeSettings) -> Merge:
     inputs = [open_input(name, factor) for name, factor in zip(names, factors(cfg), strict=True)]
 
     a, b = inputs[:2]
-    by_preference = [b, a] if cfg.minus else [a, b]  # with --minus, B is there for its manners
-    with_template = [model for model in by_preference if model.tokenizer.chat_template]
-    manners = with_template[0] if with_template else by_preference[0]
-    first = max([manners, *by_preference], key=lambda model: model.tokenizer.vocab_size)
+    manners, other = (b, a) if cfg.minus else (a, b)  # with --minus, B is there for its manners
+    if other.tokenizer.chat_template and not manners.tokenizer.chat_template:
+        manners, other = other, manners
+    first = other if other.tokenizer.vocab_size > manners.tokenizer.vocab_size else manners  # its tokens are kept
     others = [model for model in inputs if model is not first]
     for other in others:
         check_alike(first, other)
 
     terms = [Term(model.factor, model.saved.weights(), model.tokenizer.vocab_size) for model in [first, *others]]
-    dtype = getattr(torch, cfg.dtype) if cfg.dtype else common_dtype(*(term.weights for term in terms))
-    return Merge(first.saved.folder, first.saved.settings, weighted_sum(terms, dtype), merged_tokenizer(first, manners))
+    tensors = weighted_sum(terms, getattr(torch, cfg.dtype) if cfg.dtype else None)
+    softcap = max(model.saved.config().softcap for model in inputs)  # so that the export warns of losing it
+    settings = first.saved.settings | {"softcap": softcap}
+    return Merge(first.saved.folder, settings, tensors, merged_tokenizer(first, manners))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

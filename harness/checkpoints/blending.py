@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.checkpoints.tensors import READ_VALUES, Rows
+from harness.checkpoints.tensors import READ_VALUES, Rows, common_dtype
 
 BY_TOKEN = ("embed", "head")  # the tensors that have a row for each token
 
@@ -53,8 +53,8 @@ class WeightedSum:
         return values
 
 
-def weighted_sum(terms: Sequence[Term], dtype: torch.dtype) -> dict[str, Rows]:
-    """Returns the sum's tensors by name. The first term is the model with the most tokens.
+def weighted_sum(terms: Sequence[Term], dtype: torch.dtype | None = None) -> dict[str, Rows]:
+    """Returns the sum's tensors by name, in `dtype` or else in their widest. The first model has the most tokens.
 
     What only that model has stays as it was learned: the rows of new tokens, and any tensor of its own.
     """
@@ -69,5 +69,5 @@ def weighted_sum(terms: Sequence[Term], dtype: torch.dtype) -> dict[str, Rows]:
         summed_rows = min(tensor.shape[0] for tensor in tensors)
         if name in BY_TOKEN and first.n_tokens > common_tokens:
             summed_rows = common_tokens
-        weights[name] = WeightedSum(factors, tensors, summed_rows, dtype)
+        weights[name] = WeightedSum(factors, tensors, summed_rows, dtype or common_dtype(tensors))
     return weights

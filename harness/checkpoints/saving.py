@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from harness.checkpoints.adapters import Lora, reference_to
-from harness.checkpoints.folders import EXPORTING, SavedModel, checkpoint_at, checkpoints, step_name
+from harness.checkpoints.folders import EXPORTING, checkpoint_at, checkpoints, step_name
 from harness.checkpoints.migrate import FORMAT, read_model_config
 from harness.checkpoints.models import read_model
 from harness.checkpoints.probe import make_probe
@@ -108,7 +108,6 @@ class Saver:
 
     def model_folder(self, name: str, blend: Point | None = None) -> FolderContents:
         folder = self.cfg.folder / name
-        history = self.report.history
         config = {
             "format": FORMAT,
             "step": self.state.step,
@@ -120,9 +119,7 @@ class Saver:
             "blend": asdict(blend) if blend else None,
         }
         if name != "best":
-            config["diverged"] = history.diverged
-            config["worse_than_best"] = history.is_worse_than(self.state.best_val_loss)
-        if name == "final":
+            config["diverged"] = self.report.history.diverged
             config["worse_than_best"] = self.report.stands_for_best()
         tensors = model_tensors(self.contents.model, frozen=not self.lora)  # LoRA's frozen weights are its base's
         return FolderContents(folder, {"model": tensors}, {"config.json": config}, self.contents.tokenizer)
@@ -233,34 +230,35 @@ class Saver:
 
     # The end.
 
-    def save_last_checkpoint(self) -> SavedModel:
-        """Returns the last step's model once it is safely on disk. Nothing writes a checkpoint after this."""
+    def save_last_checkpoint(self) -> Path:
+        """Returns the last step's checkpoint once it is safely on disk. Nothing writes a checkpoint after this."""
         self.save_checkpoint()
         self.wait()
         if self.last_saved != self.moment():
             raise self.failure(NOT_FINITE)
-        return SavedModel(self.cfg.folder / "checkpoints" / step_name(self.state.step), asdict(self.cfg.model))
+        return self.cfg.folder / "checkpoints" / step_name(self.state.step)
 
     def finish(self) -> Json:
         """Writes final/ and the exports, and then result.json, which marks the run finished."""
         run = self.cfg.folder
         if not self.save_model("final"):
             raise self.failure(NOT_FINITE)
-        best_blend = self.world.on_main(lambda: blend_weight(run / "best"))
+        weight = self.world.on_main(lambda: blend_weight(run / "best", self.state.step))
         exports = self.cfg.export_interval > 0
         self.export_at_end("final", is_wanted=exports)
-        self.export_at_end("best", is_wanted=exports and (best_blend is not None or self.report.stands_for_best()))
-        result = self.report.conclude(best_blend)
+        self.export_at_end("best", is_wanted=exports and (weight is not None or self.report.stands_for_best()))
+        result = self.report.conclude(best_blend_weight=weight)
         self.world.on_main(lambda: write_json(run / "result.json", result))
         note(f"finished; the model is in {run / result['model']}")
         return result
 
     def export_at_end(self, name: str, is_wanted: bool) -> None:
-        """Exports final/ or best/. An export from before the run was made longer is renewed, or else set aside."""
+        """Exports final/ or best/. An export from before the run was made longer is renewed, wanted or not."""
         run = self.cfg.folder
+        if not self.world.any(bool(own_files(run / name))):
+            return
         has_old_export = self.world.any(bool(own_files(run / "export" / name)))
-        is_gone = not self.world.any(bool(own_files(run / name)))
-        if has_old_export and (is_gone or model_obstacles(self.cfg.model)):  # it has been edited since
+        if has_old_export and model_obstacles(self.cfg.model):  # it has been edited since
             kept = self.world.on_main(lambda: set_aside(run / "export" / name, "before_the_edit"))
             note(f"this model cannot be exported; the run's earlier export is now {kept}")
         elif is_wanted or has_old_export:
@@ -274,10 +272,12 @@ class Saver:
         return RunError(f"at step {self.state.step}, {sign}.\n{cure}")
 
 
-def blend_weight(folder: Path) -> float | None:
-    """Returns the trained model's share in a model folder, if that holds a blend."""
-    blend = read_model_config(folder)["blend"] if own_files(folder) else None
-    return blend["weight"] if blend else None
+def blend_weight(folder: Path, step: int) -> float | None:
+    """Returns the trained model's share in a model folder, if that holds a blend with the model of this step."""
+    if not own_files(folder):
+        return None
+    config = read_model_config(folder)
+    return config["blend"]["weight"] if config["blend"] and config["step"] == step else None
 
 
 def rotate(run: Path, keep_last: int, spared_step: int | None) -> None:

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -201,6 +202,11 @@ class Rows(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
+def common_dtype(tensors: Iterable[Rows]) -> torch.dtype:
+    """Returns the narrowest dtype that holds all of these exactly."""
+    return reduce(torch.promote_types, [rows[:1].dtype for rows in tensors])
 
 
 @dataclass(order=True)

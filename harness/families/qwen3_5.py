@@ -33,17 +33,6 @@ class Options:
         given = config.mixer_options or {}
         return replace(defaults, **{key: given[key] for key in asdict(defaults) if key in given})
 
-    def wrong(self, head_dim: int) -> dict[str, str]:
-        """Returns the options whose values cannot be run, each with what it must be."""
-        for key, value in asdict(self).items():
-            if not isinstance(value, int | float) or value <= 0:
-                return {key: "a positive number"}
-        if self.linear_num_value_heads % self.linear_num_key_heads:
-            return {"linear_num_value_heads": "a multiple of linear_num_key_heads"}
-        if not (1 / self.partial_rotary_factor).is_integer() or head_dim * self.partial_rotary_factor % 2:
-            return {"partial_rotary_factor": "1, 1/2, 1/4 or the like, and an even number of a head's channels"}
-        return {}
-
     @property
     def key_channels(self) -> int:
         return self.linear_num_key_heads * self.linear_key_head_dim
@@ -139,26 +128,31 @@ def delta_rule(
 
     q, k, v, write, log_decay = (in_chunks(x) for x in (q, k, v, write[..., None], log_decay[..., None]))
 
-    # What is left at position i of a correction at j <= i, and of the state that entered the chunk.
-    fade = log_decay.expand(-1, -1, -1, size).tril(-1).cumsum(dim=2).exp().tril()
-    entry_fade = log_decay.cumsum(dim=2).exp()
+    # fade[i, j] is what is left at position i of a correction at j <= i: the decays of positions j + 1 to i. Each
+    # column is summed by itself, and not as a difference of running sums, so a decay of -inf gives 0 and not NaN.
+    later_decays = log_decay.expand(-1, -1, -1, size).tril(-1)  # [i, j] is log_decay[i] if i > j
+    fade = later_decays.cumsum(dim=2).exp().tril()
+    entry_fade = log_decay.cumsum(dim=2).exp()  # what is left of the state that entered the chunk
 
     # (1 + overlap) @ corrections = write * (v - entry_fade * k @ state), where overlap lies below the diagonal.
     overlap = write * fade * (k @ k.mT)
     identity = torch.eye(size, device=k.device)
     solver = torch.linalg.solve_triangular(overlap, identity, upper=False, unitriangular=True) * write.mT
-    wanted = solver @ v
-    recall = (solver * entry_fade.mT) @ k
-    lasting_keys = k * fade[:, :, -1, :, None]  # as they are at the chunk's end
-    scores = fade * (q @ k.mT)
+
+    # Each of these is a list with a tensor for each chunk.
+    from_values = (solver @ v).unbind(1)
+    from_state = ((solver * entry_fade.mT) @ k).unbind(1)
+    faded_queries = (entry_fade * q).unbind(1)
+    scores = (fade * (q @ k.mT)).unbind(1)
+    lasting_keys = (k * fade[:, :, -1, :, None]).unbind(1)  # as they are at the chunk's end
+    lasting_state = entry_fade[:, :, -1:].unbind(1)
 
     state = q.new_zeros(B * H, K, v.size(-1)) if state is None else state.flatten(0, 1)
     outputs = []
-    chunks = zip(*(x.unbind(1) for x in (q, wanted, recall, lasting_keys, scores, entry_fade)), strict=True)
-    for q, wanted, recall, lasting_keys, scores, entry_fade in chunks:
-        corrections = wanted - recall @ state
-        outputs.append((entry_fade * q) @ state + scores @ corrections)
-        state = entry_fade[:, -1:] * state + lasting_keys.mT @ corrections
+    for i in range(len(scores)):
+        corrections = from_values[i] - from_state[i] @ state
+        outputs.append(faded_queries[i] @ state + scores[i] @ corrections)
+        state = lasting_state[i] * state + lasting_keys[i].mT @ corrections
     y = torch.cat(outputs, dim=1)[:, :T]
     return y.unflatten(0, (B, H)), state.unflatten(0, (B, H))
 

@@ -3,10 +3,13 @@
 import json
 
 from harness.errors import UserError
+from harness.families.checks import wrong_option
 from harness.files import Json
 from harness.hf.architectures import ARCHITECTURES, TEXT_TYPES, Architecture
 from harness.hf.layers import read_layers
 from harness.hf.rope import Unsupported, is_positive, read_rope
+from harness.settings.schema import pick
+from model import ModelConfig
 
 ACCEPTED_IN_ANY_MODEL: dict[str, list[object]] = {"quantization_config": [None], "is_causal": [True]}
 
@@ -71,7 +74,11 @@ def settings_in(config: Json) -> Json:
         settings["head_dim"] = settings["n_embd"] // settings["n_head"]
     if not settings["n_hidden"]:
         settings["n_hidden"] = 4 * settings["n_embd"]
-    return settings | read_layers(model_type, config | {"head_dim": settings["head_dim"]})
+    settings |= read_layers(model_type, config)
+    wrong = wrong_option(pick(ModelConfig, settings))
+    if wrong:
+        raise Unsupported(wrong.key, wrong.value, wrong.wanted)
+    return settings
 
 
 def check_supported(config: Json, architecture: Architecture) -> None:

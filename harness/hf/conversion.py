@@ -8,7 +8,7 @@ from torch import Tensor
 from harness.checkpoints.adapters import AdaptedModel, merged
 from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.probe import check_same_code
-from harness.checkpoints.tensors import Rows
+from harness.checkpoints.tensors import Rows, common_dtype
 from harness.errors import UserError, warn
 from harness.files import Json
 from harness.hf.architectures import ARCHITECTURES
@@ -95,6 +95,10 @@ class Converted:
     model_type: str
     parts: dict[str, Part]  # by their names in transformers
     dtype: torch.dtype
+    vector_dtypes: dict[str, torch.dtype]  # in place of that. Qwen3.5 has a few in fp32 among its bf16
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self.vector_dtypes.get(name, self.dtype)
 
 
 def check_leaves_whole(saved: SavedModel) -> None:
@@ -121,16 +125,11 @@ def convert(saved: SavedModel, dtype: torch.dtype | None) -> Converted:
     model_type = nearest_type(saved.settings)
     weights = merged(saved).weights()
     parts = split_weights(weights, model_type, saved.config())
-    return Converted(model_type, parts, dtype or common_dtype(weights))
-
-
-def common_dtype(*models: dict[str, Rows]) -> torch.dtype:
-    """Returns the narrowest dtype that holds all the weights of these models exactly."""
-    dtypes = [rows[:1].dtype for weights in models for rows in weights.values()]
-    common = dtypes[0]
-    for dtype in dtypes:
-        common = torch.promote_types(common, dtype)
-    return common
+    if dtype:
+        return Converted(model_type, parts, dtype, vector_dtypes={})
+    matrix_dtype = common_dtype(tensor for tensor in weights.values() if len(tensor.shape) > 1)
+    vectors = {name: part.source for name, part in parts.items() if len(part.shape) == 1}
+    return Converted(model_type, parts, matrix_dtype, {name: vector[:1].dtype for name, vector in vectors.items()})
 
 
 def split_weights(weights: dict[str, Rows], model_type: str, config: ModelConfig) -> dict[str, Part]:

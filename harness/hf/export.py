@@ -1,6 +1,7 @@
 """Writes one of our models as a folder that transformers 4 and 5 both load."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -40,7 +41,7 @@ def export_model(saved: SavedModel, to: Path, dtype: torch.dtype | None = None) 
         note(f"{tokenizer.name} came without a tokenizer.model, which llama.cpp's converter wants for SentencePiece")
     config = model_config(converted.model_type, settings, converted.dtype) | special_ids(tokenizer)
     with new_folder(to) as draft:
-        write_weights(converted.parts, draft, converted.dtype)
+        write_weights(converted, draft)
         tokenizer.save_for_transformers(draft)
         write_json(draft / "config.json", config)
         write_json(draft / "generation_config.json", generation_config(tokenizer, saved.settings["vocab_size"]))
@@ -53,7 +54,7 @@ def as_llama(qwen2: Converted) -> Converted:
         if name.endswith("_proj.weight"):
             zeros = torch.zeros(part.shape[0])
             parts.setdefault(name.removesuffix("weight") + "bias", Part(zeros, first_row=0, shape=zeros.shape))
-    return Converted("llama", parts, qwen2.dtype)
+    return replace(qwen2, model_type="llama", parts=parts)
 
 
 def is_sentencepiece_style(tokenizer: Tokenizer) -> bool:
@@ -61,28 +62,28 @@ def is_sentencepiece_style(tokenizer: Tokenizer) -> bool:
     return any("▁" in tokenizer.id_to_token(id) for id in tokenizer.encode("a a"))
 
 
-def write_weights(parts: dict[str, Part], folder: Path, dtype: torch.dtype) -> None:
+def write_weights(model: Converted, folder: Path) -> None:
     """Writes one file, or else shards and their index."""
-    sizes = {name: math.prod(part.shape) * dtype.itemsize for name, part in parts.items()}
+    sizes = {name: math.prod(part.shape) * model.dtype.itemsize for name, part in model.parts.items()}
     shards = in_files(sizes, SHARD_BYTES)
     if len(shards) == 1:
-        write_shard(parts, folder / WEIGHTS, dtype)
+        write_shard(model, shards[0], folder / WEIGHTS)
         return
 
     file_of = {}
     for number, names in enumerate(shards, start=1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_shard({name: parts[name] for name in names}, folder / file, dtype)
+        write_shard(model, names, folder / file)
         for name in names:
             file_of[name] = file
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of}
     write_json(folder / INDEX, index)
 
 
-def write_shard(parts: dict[str, Part], path: Path, dtype: torch.dtype) -> None:
+def write_shard(model: Converted, names: list[str], path: Path) -> None:
     tensors = {}
-    for name, part in parts.items():
-        tensor = part.read(name, dtype)
+    for name in names:
+        tensor = model.parts[name].read(name, model.dtype_of(name))
         tensors[name] = tensor.T if is_transposed(name) else tensor
     write_safetensors(tensors, path, {"format": "pt"})
 

@@ -30,7 +30,7 @@ def family_obstacles(model_type: str, config: ModelConfig) -> list[str]:
     if model_type == "qwen2" and config.head_dim * config.n_head != config.n_embd:
         lacking.append(f"head_dim={config.head_dim}")
     if model_type in ("gemma3_text", "qwen3_5_text") and not full_period(config):
-        lacking.append("full layers at uneven intervals")
+        lacking.append("full layers at uneven intervals, or none")
     if model_type == "smollm3":
         has_rope = [layer.positions == "rope" for layer in config.layers()]
         if has_rope != [(1 + i) % 4 > 0 for i in range(config.n_layer)]:

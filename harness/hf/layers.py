@@ -32,7 +32,9 @@ def every(period: int, kind: str, others: str, config: Json) -> list[str]:
 
 def period_of(flags: list[bool]) -> int | None:
     """Returns n if every nth of these is true, and no other."""
-    period = 1 + flags.index(True) if any(flags) else 1 + len(flags)
+    if not any(flags):
+        return None
+    period = 1 + flags.index(True)
     is_regular = flags == [(1 + i) % period == 0 for i in range(len(flags))]
     return period if is_regular else None
 
@@ -134,7 +136,7 @@ def write_gemma3(layers: list[ModelConfig]) -> Json:
             config["rope_local_base_freq"] = layer.rope_theta
         else:
             config["rope_theta"] = layer.rope_theta
-            config["rope_scaling"] = layer.rope_scaling and {"rope_type": "linear"} | layer.rope_scaling
+            config["rope_scaling"] = {"rope_type": "linear", **layer.rope_scaling} if layer.rope_scaling else None
     return config
 
 
@@ -147,8 +149,6 @@ QWEN3_5_MIXERS = {LINEAR: "delta", FULL: "gated_attention"}
 def read_qwen3_5(config: Json) -> list[Json]:
     given = QWEN3_5_OPTIONS | config | (config.get("rope_parameters") or {})
     options = {field.name: given[field.name] for field in fields(Options)}
-    for key, wanted in Options(**options).wrong(config["head_dim"]).items():
-        raise Unsupported(key, options[key], wanted)
     usual = every(config.get("full_attention_interval", 4), FULL, LINEAR, config)
     types = layer_types(config, usual, [LINEAR, FULL])
     return [{"mixer": QWEN3_5_MIXERS[kind], "mixer_options": options} for kind in types]
@@ -185,7 +185,7 @@ def read_layers(model_type: str, config: Json) -> Json:
     layers = DIALECTS[model_type].read(config)
     first = layers[0]
     period = 1
-    while layers[period:] != layers[:-period]:
+    while layers[period:] != layers[:-period]:  # until each layer is like the one `period` before it
         period += 1
     pattern = []
     for layer in layers[:period]:
@@ -202,9 +202,11 @@ def write_layers(model_type: str, config: ModelConfig) -> Json:
 def layer_obstacles(model_type: str, config: ModelConfig) -> list[str]:
     """Returns, as `key=value`, what of the model's layers would not come back from that family's config.json."""
     ours = config.layers()
+    if model_type == "qwen3_5_text" and all(layer.mixer == "delta" for layer in ours):
+        return ["mixer=delta in every layer"]  # transformers cannot run that
     theirs: list[Json] = [{}] * len(ours)
     if model_type in DIALECTS:
-        sizes = {"num_hidden_layers": config.n_layer, "head_dim": config.head_dim}
+        sizes = {"num_hidden_layers": config.n_layer}
         try:
             theirs = DIALECTS[model_type].read(write_layers(model_type, config) | sizes)
         except Unsupported as error:

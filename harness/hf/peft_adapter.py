@@ -9,7 +9,7 @@ from harness.checkpoints.adapters import AdaptedModel
 from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.tensors import Rows, stored_tensors, write_safetensors
 from harness.errors import UserError, note
-from harness.files import new_folder, write_json
+from harness.files import new_folder, read_json, write_json
 from harness.hf.conversion import check_leaves_whole
 from harness.hf.importing import ImportedModel
 from harness.hf.layout import Layout, layout
@@ -40,6 +40,13 @@ def export_adapter(saved: SavedModel, to: Path, dtype: torch.dtype | None = None
         "base_model_name_or_path": saved.base.full_name(),
         "target_modules": sorted(modules),
     }
+    # AutoModelForCausalLM loads the text part alone of a Qwen3.5 that sees images, but all of such a Gemma.
+    whole_type = read_json(saved.base.folder / "config.json")["model_type"]
+    if whole_type == "gemma3":
+        tensors = {name.replace(".model.model.", ".model.model.language_model."): t for name, t in tensors.items()}
+        config["target_modules"] = rf".*language_model.*\.({'|'.join(sorted(modules))})"
+    if whole_type == "qwen3_5":
+        note("this adapter is for the text model: load its base with transformers' AutoModelForCausalLM")
     with new_folder(to) as draft:
         write_safetensors(tensors, draft / "adapter_model.safetensors", {"format": "pt"})
         saved.tokenizer().save_for_transformers(draft)

@@ -1,6 +1,5 @@
 """What the report remembers of a run from one start to the next. Each checkpoint stores it."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -37,21 +36,6 @@ class Point:
     val_bpb: float | None
     texts: dict[str, Scores]  # by the names of eval_texts
 
-    def text_perplexity(self, name: str) -> float | None:
-        return self.texts.get(name, {}).get("perplexity")
-
-    def forgotten_since(self, original: "Point", max_forgetting: float | None) -> list[str]:
-        """Returns the texts whose perplexity has risen by more than that share."""
-        if max_forgetting is None:
-            return []
-        names = []
-        for name in self.texts:
-            before = original.text_perplexity(name) or math.inf
-            after = self.text_perplexity(name) or math.inf
-            if after > before * (1 + max_forgetting):
-                names.append(name)
-        return names
-
 
 @dataclass
 class History:
@@ -81,12 +65,6 @@ class History:
 
     def has_blown_up(self, loss: float) -> bool:
         return self.lowest_mean_loss is not None and loss > 1.5 * self.lowest_mean_loss + 1
-
-    def first_point(self) -> Point:
-        return Point(0.0, self.first_scores.get("val_loss"), self.first_scores.get("val_bpb"), self.first_text_scores)
-
-    def latest_point(self) -> Point:
-        return Point(1.0, self.scores.get("val_loss"), self.scores.get("val_bpb"), self.text_scores)
 
     def is_worse_than(self, best_val_loss: float | None) -> bool:
         """Returns whether the model as it is now is worse than best/."""

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -22,7 +22,7 @@ from harness.errors import note, warn
 from harness.files import Json
 from harness.hardware import peak_flops, peak_memory_gb
 from harness.report import metrics
-from harness.report.blends import blend_table
+from harness.report.blends import Blends
 from harness.report.dashboards import TensorBoard, Wandb
 from harness.report.history import History, OriginalScores, Point, Progress
 from harness.report.plots import plot_runs
@@ -76,7 +76,7 @@ class Report:
         self.resumed = resumed
         self.original = original or OriginalScores()
         self.history = History(**resumed.state.history) if resumed else History()
-        self.blends: list[Point] = []  # those that the run has tried at its end
+        self.blends = Blends(cfg.max_forgetting)  # those that the run has tried at its end
         self.size = model_size(cfg)
         self.peak_flops = peak_flops(world.device, world.dtype)
         self.log = cfg.folder / "metrics.jsonl"
@@ -230,6 +230,11 @@ class Report:
         if time.monotonic() > self.plotted + PLOT_EVERY_S:
             self.plot()
 
+    def texts(self, scores: dict[str, dict[str, float]]) -> None:
+        self.history.text_scores = {}  # a resumed run may have other texts
+        for name, text_scores in scores.items():
+            self.text(name, text_scores)
+
     def text(self, name: str, scores: dict[str, float]) -> None:
         """Logs the scores of one of eval_texts, and shows how far they have moved since step 0."""
         history = self.history
@@ -255,31 +260,17 @@ class Report:
             cure = "Mix in more text like it, as with --source=\"{'new/': 7, 'old/': 1}\", or lower --learning_rate."
             note(f"the model is forgetting {name}: its perplexity has risen by more than a tenth. {cure}")
 
-    def blend(self, weight: float, scores: dict[str, float], texts: dict[str, dict[str, float]]) -> None:
+    def blend(self, weight: float, scores: Mapping[str, float | None], texts: Json) -> None:
         """Logs the scores of a point between the original and the trained model."""
-        finite = metrics.strict(scores)
-        point = Point(weight, finite.get("val_loss"), finite.get("val_bpb"), metrics.strict(texts))
-        self.blends.append(point)
+        scores = metrics.strict(scores)
+        point = Point(weight, scores.get("val_loss"), scores.get("val_bpb"), metrics.strict(texts))
+        self.blends.points.append(point)
         self.event("blend", **asdict(point))
 
-    def forgotten(self, point: Point) -> list[str]:
-        """Returns those of eval_texts on which a model has lost more than max_forgetting."""
-        return point.forgotten_since(self.history.first_point(), self.cfg.max_forgetting)
-
-    def is_best(self, point: Point) -> bool:
-        """Returns whether a model validates better than best/ does, without having forgotten too much."""
-        if point.val_loss is None or self.forgotten(point):
-            return False
-        return self.progress.best_val_loss is None or point.val_loss < self.progress.best_val_loss
-
-    def best_blend(self) -> Point | None:
-        """Returns the blend that is to be best/, if one is."""
-        return min(filter(self.is_best, self.blends), key=lambda point: point.val_loss or 0, default=None)
-
     def stands_for_best(self) -> bool:
-        """Returns whether the run, now that it has ended, stands for best/ and not for final/."""
+        """Returns whether the run stands for best/, and not for the model of its latest step."""
         best_val_loss = self.progress.best_val_loss
-        if best_val_loss is not None and self.forgotten(self.history.latest_point()):
+        if best_val_loss is not None and self.blends.forgotten(self.history.text_scores):
             return True
         return self.history.is_worse_than(best_val_loss)
 
@@ -300,7 +291,7 @@ class Report:
             plot_runs({self.cfg.folder.name: [rows]}, self.cfg.folder / "loss.png")
         self.plotted = time.monotonic()
 
-    def conclude(self, best_blend: float | None) -> Json:
+    def conclude(self, best_blend_weight: float | None) -> Json:
         """Draws the plot, sums the run up, and returns what result.json is to hold. best/ may be a blend."""
         self.plot()
         history = self.history
@@ -309,9 +300,8 @@ class Report:
         val_loss = history.scores.get("val_loss")
         texts = {name: self.text_before_and_after(name) for name in history.text_scores}
         stands_for_best = self.stands_for_best()
-        if self.blends:
-            points = [history.first_point(), *self.blends, history.latest_point()]
-            note(blend_table(points, chosen=best_blend if stands_for_best else 1))
+        if self.blends.points:
+            note(self.blends.table(self.as_given(), chosen_weight=best_blend_weight if stands_for_best else 1))
         self.note_outcome(stands_for_best)
         model = "best" if stands_for_best else "final"
         return {
@@ -328,19 +318,25 @@ class Report:
             "elapsed_s": self.elapsed_s(),
             "train_s": self.progress.train_s,
             "texts": texts,
-            "blends": [asdict(point) for point in self.blends],
-            "best_blend": best_blend,
+            "blends": [asdict(point) for point in self.blends.points],
+            "best_blend": best_blend_weight,
             "out_dir": str(self.cfg.folder),
         }
+
+    def as_given(self) -> Point | None:
+        """Returns the scores of init_from as it was given, if the run has changed it before the first step."""
+        if not self.cfg.extend_vocab and not self.cfg.quantize:
+            return None
+        scores = self.history.first_scores
+        return Point(0, scores.get("val_loss"), scores.get("val_bpb"), self.history.first_text_scores)
 
     def note_outcome(self, stands_for_best: bool) -> None:
         """Says which model the run stands for, and what a fine-tune has gained with it."""
         last = self.history.scores.get("val_loss")
         after = self.progress.best_val_loss if stands_for_best else last
-        forgotten = self.forgotten(self.history.latest_point())
-        if forgotten:
-            outcome = "so the run stands for best/" if stands_for_best else "and the run has no best/ to take its place"
-            note(f"final/ has lost more than max_forgetting on {', '.join(forgotten)}, {outcome}")
+        forgotten = self.blends.forgotten(self.history.text_scores)
+        if stands_for_best and forgotten:
+            note(f"final/ has lost more than max_forgetting on {', '.join(forgotten)}, so the run stands for best/")
         elif stands_for_best:
             note(f"validation loss was {after:.4f} at best and {last:.4f} at the end, so the run stands for best/")
 
@@ -364,7 +360,8 @@ class Report:
             after[key] = self.history.text_scores[name].get(key)
             if before[key] and after[key]:
                 moves.append(f"{LABELS[key]} {before[key]:.3f} → {after[key]:.3f}")
-        note(f"{name}: {', '.join(moves)} at the last step")
+        if moves:
+            note(f"{name}: {', '.join(moves)} at the last step")
         return {"before": before, "after": after}
 
 

@@ -4,6 +4,7 @@ Such a blend forgets less than the result, and often validates better too (Worts
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -14,9 +15,10 @@ from harness.checkpoints.models import find_model
 from harness.checkpoints.tensors import Rows, load_tensors, model_tensors, stored_tensors
 from harness.errors import UserError, note
 from harness.runs.run import Run
+from harness.tokenizer import load_tokenizer
 from model import Transformer
 
-BLEND_WEIGHTS = (0.25, 0.5, 0.75)  # the trained model's share
+BLEND_WEIGHTS = (0.0, 0.25, 0.5, 0.75)  # the trained model's share
 
 
 @dataclass
@@ -32,24 +34,26 @@ class Line:
         """Sets the model to (1 - weight) * original + weight * trained."""
         trained = Term(weight, self.trained, self.trained_tokens)
         original = Term(1 - weight, self.original, self.original_tokens)
-        weights = weighted_sum([trained, original], torch.float32)
+        weights = weighted_sum([trained, original])
         load_tensors(model_tensors(model), weights.items(), partial=True)
 
-    def load_trained(self, model: Transformer) -> None:
-        load_tensors(model_tensors(model), self.trained.items(), partial=True)
+
+def load_folder(model: Transformer, folder: Path) -> None:
+    """Sets the model to one that this run has saved."""
+    load_tensors(model_tensors(model), stored_tensors(folder, "model"), partial=True)
 
 
-def line_from_original(run: Run, checkpoint: SavedModel, fingerprint: str | None) -> Line | None:
+def line_from_original(run: Run, checkpoint: Path, fingerprint: str | None) -> Line | None:
     """Returns the line from init_from to the run's checkpoint, or None if that model is no longer to be had."""
     original = run.world.on_main(lambda: find_original(run, fingerprint))
     if original is None:
         return None
     start = run.world.main_first(original.weights)  # another node may have to download them
-    trained = dict(stored_tensors(checkpoint.folder, "model"))
+    trained = dict(stored_tensors(checkpoint, "model"))
     for name, tensor in trained.items():
         if ".adapter.b." in name:  # an adapter adds b a to its layer, so scaling b alone moves along the line
             start[name] = torch.zeros(tensor.shape)
-    return Line(start, trained, original.tokenizer().vocab_size, checkpoint.tokenizer().vocab_size)
+    return Line(start, trained, original.tokenizer().vocab_size, load_tokenizer(checkpoint).vocab_size)
 
 
 def find_original(run: Run, fingerprint: str | None) -> SavedModel | None:

@@ -203,8 +203,6 @@ class Run:
         """Returns the result of a run that has nothing left to do. Its final/ and result must be whole."""
         if not self.checkpoint or not has_nothing_to_train(self.checkpoint, self.command):
             return None
-        if self.has_changed("max_forgetting"):  # it chooses its best model again
-            return None
         result = self.world.on_main(lambda: saved_result(self.folder))
         if result.get("steps") != self.checkpoint.state.step:
             return None
@@ -257,8 +255,6 @@ class Run:
             folders.set_aside_best(self.folder, "the model has been edited")
         elif self.has_changed("eval_rows"):
             folders.set_aside_best(self.folder, "the run now validates on other rows")
-        elif self.has_changed("max_forgetting"):
-            folders.set_aside_best(self.folder, "the run has another max_forgetting now")
         step = self.checkpoint.state.step
         folders.set_aside_damaged(self.folder, step)
         (self.folder / "result.json").unlink(missing_ok=True)  # of an earlier end
@@ -294,9 +290,8 @@ def resumed_run(command: Command, world: World, checkpoint: Checkpoint) -> Run:
     run = Run(command, world, checkpoint, base, edits)
     run.check()
     # The scores so far may not compare with those to come.
-    if run.has_changed("eval_rows", "max_forgetting"):
-        checkpoint.state.progress["best_val_loss"] = None
     if run.has_changed("eval_rows"):
+        checkpoint.state.progress["best_val_loss"] = None
         checkpoint.state.history["first_scores"] = {}
     if run.has_changed("eval_text_start", "eval_text_chars"):
         checkpoint.state.history["first_text_scores"] = {}

@@ -1,16 +1,25 @@
 """Refuses settings that cannot work together, and warns of those that will be ignored or are likely mistakes."""
 
+from types import UnionType
+
 from harness.errors import UserError, choose, indivisible, warn
-from harness.families.qwen3_5 import Options
+from harness.families.checks import wrong_option
 from harness.files import Json
 from harness.hf.exportable import check_exportable
+from harness.hf.rope import LLAMA3_ROPE
 from harness.settings import Config, ModelSettings
 from harness.settings.defaults import given_shape
 from harness.settings.keys import SECTIONS
-from harness.settings.schema import settings_of
 from model import MIXERS, MLPS, WEIGHT_INITS, ModelConfig
 
-LAYER_KEYS = ("mixer", "mlp", "window", "positions", "rope_theta", "rope_scaling")  # those that layer_pattern takes
+LAYER_KEYS: dict[str, type | UnionType] = {  # those that layer_pattern takes, and their types
+    "mixer": str,
+    "mlp": str,
+    "window": int,
+    "positions": str,
+    "rope_theta": int | float,
+    "rope_scaling": dict | None,
+}
 
 
 def check_config(cfg: Config, given: Json) -> None:
@@ -30,6 +39,9 @@ def check_config(cfg: Config, given: Json) -> None:
         raise UserError("four-bit weights cannot be multiplied in fp8.\nLeave out --fp8 or --quantize.")
     if cfg.export_interval:
         check_exportable(cfg.model, tokenizer=None)
+    validates = cfg.val_fraction or cfg.val_source
+    if cfg.max_forgetting is not None and not (cfg.pretrained and cfg.eval_texts and validates):
+        warn("max_forgetting has no effect without init_from, eval_texts and a validation split")
     if cfg.pretrained and not cfg.lora_rank and cfg.learning_rate > 1e-3:
         warn(f"learning_rate={cfg.learning_rate} is likely to ruin pretrained weights; 3e-5 to 2e-4 is usual")
 
@@ -51,19 +63,11 @@ def check_shape(model: ModelConfig) -> None:
         raise UserError(f"layer_pattern is longer than n_layer={model.n_layer}.\nShorten it, or add layers.")
     for layer in [model, *model.layers()]:
         check_layer(layer)
-    check_mixer_options(model)
-
-
-def check_mixer_options(model: ModelConfig) -> None:
-    """Checks those of Qwen3.5's mixers. A mixer of the user's own may read any others."""
-    mixers = {layer.mixer for layer in model.layers()} - {"attention"}
-    if not mixers or not mixers <= {"delta", "gated_attention"}:
-        return
-    for key in model.mixer_options or {}:
-        choose("entry of mixer_options", key, settings_of(Options))
-    options = Options.of(model)
-    for key, wanted in options.wrong(model.head_dim).items():
-        raise UserError(f"{key}={getattr(options, key)} is not valid.\nSet it in mixer_options, to {wanted}.")
+    wrong = wrong_option(model)
+    if wrong:
+        raise UserError(
+            f"the mixer cannot have {wrong.key}={wrong.value!r}.\nIn mixer_options it takes {wrong.wanted}."
+        )
 
 
 def check_layer_changes(changes: Json) -> None:
@@ -71,9 +75,8 @@ def check_layer_changes(changes: Json) -> None:
     for key, value in changes.items():
         if key not in LAYER_KEYS:
             raise UserError(f"layer_pattern cannot change {key}.\nIt takes {', '.join(LAYER_KEYS)}.")
-        checked = SECTIONS["Shape"][key].check(value, where="layer_pattern: ")
-        is_unset = value is None and key != "rope_scaling"
-        if is_unset or value == "learned" or (key == "window" and type(value) is not type(checked)):
+        SECTIONS["Shape"][key].check(value, where="layer_pattern: ")
+        if not isinstance(value, LAYER_KEYS[key]) or value == "learned":  # learned positions come before all layers
             raise UserError(f"a layer cannot have {key}={value!r}.\nCorrect that in layer_pattern.")
 
 
@@ -84,6 +87,9 @@ def check_layer(model: ModelConfig) -> None:
             raise UserError(f"{key}={value} is out of range.\nIt must be above 0.")
     choose("mixer", model.mixer, MIXERS)
     choose("mlp", model.mlp, MLPS)
+    keys = set(model.rope_scaling or ["factor"])
+    if keys != {"factor"} and not keys >= set(LLAMA3_ROPE):
+        raise UserError(f"rope_scaling={model.rope_scaling} is not valid.\nGive factor, or {', '.join(LLAMA3_ROPE)}.")
     if model.n_head % model.n_kv_head:
         raise indivisible("n_kv_head", model.n_kv_head, "n_head", model.n_head)
     if model.positions == "rope" and model.head_dim % 2:

@@ -78,7 +78,7 @@ DATA = [key for key in keys_of("Data") if key not in NO_EFFECT_ON_TOKENS + LENGT
 
 # A flag with one of these keys gives a trial a folder of its own. The batch is left out, so that a run which is too
 # large for the memory can be tried again with a smaller one.
-NAMING = ["init_from", "seed"] + DATA + LENGTH + keys_of("Model", "Shape", "Optimizer")
+NAMING = ["init_from", "seed", "max_forgetting"] + DATA + LENGTH + keys_of("Model", "Shape", "Optimizer")
 LEARNING = NAMING + BATCH  # these decide what a run learns
 
 

@@ -11,7 +11,7 @@ from tokenizers import models, trainers
 
 from harness.errors import UserError
 from harness.tokenizer.core import Tokenizer
-from harness.tokenizer.spec import is_byte_level_bpe, merges_of
+from harness.tokenizer.spec import BYTE_OF, is_byte_level_bpe, merges_of
 from harness.tokenizer.splits import known_split, splitter
 
 # The library's trainer can start only from characters. So each old token is given to it as one: chr(FIRST_SYMBOL + id).
@@ -85,13 +85,19 @@ def learn_more_merges(backend: tokenizers.Tokenizer, texts: Sequence[str], count
 
 
 def count_words(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> Counter[str]:
-    """Counts the words into which the tokenizer splits the texts before it merges anything."""
+    """Counts the words to learn from, of those into which the tokenizer splits the texts before it merges anything."""
     words: Counter[str] = Counter()
     for text in texts:
         if backend.normalizer:
             text = backend.normalizer.normalize_str(text)
         words.update(word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text))
-    return words
+    return Counter({word: count for word, count in words.items() if belongs_to_a_language(word)})
+
+
+def belongs_to_a_language(word: str) -> bool:
+    """Returns False for ASCII's spaces, digits and punctuation. A new token for those would upset the old languages."""
+    spelled = bytes(BYTE_OF[character] for character in word)
+    return not spelled.isascii() or any(chr(byte).isalpha() for byte in spelled)
 
 
 def to_symbols(word: str, backend: tokenizers.Tokenizer) -> str:
