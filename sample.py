@@ -176,8 +176,10 @@ def checked_messages(turns: object) -> Messages:
 
 def longest_context(config: ModelConfig) -> int:
     """Returns how many positions one cache can read. A window with rotary positions slides on for ever."""
-    has_windows = all(0 < layer.window < config.block_size for layer in config.layers())
-    slides = has_windows and all(layer.positions == "rope" for layer in [config, *config.layers()])
+    layers = config.layers()
+    has_windows = all(0 < layer.window < config.block_size for layer in layers)
+    positions = {layer.positions for layer in layers} | {config.positions}
+    slides = has_windows and positions == {"rope"}
     return sys.maxsize if slides else config.block_size
 
 

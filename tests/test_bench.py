@@ -234,7 +234,7 @@ def test_the_cases_of_equal_work_run_beside_their_peers(workspace):
     write_model(workspace / "base", "qwen3")
     save(workspace / "chats.jsonl", [{"question": f"The cat {i}?", "answer": "The dog sat."} for i in range(200)])
     local_copies = ["--model=base", "--base=base", "--chats=chats.jsonl"]
-    output, rows = run_bench("softcap", "generate", "lora", "overhead", *local_copies, "--uncompiled")
+    output, rows = run_bench("softcap", "delta", "generate", "lora", "overhead", *local_copies, "--uncompiled")
     assert "measured peak" in output
 
     for case in ("softcap", "generate"):

@@ -33,7 +33,6 @@ def grow(tiny, workspace):
     return lambda **changes: tiny(**GROW | changes)
 
 
-@pytest.mark.parametrize("name", ["base", "bpe300", "byte"])
 def test_line_ends_and_punctuation_get_no_new_tokens():
     old = make_tokenizer("byte")
     new = extend(old, [f"{THAI}.\n\n" * 3 + "\n\n...\n" * 500], 100)
@@ -41,6 +40,7 @@ def test_line_ends_and_punctuation_get_no_new_tokens():
     assert new.encode("So...\n\nIt is.\n") == old.encode("So...\n\nIt is.\n")
 
 
+@pytest.mark.parametrize("name", ["base", "bpe300", "byte"])
 def test_old_ids_keep_their_meaning_and_no_text_is_lost_or_longer(grow, name):
     old = make_tokenizer(name, [TEXT] * 3)
     new = extend(old, [THAI], 40)

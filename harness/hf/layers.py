@@ -40,10 +40,13 @@ def period_of(flags: list[bool]) -> int | None:
 
 
 def written_windows(layers: list[ModelConfig]) -> Json:
-    return {
-        "sliding_window": max(layer.window for layer in layers) or None,
-        "layer_types": [SLIDING if layer.window else FULL for layer in layers],
-    }
+    windows = [layer.window for layer in layers]
+    types = [SLIDING if window else FULL for window in windows]
+    return {"sliding_window": max(windows) or None, "layer_types": types}
+
+
+def window_of(kind: str, window: int | None) -> int:
+    return window if window and kind == SLIDING else 0
 
 
 # ---- Mistral: one window for all layers ----
@@ -53,8 +56,8 @@ def read_mistral(config: Json) -> list[Json]:
     types = layer_types(config, [SLIDING] * config["num_hidden_layers"], [SLIDING, FULL])
     if len(set(types)) > 1:
         raise Unsupported("layer_types", sorted(set(types)), "a sliding window in all layers or in none")
-    window = config.get("sliding_window", 4096) or 0
-    return [{"window": window if kind == SLIDING else 0} for kind in types]
+    window = config.get("sliding_window", 4096)
+    return [{"window": window_of(kind, window)} for kind in types]
 
 
 def write_mistral(layers: list[ModelConfig]) -> Json:
@@ -68,9 +71,7 @@ def read_qwen(config: Json) -> list[Json]:
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
     full_layers = config.get("max_window_layers", 28)  # despite its name, the window starts after this many layers
     usual = [FULL if i < full_layers else SLIDING for i in range(config["num_hidden_layers"])]
-    return [
-        {"window": window if window and kind == SLIDING else 0} for kind in layer_types(config, usual, [SLIDING, FULL])
-    ]
+    return [{"window": window_of(kind, window)} for kind in layer_types(config, usual, [SLIDING, FULL])]
 
 
 def write_qwen(layers: list[ModelConfig]) -> Json:
@@ -96,7 +97,7 @@ def read_smollm3(config: Json) -> list[Json]:
 
     layers = []
     for kind, rope in zip(layer_types(config, usual, [SLIDING, FULL]), has_rope, strict=False):
-        layers.append({"positions": "rope" if rope else "none", "window": window if window and kind == SLIDING else 0})
+        layers.append({"positions": "rope" if rope else "none", "window": window_of(kind, window)})
     return layers
 
 
@@ -212,7 +213,9 @@ def layer_obstacles(model_type: str, config: ModelConfig) -> list[str]:
         except Unsupported as error:
             return [f"{error.key}={error.value}"]
 
-    patterned = {key for changes in config.layer_pattern or [] for key in changes}
+    patterned: set[str] = set()
+    for changes in config.layer_pattern or []:
+        patterned.update(changes)
     lost = set()
     for layer, read_back in zip(ours, theirs, strict=True):
         for key in (patterned | read_back.keys()) - {"mixer_options"}:  # those come back with their defaults filled in

@@ -258,6 +258,8 @@ class Report:
         if step > 0 and before and scores["perplexity"] > 1.1 * before and not history.noted_forgetting:
             history.noted_forgetting = True
             cure = "Mix in more text like it, as with --source=\"{'new/': 7, 'old/': 1}\", or lower --learning_rate."
+            if self.cfg.pretrained and self.cfg.max_forgetting is None:
+                cure += " With --max_forgetting=0.02, a run ends on a blend with the original that has lost no more."
             note(f"the model is forgetting {name}: its perplexity has risen by more than a tenth. {cure}")
 
     def blend(self, weight: float, scores: Mapping[str, float | None], texts: Json) -> None:

@@ -86,7 +86,7 @@ DELTA = NEWER | {
     "n_head": 8,
     "n_kv_head": 2,
     "mixer_options": asdict(Options(16, 16, 128, 128)),
-    "layer_pattern": [{"mixer": "delta"}] * 3 + [{"mixer": "gated_attention"}],
+    "layer_pattern": [{"mixer": "gated_attention"}] + [{"mixer": "delta"}] * 3,
 }
 # With 16 rows a pass, since the peer could not hold the logits of more.
 FINEWEB = read_config(str(BUNDLED / "fineweb.py")) | {"batch_size": 16, "gradient_accumulation_steps": 8}
