@@ -196,8 +196,8 @@ class MemoryEstimate:
         """How many numbers Qwen3.5's delta rule keeps of one token, all in fp32."""
         heads = options.linear_num_value_heads
         states = options.value_channels * options.linear_key_head_dim / CHUNK  # one for each chunk
-        channels = 2 * options.key_channels + options.value_channels
-        copies = 2 * channels + 5 * heads * options.linear_key_head_dim + 4 * options.value_channels  # fitted
+        keys = heads * options.linear_key_head_dim
+        copies = 2 * options.qkv_channels + 5 * keys + 4 * options.value_channels  # fitted
         return (states + 9 * heads * CHUNK + copies) * (0.8 if self.cfg.compile else 1)  # fitted
 
     def kept_by_attention(self, model: ModelConfig) -> int:

@@ -17,6 +17,7 @@ from server import Server
 from harness.checkpoints.models import find_model
 from harness.checkpoints.saving import Saver
 from harness.errors import RunError, Stopped, UserError
+from harness.report.columns import width
 from harness.report.logger import Report
 from harness.runs import code
 from harness.settings import SamplingSettings
@@ -24,7 +25,6 @@ from harness.settings.cli import command_table, split_args
 from sample import Sampler, load_model
 from tools import sweep
 from tools.comparison.pictures import draw_heatmap
-from tools.comparison.table import width
 from tools.sweep.grid import GridSettings, read_grid
 from tools.sweep.names import named
 from tools.sweep.scores import format_table, ranked, tile_of

@@ -62,12 +62,15 @@ def weighted_sum(terms: Sequence[Term], dtype: torch.dtype | None = None) -> dic
     factors = [term.factor for term in terms]
     common_tokens = min(term.n_tokens for term in terms)
     weights = dict(first.weights)
-    for name, own in first.weights.items():
+    for name in first.weights:
         tensors = [term.weights[name] for term in terms if name in term.weights]
-        if len(tensors) < len(terms) or not own[:1].is_floating_point():
+        if len(tensors) < len(terms):
+            continue
+        widest = common_dtype(tensors)
+        if not widest.is_floating_point:  # a counter, say
             continue
         summed_rows = min(tensor.shape[0] for tensor in tensors)
         if name in BY_TOKEN and first.n_tokens > common_tokens:
             summed_rows = common_tokens
-        weights[name] = WeightedSum(factors, tensors, summed_rows, dtype or common_dtype(tensors))
+        weights[name] = WeightedSum(factors, tensors, summed_rows, dtype or widest)
     return weights

@@ -41,6 +41,10 @@ class Options:
     def value_channels(self) -> int:
         return self.linear_num_value_heads * self.linear_value_head_dim
 
+    @property
+    def qkv_channels(self) -> int:
+        return 2 * self.key_channels + self.value_channels
+
 
 class GatedDelta(nn.Module):
     """Each head keeps a K x V matrix that maps keys to values. It fades, and each position corrects it a little."""
@@ -53,7 +57,7 @@ class GatedDelta(nn.Module):
         self.value_heads = H
         self.qkv_sizes = [options.key_channels, options.key_channels, options.value_channels]
         self.eps = config.norm_eps
-        channels = sum(self.qkv_sizes)
+        channels = options.qkv_channels
         width = options.linear_conv_kernel_dim
 
         self.up = Linear(config.n_embd, channels + options.value_channels, bias=False)  # q, k, v and the output's gate

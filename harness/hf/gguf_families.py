@@ -46,6 +46,7 @@ def family_obstacles(model_type: str, config: ModelConfig) -> list[str]:
 
 
 def add_family_keys(writer: "gguf.GGUFWriter", config: ModelConfig) -> None:
+    """Takes a model that `family_obstacles` has passed."""
     if writer.arch == "gpt2":
         writer.add_layer_norm_eps(config.norm_eps)
         return
@@ -60,16 +61,15 @@ def add_family_keys(writer: "gguf.GGUFWriter", config: ModelConfig) -> None:
 
 def add_gemma3_keys(writer: "gguf.GGUFWriter", config: ModelConfig) -> None:
     windowed = [layer for layer in config.layers() if layer.window]
-    full = [layer for layer in config.layers() if not layer.window]
+    full = next(layer for layer in config.layers() if not layer.window)
     if windowed:
         writer.add_sliding_window(windowed[0].window)
         writer.add_uint32("gemma3.attention.sliding_window_pattern", full_period(config) or 0)
         writer.add_rope_freq_base_swa(windowed[0].rope_theta)
-    if full:
-        writer.add_rope_freq_base(full[0].rope_theta)
-    if full and full[0].rope_scaling:
+    writer.add_rope_freq_base(full.rope_theta)
+    if full.rope_scaling:
         writer.add_string("gemma3.rope.scaling.type", "linear")
-        writer.add_rope_scaling_factor(full[0].rope_scaling["factor"])
+        writer.add_rope_scaling_factor(full.rope_scaling["factor"])
 
 
 def add_qwen3_5_keys(writer: "gguf.GGUFWriter", config: ModelConfig) -> None:

@@ -4,7 +4,7 @@ A reader returns a dict of ModelConfig's fields for every layer. Its writer retu
 """
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 
 from harness.families.gemma3 import query_scalar
 from harness.families.qwen3_5 import Options
@@ -149,7 +149,7 @@ QWEN3_5_MIXERS = {LINEAR: "delta", FULL: "gated_attention"}
 
 def read_qwen3_5(config: Json) -> list[Json]:
     given = QWEN3_5_OPTIONS | config | (config.get("rope_parameters") or {})
-    options = {field.name: given[field.name] for field in fields(Options)}
+    options = {key: given[key] for key in QWEN3_5_OPTIONS}
     usual = every(config.get("full_attention_interval", 4), FULL, LINEAR, config)
     types = layer_types(config, usual, [LINEAR, FULL])
     return [{"mixer": QWEN3_5_MIXERS[kind], "mixer_options": options} for kind in types]

@@ -110,7 +110,7 @@ def delta_layout(config: ModelConfig, ours: str, theirs: str) -> Layout:
     C = config.n_embd
     options = Options.of(config)
     heads = options.linear_num_value_heads
-    channels = 2 * options.key_channels + options.value_channels
+    channels = options.qkv_channels
     return {
         f"{ours}.up.weight": {
             f"{theirs}.in_proj_qkv.weight": (channels, C),

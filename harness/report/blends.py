@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from harness.report.columns import aligned
 from harness.report.history import Point
 from harness.scoring import perplexity
 
@@ -53,11 +54,8 @@ class Blends:
             is_chosen = point.weight == chosen_weight and point is not as_given
             rows.append([*cells, "the run stands for this" if is_chosen else ""])
 
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["perplexity, from the original (weight 0) to the trained model (weight 1):"]
-        for row in rows:
-            cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
-            lines.append("  " + "   ".join(cells).rstrip())
+        lines += [f"  {line}".rstrip() for line in aligned(rows, names=len(rows[0]), gap="   ")]
         return "\n".join(lines)
 
 

@@ -3,9 +3,8 @@
 import unicodedata
 from statistics import mean
 
+from harness.report.columns import aligned, width
 from tools.comparison.variants import METRICS, Comparison, shown, verdict
-
-GAP = "  "
 
 
 def comparison_table(comparison: Comparison) -> str:
@@ -21,31 +20,6 @@ def comparison_table(comparison: Comparison) -> str:
 
     verdicts = [verdict(ranked, comparison.is_fair) for ranked in comparison.contests() if len(ranked) > 1]
     return "\n".join([*aligned(rows, names=max(1, len(keys))), "", *verdicts, comparison.caveat()]).rstrip()
-
-
-def aligned(rows: list[list[str]], names: int) -> list[str]:
-    """Returns a table's lines. So many columns of `names` are aligned on the left, and the figures on the right."""
-    widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        texts = []
-        for index, text in enumerate(row):
-            padding = " " * (widths[index] - width(text))
-            texts.append(text + padding if index < names else padding + text)
-        lines.append(GAP.join(texts))
-    return lines
-
-
-def width(text: str) -> int:
-    """Returns the columns that a text takes on a terminal."""
-    return sum(char_width(char) for char in text)
-
-
-def char_width(char: str) -> int:
-    if unicodedata.category(char) == "Mn":  # such as a Thai vowel, which sits on its letter
-        return 0
-    is_wide = unicodedata.east_asian_width(char) in ("W", "F")  # such as a Chinese character
-    return 2 if is_wide else 1
 
 
 def on_one_line(text: str) -> str:

@@ -14,11 +14,12 @@ from harness.checkpoints.models import find_model
 from harness.distributed import start_processes
 from harness.errors import note
 from harness.files import Json
+from harness.report.columns import GAP, aligned, width
 from harness.settings.defaults import Facts, resolve
 from prepare import open_corpus
 from sample import Sampler, load_model, read_start
 from tools.comparison.pictures import Tile, draw_heatmap
-from tools.comparison.table import GAP, aligned, cut, on_one_line, width
+from tools.comparison.table import cut, on_one_line
 from tools.sweep.texts import held_out
 from train import estimate_loss
 
