@@ -150,14 +150,14 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         shape = x.shape[-1:]
-        if self.kind == "rms_centred" and self.weight is not None:
-            return F.rms_norm(x, shape, (1 + self.weight.float()).type_as(x), self.eps)
-        if self.kind != "layer":
-            weight = None if self.weight is None else self.weight.type_as(x)
-            return F.rms_norm(x, shape, weight, self.eps)
-        weight = None if self.weight is None else self.weight.float()
-        bias = None if self.bias is None else self.bias.float()
-        return F.layer_norm(x.float(), shape, weight, bias, self.eps).type_as(x)
+        if self.kind == "layer":
+            weight = None if self.weight is None else self.weight.float()
+            bias = None if self.bias is None else self.bias.float()
+            return F.layer_norm(x.float(), shape, weight, bias, self.eps).type_as(x)
+        if self.weight is None:
+            return F.rms_norm(x, shape, None, self.eps)
+        gain = 1 + self.weight.float() if self.kind == "rms_centred" else self.weight
+        return F.rms_norm(x, shape, gain.type_as(x), self.eps)
 
 
 @dataclass
@@ -345,7 +345,7 @@ class Transformer(nn.Module):
         self.layer_kinds = config.layers()[: len(config.layer_pattern or [{}])]  # one round of the pattern
         self.norm = Norm(config, C)
         self.head = None if config.tie_embeddings else blank(V, C)
-        self.head_loss = head_loss  # train.py swaps in an equal that never holds all the logits
+        self.head_loss = head_loss  # train.py swaps in an equivalent that never holds all the logits
         if init:
             seed = int(torch.randint(2**62, (), device="cpu"))
             weights = self.fresh_weights(self.blanks(), small_init, seed)

@@ -186,11 +186,10 @@ def longest_context(config: ModelConfig) -> int:
 # ---- Loading, and use from Python ----
 
 
-# Training's settings of the same names say what these mean.
-
-
 @dataclass(kw_only=True)
 class GenerateSettings(SamplingSettings):
+    """A field without help, here and below, means what training's setting of that name does."""
+
     seed: int = 1337
     num_samples: Annotated[Size, "samples to draw"] = 1
 
@@ -240,7 +239,7 @@ class LanguageModel:
         self.generator = torch.Generator(self.device).manual_seed(cfg.seed)
 
     def settings(self, **settings: object) -> GenerateSettings:
-        """Returns those of one call, laid over those of `load`, over the model's own, and over the defaults."""
+        """Returns one call's settings. Its own come first, then `load`'s, then the model's, and last the defaults."""
         given = stack([self.given, check_call(GenerateSettings, settings)])
         chat = bool(given.get("chat") or given.get("system"))
         return pick(GenerateSettings, sampling_defaults(self.tokenizer, chat) | given | {"chat": chat})

@@ -1,6 +1,6 @@
 """Train a language model, or resume its run.
 
-python train.py                                              two minutes on Python's own source, no download
+python train.py                                              a small model on Python's own source, no download
 python train.py config/shakespeare_char.py --max_iters=500   config files, then flags
 torchrun --nproc_per_node=8 train.py config/fineweb.py       on many GPUs
 

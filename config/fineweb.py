@@ -16,8 +16,8 @@ total_tokens = 3_000_000_000
 batch_size = 64  # a smaller GPU takes these in several passes
 gradient_accumulation_steps = 8  # half a million tokens a step
 
-# The rates, the schedule and the starting weights are the defaults for this width and batch. In a small race they beat
-# config/fineweb_control.py's (docs/training.md).
+# The rates, the schedule and the starting weights are the defaults for this width and batch. They have been tried only
+# at width 256, where they beat config/fineweb_control.py's more conventional ones.
 
 eval_interval = 250
 eval_iters = 5

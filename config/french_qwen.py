@@ -26,7 +26,7 @@ warmup_fraction = 0.1  # then 30% at the peak
 decay_fraction = 0.6
 
 # Recipes of this kind often cap the logits at 30. Qwen3's format has no cap, so the export would not be the model
-# that was trained, and it scores worse (docs/french.md). With --softcap=30, perplexity is printed both ways.
+# that was trained, and it scores worse (docs/languages.md). With --softcap=30, perplexity is printed both ways.
 softcap = 0.0
 
 sample_interval = 100

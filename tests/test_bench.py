@@ -21,7 +21,9 @@ import train
 from harness.errors import RunError, UserError
 from tools.bench import command
 from tools.bench.cases.steps import check_same_size
+from tools.bench.cases.subwords import shortest_winner
 from tools.bench.jobs import JobFailed, our_job, peer_job, take_turns
+from tools.bench.results import Row
 from tools.bench.workers import ours
 from tools.bench.workers.steps import PlainStep
 from tools.bench.workers.turns import Turns
@@ -152,6 +154,14 @@ def test_models_are_compared_only_if_they_differ_by_no_more_than_gains():
         check_same_size(with_gains, shallow.count_parameters(), shallow.config)
 
 
+def test_a_preset_is_listed_with_its_shortest_run_that_reached_the_peers_loss():
+    rows = [Row("--arch=gpt, 9 steps"), Row("--arch=fast, 3 steps"), Row("--arch=fast, 4 steps")]
+    assert shortest_winner(rows, "fast") is rows[2]  # none did
+    rows += [Row("--arch=fast, 5 steps", speed_ratio=2.0), Row("--arch=fast, 6 steps", speed_ratio=1.5)]
+    assert shortest_winner(rows, "fast") is rows[3]
+    assert shortest_winner(rows, "gpt") is rows[0]
+
+
 def test_an_edit_to_the_step_in_train_py_is_what_gets_timed(tiny, turns, monkeypatch):
     work = ours.StepsWork(config_of(tiny()), steps=3)
     assert len(ours.train_steps(work, turns).seconds) == 3
@@ -220,11 +230,10 @@ def test_nanochat_races_at_its_best_rates_and_a_racer_that_falls_short_gets_no_r
     Path("peer/nanochat/gpt.py").write_text(FAKE_NANOCHAT)
     _, rows = run_bench("subwords", "--nanochat=peer", "--corpus=corpus.txt")
 
-    theirs, default, *fast = rows["subwords"]
+    theirs, default, fast = rows["subwords"]
     assert theirs["name"].startswith("corpus: nanochat, 3 times its rates")
     assert theirs["tokens"] == default["tokens"]
-    assert fast
-    for row in [default, *fast]:
+    for row in [default, fast]:
         assert row["loss"] > theirs["loss"]
         assert "speed_ratio" not in row
 
@@ -234,10 +243,12 @@ def test_the_cases_of_equal_work_run_beside_their_peers(workspace):
     write_model(workspace / "base", "qwen3")
     save(workspace / "chats.jsonl", [{"question": f"The cat {i}?", "answer": "The dog sat."} for i in range(200)])
     local_copies = ["--model=base", "--base=base", "--chats=chats.jsonl"]
-    output, rows = run_bench("softcap", "delta", "generate", "lora", "overhead", *local_copies, "--uncompiled")
+    output, rows = run_bench(
+        "softcap", "delta", "context", "generate", "lora", "overhead", *local_copies, "--uncompiled"
+    )
     assert "measured peak" in output
 
-    for case in ("softcap", "generate"):
+    for case in ("softcap", "context", "generate"):
         theirs, mine = rows[case][:2]
         assert mine["speed_ratio"] == pytest.approx(median(theirs["seconds"]) / median(mine["seconds"]))
         assert mine["speed_ratio"] == pytest.approx(mine["tokens_per_s"] / theirs["tokens_per_s"])

@@ -30,7 +30,7 @@ BelowOne = Annotated[float, Range(least=0, below=1)]
 
 @dataclass(kw_only=True)
 class RunSettings:
-    out_dir: Annotated[Folder | None, "the run's folder; unset, out/ + config's name + the flags that matter"] = None
+    out_dir: Annotated[Folder | None, "the run's folder; unset, one under out/ named after the command"] = None
     init_from: Annotated[Folder, "scratch, resume, a hub id, or a model, checkpoint or run folder"] = "scratch"
     seed: Annotated[int, "of the weights, data order, dropout and sampling", Range(least=0, below=2**63)] = 1337
     overwrite: Annotated[bool, "start again in a used out_dir; for prepare, replace a named dataset"] = False
@@ -61,7 +61,9 @@ class DataSettings(RunSettings):
     data_dir: Annotated[Folder, "where token bins are kept"] = "data"
     dataset: Annotated[Folder | None, "the bins' folder in data_dir; unset, named after the recipe"] = None
     val_fraction: Annotated[BelowOne, "the share of the corpus that is held out (0: none)"] = 0.05
-    val_source: Annotated[Files, "sources to validate on, and not that share", Records] = field(default_factory=list)
+    val_source: Annotated[Files, "sources to validate on, in place of that share", Records] = field(
+        default_factory=list
+    )
     max_tokens: Annotated[Size | None, "prepare at most this many tokens"] = None
     max_chars: Annotated[Size | None, "read at most this many characters"] = None
     max_epochs: Annotated[Positive | None, "end sooner rather than go over the data more often than this"] = None
@@ -71,8 +73,8 @@ class DataSettings(RunSettings):
     shard_tokens: Annotated[int, "tokens in a streamed shard, the span that is shuffled", Range(least=2)] = 2**22
     outage_timeout: Annotated[Rate, "seconds of retrying a stalled stream"] = 600.0
     eval_texts: Annotated[Files, "texts or chats to score at each evaluation"] = field(default_factory=list)
-    eval_text_start: Annotated[str | list[str], "score from where these words appear; or one for each", Unsplit] = ""
-    eval_text_chars: Annotated[Count, "score this many of their characters (0: all)"] = 0
+    eval_text_start: Annotated[str | list[str], "a phrase to start scoring at, or one for each text", Unsplit] = ""
+    eval_text_chars: Annotated[Count, "score this many characters of each (0: all)"] = 0
 
     @property
     def downloads(self) -> Path:
@@ -86,7 +88,7 @@ class ModelSettings:
     arch: Annotated[str, "a preset of the model's shape: gpt, fast, gpt2, llama, qwen3, jirack or phimind"] = "gpt"
     weight_init: Annotated[str, "how weights start: small, unit or tuned; unset, tuned from scratch with Muon"]
     hrr_local_window: Annotated[Size | None, "Φ-Mind's name for window"] = None
-    lora_rank: Annotated[Count, "train adapters of this rank on a frozen init_from; unset or 0, all of it"]
+    lora_rank: Annotated[Count, "freeze init_from and train LoRA adapters of this rank (0: train all weights)"]
     lora_alpha: Annotated[Positive, "their output is scaled by this over the rank; unset, 32"]
     lora_rows: Annotated[list[int], "tokens whose rows learn too; unset, those of the chat template that are untrained"]
     quantize: Annotated[Literal["nf4"] | None, "hold the frozen layers in four bits"] = None
@@ -108,7 +110,7 @@ class LengthSettings:
 @dataclass(kw_only=True)
 class OptimizerSettings:
     optimizer: Annotated[Literal["muon", "adamw"], "what trains the hidden matrices; unset, adamw with init_from"]
-    learning_rate: Annotated[Rate, "AdamW's peak rate, which those below follow; unset, by model"]
+    learning_rate: Annotated[Rate, "AdamW's peak rate, which the other rates follow; unset, by model"]
     muon_lr: Annotated[Rate, "Muon's peak rate; unset, 10 learning_rate"]
     embedding_lr: Annotated[Rate, "the rate of untied embeddings; unset, follows learning_rate"]
     head_lr: Annotated[Rate, "the rate of the head; unset, follows learning_rate"]
@@ -152,7 +154,7 @@ class ReportSettings:
     eval_interval: Annotated[Count, "steps between evaluations (0: at the start and the end); unset, up to 500"]
     eval_iters: Annotated[Count, "batches in an evaluation (0: the whole validation split); unset, up to 20"]
     eval_rows: Annotated[Count, "the same in rows, which a resumed run keeps; unset, from eval_iters"]
-    max_forgetting: Annotated[Rate | None, "the best model may raise eval_texts' perplexity by this share"] = None
+    max_forgetting: Annotated[Rate | None, "the chosen model may raise eval_texts' perplexity by this share"] = None
     log_interval: Annotated[Size, "steps between logged rows"] = 10
     prompts: Annotated[list[str], "texts to continue during the run", Unsplit] = field(default_factory=list)
     sample_interval: Annotated[Count, "steps between those samples (0: only at the start and the end)"] = 0
@@ -197,8 +199,8 @@ class MachineSettings:
 class FittingSettings:
     """These trade speed for memory, and change nothing that is learned. harness/fitting.py chooses those not given."""
 
-    memory_gb: Annotated[Positive | None, "fit the run in this much on each device; unset, all it has"] = None
-    compile: Annotated[bool, "use torch.compile; unset, in long runs, on a CPU only of small models"]
+    memory_gb: Annotated[Positive | None, "fit the run in this much on each device; unset, what is free"] = None
+    compile: Annotated[bool, "use torch.compile; unset, only in runs that are long enough to gain"]
     micro_batch_size: Annotated[Size, "sequences in one pass; unset, as many of batch_size as fit"]
     loss_rows: Annotated[Count, "tokens whose logits are held at once; unset, on a GPU as many as fit"]
     recomputed_blocks: Annotated[Count, "blocks to recompute in the backward pass; unset, as few as fit"]

@@ -133,13 +133,17 @@ def fill(values: Json, **defaults: object) -> None:
 
 
 def default_optimizer(given: Json) -> str:
-    """Returns Muon from scratch, and AdamW for a pretrained model. docs/finetuning.md compares the two there."""
+    """Returns Muon from scratch, and AdamW for a pretrained model.
+
+    In fine-tuning Muon learns no better, and forgets more. At a laptop's small batch its arithmetic also takes far longer
+    than the passes do.
+    """
     sets_up_muon = any(key.startswith("muon_") for key in given)
     return "adamw" if pick(RunSettings, given).pretrained and not sets_up_muon else "muon"
 
 
 def fill_rates(values: Json, width: int) -> None:
-    """Fills in the optimizer's settings. `learning_rate` is the one dial, and docs/training.md has the measurements."""
+    """Fills in the optimizer's settings. Every rate that is not given is a multiple of `learning_rate`."""
     with_muon = values["optimizer"] == "muon"
     narrowness = 128 / max(128, width)  # the rates were tuned at width 128, and wider models want them lower
 
@@ -151,7 +155,7 @@ def fill_rates(values: Json, width: int) -> None:
         rate = 3e-3 * math.sqrt(narrowness) * batch_factor(rows_per_step(values) * values["block_size"])
         fill(values, learning_rate=float(f"{rate:.3g}"), warmup_fraction=0.04, weight_init="tuned")
         fill(values, beta1=0.8, beta2=0.99, muon_momentum=0.9)
-        if width <= 512:  # wider models were not tried
+        if width <= 512:  # small models learn sooner with Muon in bands. Wider ones were not tried
             fill(values, muon_rows=64)
         # These embeddings start fifty times larger than GPT-2's, and must move that much faster.
         rate = values["learning_rate"]

@@ -24,12 +24,13 @@ def shape_settings() -> Table:
     for key, setting in settings_of(ModelConfig).items():
         if key in NOT_FLAGS:
             continue
-        unset = f"unset, the preset's or {setting.default}"
-        text = f"{setting.help}; {unset}" if setting.help else unset
+        text = setting.help
+        if setting.default:
+            text = f"{text}; unset, the preset's or {setting.default}".removeprefix("; ")
         bounds = Range(least=0) if setting.types == [int] else setting.range
         table[key] = replace(setting, default=None, help=text, range=bounds)
     table["softcap"].range = Range(least=0)
-    table["dropout"] = replace(table["dropout"], default=0.0, help="dropout rate", range=Range(least=0, below=1))
+    table["dropout"] = replace(table["dropout"], default=0.0, range=Range(least=0, below=1))
     return table
 
 

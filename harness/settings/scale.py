@@ -16,7 +16,7 @@ class Scale:
 
 
 def scale_of(width: int) -> Scale:
-    """Draws power laws through two tuned points. docs/training.md has the table that they give.
+    """Draws power laws through two tuned points. docs/training.md shows some of what they give.
 
     One point is the default run: width 128, 1M tokens, 16 rows of 128 a step, and a vocabulary of 2,048. The other is
     nanochat's model of depth 12: width 768, 1.3B tokens, 256 rows of 2,048 a step, and a vocabulary of 32,768.

@@ -65,41 +65,35 @@ def table(contest: Contest) -> str:
     return "\n".join([contest.title, *lines])
 
 
-@dataclass
-class Bar:
-    name: str
-    ratio: float  # of speed, to the peer's
-    label: str
-
-
-def chart_bars(results: Results) -> list[Bar]:
-    """Returns a bar for each row that has a ratio to its peer."""
-    bars = []
-    for contest in results.contests.values():
-        for row in contest.rows:
-            ratio = row.speed_ratio if row.overhead is None else 1 - row.overhead
-            if ratio is None:
-                continue
-            label = f"{ratio:.2f}x"
-            if row.memory_ratio is not None:
-                label += f" in {row.memory_ratio:.2f} of the memory"
-            bars.append(Bar(f"{contest.title}\n{row.name}", ratio, label))
-    return bars
+def bar_label(row: Row) -> str:
+    label = f"{row.speed_ratio:.2f}x"
+    if row.memory_ratio is not None:
+        label += f", in {row.memory_ratio:.2f} of the memory"
+    return label
 
 
 def chart(results: Results, to: Path) -> None:
-    """Saves a picture of the ratios. Each bar starts at 1, the peer's speed."""
-    bars = chart_bars(results)
-    highest = max([1, *(bar.ratio for bar in bars)])
+    """Saves a picture with a bar for each row that has a ratio. A bar starts at 1, which is the peer's speed."""
+    lines: list[str | Row] = []  # from the top: each case's title, and then its rows
+    for contest in results.contests.values():
+        rows = [row for row in contest.rows if row.speed_ratio]
+        if rows:
+            lines += [contest.title, *rows]
     title = f"{results.hardware.device}, {results.hardware.processor}"
     if results.toy:
         title += ", at toy sizes"
 
-    with picture(to, width=9, height=1.5 + 0.45 * len(bars), style={"font.size": 9}) as figure:
+    with picture(to, width=8, height=1 + 0.19 * len(lines), style={"font.size": 9}) as figure:
         panel = figure.subplots()
-        drawn = panel.barh([bar.name for bar in bars], [bar.ratio - 1 for bar in bars], left=1)
-        panel.bar_label(drawn, [bar.label for bar in bars], padding=4)
-        panel.set(xscale="log", xlim=(0.2, 4 * highest), xlabel="speed, as a multiple of the peer's")
+        panel.set_yticks(range(len(lines)), [line.name if isinstance(line, Row) else line for line in lines])
+        for y, (line, tick) in enumerate(zip(lines, panel.get_yticklabels(), strict=True)):
+            if isinstance(line, Row) and line.speed_ratio:
+                panel.barh(y, line.speed_ratio - 1, left=1, color="C0" if line.speed_ratio >= 1 else "C3")
+                panel.annotate(f" {bar_label(line)}", (max(1, line.speed_ratio), y), va="center")
+            else:
+                tick.set_fontweight("bold")
+        panel.axvline(1, color="grey", linewidth=0.8)
+        panel.set(xscale="log", xlim=(0.5, 200), ylim=(len(lines), -1), xlabel="speed, as a multiple of the peer's")
+        panel.tick_params(axis="y", length=0)
         panel.xaxis.set_major_formatter("{x:g}")
-        panel.invert_yaxis()
         figure.suptitle(title)

@@ -10,7 +10,7 @@ from tools.bench.cases.bench import Bench
 from tools.bench.cases.generate import generation
 from tools.bench.cases.lora import finetuning
 from tools.bench.cases.races import race_nanogpt
-from tools.bench.cases.steps import DELTA, FINEWEB, GEMMA, QWEN, SMOLLM, SOFTCAP, overhead, training
+from tools.bench.cases.steps import DELTA, FINEWEB, GEMMA, QWEN, SMOLLM, SOFTCAP, long_context, overhead, training
 from tools.bench.cases.subwords import NARROW, WIDE, one_minute, race_nanochat
 from tools.bench.results import Row
 
@@ -30,6 +30,7 @@ CASES = {
     "softcap": Case("Qwen3's vocabulary, softcap", partial(training, SOFTCAP)),
     "gemma": Case("Six layers of Gemma 3 1B, length 1024", partial(training, GEMMA)),
     "delta": Case("Four layers of Qwen3.5-2B, length 1024", partial(training, DELTA)),
+    "context": Case("A window of 128 beside full attention", long_context, needs_transformers=False),
     "lora": Case("LoRA on chats", finetuning),
     "generate": Case("Greedy generation", generation),
     "overhead": Case("Data, guards, logging and checkpoints", overhead, needs_transformers=False),
@@ -38,7 +39,7 @@ CASES = {
     "minute": Case("Loss after one minute", one_minute, needs_transformers=False),
 }
 GPU_CASES = ["fineweb", "qwen", "lora", "generate", "minute"]  # what matters most comes first, in case time runs out
-CPU_CASES = ["race", "subwords", "smollm", "softcap", "lora", "generate", "overhead"]
+CPU_CASES = ["race", "subwords", "smollm", "softcap", "gemma", "delta", "context", "lora", "generate", "overhead"]
 
 
 def default_cases(device: torch.device) -> list[str]:

@@ -72,10 +72,10 @@ class Entry:
 
 
 ENTRIES = [
-    Entry("nanomill, any shape", "speedrun"),
-    Entry("nanomill, nanoGPT's shape", "shakespeare_char"),
-    Entry("tuned GPT-2 with AdamW", "speedrun_adamw"),
-    Entry("nanomill, nanoGPT's shape and time", "shakespeare_long", seeds=(1,)),
+    Entry("speedrun.py: any shape", "speedrun"),
+    Entry("shakespeare_char.py: nanoGPT's shape", "shakespeare_char"),
+    Entry("speedrun_adamw.py: its model, tuned", "speedrun_adamw"),
+    Entry("shakespeare_long.py: its shape and time", "shakespeare_long", seeds=(1,)),
 ]
 
 

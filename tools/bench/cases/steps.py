@@ -1,4 +1,4 @@
-"""The cases that time training steps: beside transformers, and beside nanomill's own bare model."""
+"""The cases that time training steps: beside transformers, beside full attention, and beside the bare model."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -88,6 +88,11 @@ DELTA = NEWER | {
     "mixer_options": asdict(Options(16, 16, 128, 128)),
     "layer_pattern": [{"mixer": "gated_attention"}] + [{"mixer": "delta"}] * 3,
 }
+WINDOWS: dict[str, Json] = {  # each has the default 4 layers of width 128
+    "full attention": {"arch": "jirack", "window": 0},
+    "JiRack": {"arch": "jirack", "window": 128},
+    "Φ-Mind": {"arch": "phimind", "window": 128},
+}
 # With 16 rows a pass, since the peer could not hold the logits of more.
 FINEWEB = read_config(str(BUNDLED / "fineweb.py")) | {"batch_size": 16, "gradient_accumulation_steps": 8}
 
@@ -171,17 +176,14 @@ def their_work(bench: Bench, cfg: Config) -> huggingface.StepsWork:
 
 def timed_rows(bench: Bench, cfg: Config, jobs: dict[str, Job[TimedSteps]]) -> list[Row]:
     """Runs the jobs, each of which must have the model that `cfg` describes, and returns their rows."""
-    finished = bench.run(jobs)
-    rows = []
-    for name in jobs:
-        timed = finished[name].result
-        check_same_size(timed.params, model_size(cfg).params, cfg.model)
-        speed = cfg.tokens_per_step / median(timed.seconds)
-        share = bench.share_of_peak(cfg, speed)
-        rows.append(
-            Row(name, seconds=timed.seconds, tokens_per_s=speed, share_of_peak=share, memory_gb=timed.memory_gb)
-        )
-    return rows
+    return [steps_row(bench, cfg, name, finished.result) for name, finished in bench.run(jobs).items()]
+
+
+def steps_row(bench: Bench, cfg: Config, name: str, timed: TimedSteps) -> Row:
+    check_same_size(timed.params, model_size(cfg).params, cfg.model)
+    speed = cfg.tokens_per_step / median(timed.seconds)
+    share = bench.share_of_peak(cfg, speed)
+    return Row(name, seconds=timed.seconds, tokens_per_s=speed, share_of_peak=share, memory_gb=timed.memory_gb)
 
 
 def beside(peer: Row, row: Row) -> Row:
@@ -211,6 +213,20 @@ def check_plan(planned_gb: float, measured: Row) -> None:
     assert measured.memory_gb is not None
     if planned_gb > 1 and measured.memory_gb > 1.2 * planned_gb:
         raise RunError(f"the plan is too low: {planned_gb:.1f} GB, where {measured.memory_gb:.1f} GB were used")
+
+
+def long_context(bench: Bench) -> Iterator[Row]:
+    """Yields the speed of the two windowed presets beside full attention, at a short context and at a long one."""
+    for block_size in (1024, 8192):
+        sizes = {"tokenizer": "byte", "block_size": block_size, "batch_size": 8192 // block_size, "compile": False}
+        configs = {}
+        for name, model in WINDOWS.items():
+            configs[f"{name}, length {block_size}"] = fitted_config(bench, bench.given("steps", model, sizes))
+        finished = bench.run({name: our_steps(bench, cfg) for name, cfg in configs.items()})
+        full, *windowed = [steps_row(bench, cfg, name, finished[name].result) for name, cfg in configs.items()]
+        yield full
+        for row in windowed:
+            yield beside(full, row)
 
 
 def overhead(bench: Bench) -> Iterator[Row]:

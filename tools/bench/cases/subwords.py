@@ -32,7 +32,7 @@ class Course:
     scale: Scale
     steps: int  # nanochat's, unless one pass over the corpus takes fewer
     seeds: tuple[int, ...]
-    lengths: dict[str, tuple[float, ...]]  # of each preset's runs, as shares of nanochat's steps
+    lengths: dict[str, tuple[float, ...]]  # of each preset's runs, as shares of nanochat's steps, shortest first
     compiled: bool = False  # ours then compiles as nanochat does, and that is left out of its time too
 
 
@@ -69,7 +69,8 @@ class SubwordRace:
         for arch, shares in self.course.lengths.items():
             for share in shares:
                 racers |= self.our_racer(arch, round(share * self.steps))
-        return standings(self.bench, racers, peer)
+        theirs, *our_rows = standings(self.bench, racers, peer)
+        return [theirs, *(shortest_winner(our_rows, arch) for arch in self.course.lengths)]
 
     def best_rate_multiple(self) -> int:
         """Tries nanochat at each multiple of its rates with the first seed, and returns the one of lowest loss."""
@@ -94,6 +95,12 @@ class SubwordRace:
         cfg = resolve(self.given("gpt", self.steps, seed), Facts())
         with closing(open_corpus(cfg)) as corpus:
             return peer_job(nanochat.run, work_for_nanochat(self.bench, corpus, cfg, rate_multiple))
+
+
+def shortest_winner(rows: list[Row], arch: str) -> Row:
+    """Returns a preset's shortest run that reached the peer's loss, or else its longest."""
+    runs = [row for row in rows if row.name.startswith(f"--arch={arch},")]
+    return next((row for row in runs if row.speed_ratio), runs[-1])
 
 
 def work_for_nanochat(bench: Bench, corpus: Corpus, cfg: Config, rate_multiple: int) -> nanochat.Work:
