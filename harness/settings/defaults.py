@@ -135,8 +135,8 @@ def fill(values: Json, **defaults: object) -> None:
 def default_optimizer(given: Json) -> str:
     """Returns Muon from scratch, and AdamW for a pretrained model.
 
-    In fine-tuning Muon learns no better, and forgets more. At a laptop's small batch its arithmetic also takes far longer
-    than the passes do.
+    In fine-tuning Muon learns no better, and forgets more. At a laptop's small batch, its arithmetic also takes far
+    longer than the passes do.
     """
     sets_up_muon = any(key.startswith("muon_") for key in given)
     return "adamw" if pick(RunSettings, given).pretrained and not sets_up_muon else "muon"
