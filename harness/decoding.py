@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# MKL shares a single row's product among the cores on Intel's processors alone. There slabs are a tenth slower.
+# Only on Intel's processors does MKL use all the cores for a single row, so there one row needs no slabs.
 ON_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 FEW_ROWS = range(2 if ON_INTEL else 1, 9)
-SLAB = 64  # rows of a weight that stay in the cache while each input meets them
-SMALLEST = 2**17  # values in a weight that is worth cutting
+SLAB = 64  # rows of a weight; few enough to stay in the cache while every input row is multiplied by them
+SMALLEST = 2**17  # values in the smallest weight that is worth cutting into slabs
 
 
 def linear_in_slabs(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

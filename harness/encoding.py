@@ -13,9 +13,11 @@ CANDIDATES = (  # what chardet may answer; the rest of its list wins only by cha
     "utf-8 utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252 iso8859-15 mac-roman cp850 cp1250 iso8859-2 "
     "cp1251 koi8-r cp1253 cp1254 cp1255 cp1256 cp1257 cp874 gb18030 big5 cp932 euc-jp iso2022_jp cp949"
 )
-SURE = 0.2  # chardet's confidence. A few accents never reach it, so for Windows' cp1252 a near tie is enough
+SURE = 0.2  # the least confidence at which chardet's guess is used
+# A few accents never reach that, so Windows' cp1252 wins if it is this near the best guess. A Central European or
+# Turkish file with few letters of its own therefore needs --encoding.
 NEAR_TIE = 0.02
-CONTROLS = re.compile(rb"[\0-\6\x0e-\x19][^\0]|\x1b\$")  # a few make UTF-16, UTF-32, ISO 2022 or binary data
+CONTROLS = re.compile(rb"[\0-\6\x0e-\x19][^\0]|\x1b\$")  # a few of these mean UTF-16 or 32, ISO 2022 or binary data
 
 
 class Unusable(UserError):
@@ -38,6 +40,7 @@ def utf8_share(chunk: bytes) -> float:
 
 
 def is_wide(chunk: bytes) -> bool:
+    """Returns whether the bytes look like UTF-16 or UTF-32, or other data that is not built on ASCII."""
     return chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or len(CONTROLS.findall(chunk[:4096])) > 2
 
 
@@ -69,7 +72,7 @@ def decode(chunks: Iterator[bytes], name: str, given: str | None, tell: Callable
     """Yields a file's text, without a BOM, NULs or carriage returns. Notes on guesses and damage go to `tell`.
 
     The decoders are those of io.TextIOWrapper. But that needs the encoding at once, and a stream may be ASCII for
-    gigabytes before it shows its own.
+    gigabytes before it shows its own. So the first chunk that is not ASCII decides it.
     """
     encoding = None
     decoder = codecs.getincrementaldecoder(given or "ascii")("replace")

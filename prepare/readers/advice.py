@@ -37,6 +37,7 @@ def advise(rows: list[Any], unread: Sequence[str], among_others: bool) -> str:
 
 
 def with_usual_text(value: str) -> str:
+    """Returns a value such as text=body as text=body+text, so that files with a `text` field are still read."""
     paths = Fields(value).paths("text")
     return f"{value}+text" if paths and "text" not in paths else value
 
@@ -63,8 +64,8 @@ def describe(shape: Shape) -> str:
 
 def list_cures(cures: Cures) -> str:
     if not cures:
-        return "docs/formats.md says how --fields and --text_field describe a file."
-    lines = ["Say what to learn, by one of these or by a --fields or --text_field of your own (docs/formats.md):"]
+        return "docs/data.md says how --fields and --text_field describe a file."
+    lines = ["Say what to learn, by one of these or by a --fields or --text_field of your own (docs/data.md):"]
     for value, effect in cures.items():
         lines += [f"  --fields={value}", f"      {effect}"]
     return "\n".join(lines)
@@ -95,11 +96,11 @@ def cures_for(rows: list[Any]) -> Cures:
         trial = try_fields(Fields(",".join(entries)), rows)
         if trial.documents:
             trials.append(replace(trial, rank=rank))
-    distinct: dict[str, Trial] = {}  # by what they learn
+    distinct: dict[str, Trial] = {}  # the shortest value for each set of documents
     for trial in sorted(trials, key=Trial.order):
-        same = distinct.setdefault(repr(trial.documents), trial)
-        if len(trial.value) < len(same.value):
-            distinct[repr(trial.documents)] = trial
+        learned = repr(trial.documents)
+        if learned not in distinct or len(trial.value) < len(distinct[learned].value):
+            distinct[learned] = trial
     return {trial.value: trial.effect() for trial in list(distinct.values())[:MOST_OFFERED]}
 
 
@@ -129,10 +130,13 @@ class Trial:
 
 
 def try_fields(fields: Fields, rows: list[Any]) -> Trial:
-    """Returns what the rows give with these fields, or no documents if that is an error."""
+    """Returns what the rows give with these fields, or no documents if that is an error.
+
+    It is a dry run of RecordFile's loop, which it cannot call: that one prints notes, and asks for advice on an error.
+    """
     trial = Trial(fields.value, [], Ledger())
     failed = Trial(fields.value, [], Ledger())
-    unseen = fields.record_paths
+    unseen = fields.record_paths  # the named fields that no record has had so far
     if rows and isinstance(rows[0], dict):
         fields = fields.for_shape(list(rows[0]))
     try:
@@ -147,7 +151,7 @@ def try_fields(fields: Fields, rows: list[Any]) -> Trial:
             trial.ledger.enter(row, taken, is_chat=True)
     except (Broken, UserError):
         return failed
-    except Unclear as unclear:  # it works only with one of these added
+    except Unclear as unclear:  # try again, with its last cure added
         entry = list(unclear.cures)[-1]
         if fields.with_entry(entry) == fields.value:
             return failed

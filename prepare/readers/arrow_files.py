@@ -24,7 +24,7 @@ OnProgress = Callable[[float], None]  # is called with the fraction of the file 
 PARQUET_BATCH_BYTES = 2**18
 PARQUET_BATCH_ROWS = 1024  # at most
 ARROW_BATCH_ROWS = 256
-WHOLE_ROWS = 1000  # after these, a Parquet file of texts comes without ids, which would make preparing a fifth slower
+WHOLE_ROWS = 1000  # after these rows, a Parquet file's unread columns of ids are dropped, to save converting them
 
 
 def without_nanoseconds(arrow_type: Any) -> Any:
@@ -142,7 +142,7 @@ def parquet_rows(
 
 
 def arrow_rows(stream: BinaryIO, name: str, choose: ChooseColumns, skip: int, on_progress: OnProgress) -> Iterator[Row]:
-    """Yields the same for an Arrow stream, as Hugging Face's datasets saves them, or an Arrow or Feather file."""
+    """Yields the rows after the first `skip` of an Arrow stream (as `datasets` saves them), or a Feather 2 file."""
     import pyarrow as pa
 
     with reporting_damage(name, "Arrow"):

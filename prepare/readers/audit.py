@@ -17,8 +17,8 @@ from prepare.sources import File
 
 SAMPLE_CHARS = 2**18  # a file is first judged after this much of its text, or these many rows
 SAMPLE_ROWS = 1000
-EXAMPLES = 20  # rows that advice is worked out on: as many of the first, and of the first with unread text
-MOST_COMPRESSION = 20  # characters in a stored byte
+EXAMPLES = 20  # advice is based on this many of the first rows, and about as many more that have unread text
+MOST_COMPRESSION = 20  # the most characters that one stored byte is taken to hold
 SIDE_NAMES = set(f"definition {NAMES['prompt']} {NAMES['choices']} {NAMES['answer']}".split())
 SETTINGS_CHARS = 1000  # a lone object with less text than this is a file of settings
 
@@ -28,11 +28,14 @@ class NoFields(Unusable):
 
     def __init__(self, message: str, is_corpus: bool) -> None:
         super().__init__(message)
-        self.is_corpus = is_corpus  # to leave it out would be to lose text
+        self.is_corpus = is_corpus  # it holds real text, unlike a file of settings such as package.json
 
 
 class Audit:
-    """Keeps the accounts of one pass over one file."""
+    """Checks that one pass over one file reads enough of its text.
+
+    A user who gave --fields or --text_field has chosen what to read, so the rest only gets a note.
+    """
 
     def __init__(self, file: File, fields: Fields, notes: Notes, may_leave_text: bool) -> None:
         self.file = file
@@ -40,7 +43,7 @@ class Audit:
         self.notes = notes
         self.may_leave_text = may_leave_text or fields.is_chosen
         self.ledger = Ledger(fields.paths("unused"))
-        self.from_start = True
+        self.from_start = True  # False if the pass skips the file's first rows
 
         self.rows = 0
         self.documents = 0
@@ -50,22 +53,24 @@ class Audit:
         self.unknown = 0
         self.one_sided: Counter[str] = Counter()  # rows in which a field named as a prompt or an answer is unread
         self.examples: list[Any] = []
-        self.noted = 0  # how many unread fields have been named
+        self.noted = 0  # how many unread fields have been named in a note
         self.unseen = fields.record_paths  # the named fields that no record has had so far
 
     def pass_over(self, stored_bytes: int) -> None:
-        """Takes the file's start as read. It was judged when the stream came by, and the rest is not judged alone."""
+        """Counts the skipped start of a file as read, so that a resumed stream is not judged by the rest alone."""
         self.from_start = False
         self.ledger.read += MOST_COMPRESSION * stored_bytes
 
     @property
     def has_sample(self) -> bool:
+        """Whether enough of the file has been read to judge it."""
         return self.rows >= SAMPLE_ROWS or (self.known > 0 and self.ledger.read + self.ledger.unread >= SAMPLE_CHARS)
 
     def enter(self, row: Any, records: list[Record], taken: Taken, documents: Sequence[object]) -> None:
         """Counts a row, once its records have been read."""
         is_early = len(self.examples) < EXAMPLES and self.ledger.read + self.ledger.unread < SAMPLE_CHARS
-        unread = self.ledger.enter(row, taken, is_chat=bool(documents) and not isinstance(documents[0], str))
+        is_text = bool(documents) and isinstance(documents[0], str)
+        unread = self.ledger.enter(row, taken, is_chat=bool(documents) and not is_text)
         if is_early or (unread and len(self.examples) < 2 * EXAMPLES):
             self.examples.append(row)
         if unread:
@@ -73,7 +78,7 @@ class Audit:
 
         self.rows += 1
         self.documents += len(documents)
-        self.has_texts |= bool(documents) and isinstance(documents[0], str)
+        self.has_texts |= is_text
         for record in records:
             if record.parts:
                 self.known += 1
@@ -105,7 +110,7 @@ class Audit:
             raise UserError(self.message(problem, may_do_without=paths))
 
     def check_sides(self) -> None:
-        """Refuses to read half of a chat, however short the other half is, or to take its turns for plain texts."""
+        """Raises if most rows have an unread prompt or answer, however short, or if turns are read as plain texts."""
         names = [name for name, rows in self.one_sided.items() if 2 * rows > self.rows]
         if names:
             raise UserError(self.message(f"has text in {', '.join(names)}, which nothing reads", may_do_without=names))
@@ -113,8 +118,9 @@ class Audit:
             raise UserError(self.message("has rows that may be the turns of conversations"))
 
     def finish(self) -> None:
-        """Judges the whole file. In a folder, a named field may be another file's; otherwise it is misspelled."""
+        """Judges the whole file, at its end."""
         self.judge()
+        # A field of --fields that no record has is misspelled, unless it belongs to another file of the same folder.
         if self.unseen and self.known and self.file.named and self.from_start and self.fields.is_chosen:
             raise UserError(self.message(f"has no field {self.unseen[0]}"))
         if self.known and not self.documents and self.ledger.read and self.file.named and not self.may_leave_text:

@@ -9,11 +9,11 @@ from prepare.readers.ledger import Taken, is_text
 from prepare.readers.records import Record
 from prepare.readers.values import from_cell, is_blank, is_objects
 
-Choices = dict[str, str]  # by letter. Those that are written out in one string come under ""
+Choices = dict[str, str]  # by letter. A single string that lists all the choices has the key ""
 
 
 def read_choices(record: Record, taken: Taken) -> Choices:
-    """Returns the choices in a record's fields: a column each, or else all in one. Other things there give none."""
+    """Returns the choices in a record's fields: a column each, or all in one. It is empty if they are not choices."""
     paths = record.parts.get("choices", [])
     choices: Any
     if len(paths) > 1 and all(map(choice_letter, paths)):
@@ -60,9 +60,12 @@ def written_out(choices: Choices) -> str:
 
 
 def picked(answer: Any, choices: Choices, record: Record, taken: Taken) -> str:
-    """Returns the choice whose letter or index the answer is. Any other answer is returned as it is."""
+    """Returns the choice, such as "B. barley", whose letter or index the answer is. Any other answer stays as it is.
+
+    An index counts from 0, unless --fields has count_from=1.
+    """
     text = taken.text(answer)
-    letter = text.strip().removesuffix(".0")
+    letter = text.strip().removesuffix(".0")  # pandas may store an index as a float
     stored = record.one("choices")
     is_a_choice = answer in choices.values() or (isinstance(stored, list) and answer in stored)
     count_from = record.fields.paths("count_from")

@@ -30,7 +30,7 @@ COLUMNAR_FORMATS = {
     "parquet": rb"PAR1[\0-\x1f]",
     "arrow": rb"(?s)ARROW1\0\0|\xff{4}...\0",  # a file, or a stream
 }
-NOT_TEXT = {  # these start as text does
+NOT_TEXT = {  # formats whose first bytes could be mistaken for text
     "a PDF": rb"%PDF-",
     "an RTF document": rb"\{\\rtf",
     "a zip archive or an Office file": rb"PK\x03\x04",
@@ -170,8 +170,8 @@ class Contents(ExitStack):
             chosen = wanted(list(types))
             if not chosen:
                 return Columns(list(types), counted=[])
-            others = [name for name, kind in types.items() if "string" in kind and "binary" not in kind]
-            others = [name for name in others if name not in chosen]
+            with_text = [name for name, kind in types.items() if "string" in kind and "binary" not in kind]
+            others = [name for name in with_text if name not in chosen]  # numbers, pictures and sound are not loaded
             if only_wanted:
                 self.unloaded = others
                 others = []

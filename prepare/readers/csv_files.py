@@ -16,7 +16,7 @@ from prepare.readers.text import Window
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # Excel's first line, which names the delimiter
-NO_NAME = re.compile(r"^\d+$|[.?!。]$|(\S+ ){5}|.{60}")  # a cell that is data
+NO_NAME = re.compile(r"^\d+$|[.?!。]$|(\S+ ){5}|.{60}")  # data, not a name: a number, a sentence or a long cell
 
 
 @dataclass
@@ -74,7 +74,7 @@ def sample_rows(head: str, delimiter: str) -> list[SampleRow]:
 
 
 def guess_header(rows: list[SampleRow], delimiter: str, wanted: Wanted) -> Guess:
-    """Takes the first row that is as full as most, unless one above or just below it names a wanted column."""
+    """Finds the header: the first row with the usual number of filled cells, or one near it with a wanted column."""
     widths = Counter(len(row.cells) for row in rows)
     usual_width = max(widths, key=lambda width: (widths[width], width))
     regularity = widths[usual_width] / len(rows)
@@ -131,7 +131,7 @@ def table_lines(window: Window, name: str, lines_above: int) -> Iterator[str]:
     for number, line in islice(numbered, lines_above, None):
         if isinstance(line, Broken):
             raise UserError(f"{name} line {number}: {line.cause}.\nSplit it, or save it as a text file.")
-        yield line.lstrip("\ufeff\x1a") + "\n"
+        yield line.lstrip("\ufeff\x1a") + "\n"  # joined files keep their BOMs, and DOS's end-of-file marks
 
 
 def is_header(cells: list[str], wanted: Wanted) -> bool:
@@ -160,7 +160,7 @@ def csv_rows(window: Window, name: str, wanted: Wanted, tell: Callable[[str], No
         tell(f"{name}: left out what lies above its header in line {layout.lines_above + 1}")
     reader = layout.reader(table_lines(window, name, layout.lines_above))
     header: list[str] = []
-    first_row: list[str] = []  # if that is the header
+    header_cells: list[str] = []  # the header row as it is written, if the table has one
     while True:
         number = layout.lines_above + reader.line_num + 1
         try:
@@ -175,15 +175,13 @@ def csv_rows(window: Window, name: str, wanted: Wanted, tell: Callable[[str], No
             continue
 
         is_blank = not any(map(str.strip, cells))
-        if is_blank or cells in (
-            first_row,
-            ["```"],
-        ):  # joined tables repeat their header; pasted ones end in a fence
+        # Joined tables repeat their header, and pasted ones end in a Markdown fence.
+        if is_blank or cells in (header_cells, ["```"]):
             continue
         if not header:
             header = column_names(cells, wanted)
             if is_header(cells, wanted):
-                first_row = cells
+                header_cells = cells
                 continue
         surplus = cells[len(header) :]
         if any(map(str.strip, surplus)):

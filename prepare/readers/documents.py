@@ -23,7 +23,7 @@ from prepare.sources import File
 from prepare.sources.download import Downloader
 from prepare.sources.find import list_files
 
-MOST_UNKNOWN = 2**20  # stored bytes of a folder's files that may be left out for having only unknown fields
+MOST_UNKNOWN = 2**20  # the most stored bytes of a folder's files that are left out for having no known field
 T = TypeVar("T")
 
 
@@ -57,9 +57,9 @@ class Reader:
     encoding: str | None = None
     on_bad_record: str = "error"
     cache_dir: Path | None = None
-    patience: float = 600.0
+    patience: float = 600.0  # seconds for which a failing download is retried
     fields: Sequence[str] = ()
-    may_leave_text: bool = False  # a real share of unread text gets a note, and does not stop the reading
+    may_leave_text: bool = False  # too much unread text gets a note, and not an error
     special_tokens: bool = False
 
     def __post_init__(self) -> None:
@@ -76,7 +76,10 @@ class Reader:
     def read_files(
         self, read: Callable[[Contents, FileVisit], Iterator[T]], start: tuple[int, int] = (0, 0)
     ) -> Iterator[T]:
-        """Yields what `read` makes of each file. An unusable file is left out, unless the user named it."""
+        """Yields what `read` makes of each file. An unusable file is left out, unless the user named it.
+
+        Files with text but no known field are left out only up to REAL_SHARE of the source, and MOST_UNKNOWN bytes.
+        """
         first_file, first_item = start
         left_out: Counter[str] = Counter()
         self.left_out = left_out

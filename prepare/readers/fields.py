@@ -10,7 +10,7 @@ from prepare.readers.values import dotted, find_key, snake
 
 Parts = dict[str, list[str]]  # for each part, the keys or dotted paths that hold it
 
-NAMES = {  # a prompt is all of its fields in this order, and most other parts take the first
+NAMES = {  # each part's field names. A prompt joins all of them in this order; most other parts take the first
     "text": "text content",
     "messages": "messages conversations conversation",
     "system": "system system_prompt system_message system_instruction",
@@ -26,8 +26,9 @@ MODELS = "model assistant ai gpt bot gold correct final preferred expected refer
 QUALIFIERS = {"prompt": "user human", "thinking": MODELS, "answer": MODELS}  # may precede a name: model_response
 PICKS = ("correct", "answer_key", "gold")  # beside choices, these name the answer too
 CHOICE_COLUMN = re.compile(r"(?:option|choice)_?([a-h0-8])|(?:op|answer_?)?([a-h])")
+# Fields with such names are never read, or proposed, unless the user names them.
 UNWANTED = re.compile(r"(^|_)(rejected|wrong|incorrect|bad|worse|negative|non_preferred|dispreferred)(_|$)")
-REJECTED = re.compile(  # those of such names that are sure to hold answers
+REJECTED = re.compile(  # the names among those that are sure to hold a rejected answer
     r"(.+_)?(rejected|non_preferred|dispreferred)(_.+)?|(wrong|incorrect|bad|worse)_(answer|response|output)s?"
 )
 
@@ -61,7 +62,7 @@ class Fields:
 
     @cached_property
     def named(self) -> Parts:
-        """The parts that are named. One with nothing after its sign is not to be read."""
+        """The paths of each part that the user named. A part with nothing after its = has none, and is not read."""
         named = {}
         for entry in filter(None, self.value.split(",")):
             part, sign, paths = entry.partition("=")
@@ -162,7 +163,8 @@ def parts_by_name(keys: tuple[str, ...], fields: Fields, absent: tuple[str, ...]
 
     spoken_for = [key_of(path, keys) for paths in parts.values() for path in paths]
     spoken_for += [find_key(path, keys) for path in fields.paths("unused")]
-    parts = usual_parts([key for key in keys if key not in spoken_for], has_choices=bool(parts.get("choices"))) | parts
+    free_keys = [key for key in keys if key not in spoken_for]
+    parts = usual_parts(free_keys, has_choices=bool(parts.get("choices"))) | parts
     if fields.paths("text"):  # it may hold turns, which a label may mark as wrong
         parts = {"text": parts["text"], "label": parts["label"]}
     elif fields.paths("prompt") and not fields.paths("messages"):

@@ -1,7 +1,4 @@
-"""What the readers of record files have in common. Each yields numbered rows, in flat memory.
-
-json_files.py reads JSON and JSON Lines, csv_files.py reads CSV, and arrow_files.py reads Parquet and Arrow.
-"""
+"""What the readers of record files have in common. Each yields numbered rows, without loading the whole file."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,11 +7,11 @@ from typing import Any
 
 from prepare.readers.text import Window
 
-MAX_RECORD = 2**26  # characters
+MAX_RECORD = 2**26  # characters. All of {"data": [...]} counts as one, but an array at the top of a file as many
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD:,} characters"
 HEAD = 2**16  # characters that a file's layout is judged by
 
-Row = tuple[int, Any]  # as from enumerate: a line or row number, and the value there or a Broken
+Row = tuple[int, Any]  # a line or row number, and the value there or a Broken
 Wanted = Callable[[Sequence[str]], list[str]]  # given the names of a table's columns, returns those to read
 
 
@@ -23,7 +20,7 @@ class Broken(Exception):
     """A record cannot be read, though those after it can."""
 
     cause: str
-    may_be_sound: bool = True  # and only have fields that mean something else
+    may_be_sound: bool = True  # the record may be valid, with fields that --fields could map
 
 
 @dataclass

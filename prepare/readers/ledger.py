@@ -2,6 +2,9 @@
 
 Whatever reads a row takes each string through a `Taken`. The `Ledger` then goes over the whole row, and counts the text
 that was not taken. It knows nothing of shapes, so a reader that overlooks a field cannot hide that.
+
+These do not count as unread: numbers, ids, addresses and dates (`is_text`), short labels (`Ledger.is_label`), copies of
+what was read, and what a reader set aside because the data says so, such as rejected answers (`Taken.leave`).
 """
 
 import json
@@ -17,8 +20,8 @@ from prepare.readers.formats import MAX_RECORD, TOO_LONG, Broken
 from prepare.readers.values import FieldPath, by_name, dotted, is_blank, leaves, snake
 
 REAL_SHARE = 0.1  # of a file's text; if more than this is unread, preparing stops
-MOST_PATHS = 200  # in some files, every record has keys of its own
-SMALL_ROW = 16  # strings; only in such a row is one looked for inside the others, which takes quadratic time
+MOST_PATHS = 200  # fields that are tracked; in some files, every record has keys of its own
+SMALL_ROW = 16  # strings in a row, up to which we look for one inside the others. That takes quadratic time
 MOST_REMEMBERED = 10_000  # short values, to tell which of them repeat
 
 LETTER = re.compile(r"[^\W\d_]")
@@ -27,9 +30,9 @@ CODE = r"(?=[A-Za-z<]*+([\d_/@.:#-].|\d$))[\w.:/\\@#%&?=+~<>-]++"  # one ASCII w
 IDENTIFIER = re.compile(f"{ADDRESS}|{CODE}", re.ASCII)
 DATE = re.compile(r"(\w{3,9},? ){0,2}\d{1,2},? (\w{3,9},? )?\d{4}[\w :+,-]{0,20}")  # Sat, 18 May 2013 05:48 GMT
 SENTENCE = re.compile(r"\n|[.?!。？！]\s*$")
-# Fields of these names hold a file's structure,
+# The names of fields that hold a file's structure.
 LINKS = "id|uuid|hash|key|node|parent|children|type|role|from|sender|speaker|recipient|channel"
-LABELS = (  # and these say what a record is, or whose
+LABELS = (  # the names of metadata, such as a record's author or category
     "name|author|user|source|dataset|split|category|categories|subject|topic|tags?|labels?|lang|language|script|model"
     "|licen[cs]es?|date|time|at|url|path|status|version|country"
 )
@@ -45,7 +48,7 @@ class Taken:
     remarks: list[str] = field(default_factory=list)  # for the user
 
     def text(self, value: Any) -> str:
-        """Takes a value, and returns it as text."""
+        """Marks a value as read, and returns it as text."""
         if isinstance(value, str):
             if len(value) > MAX_RECORD:
                 raise Broken(TOO_LONG)
@@ -68,12 +71,12 @@ class Taken:
         return json.dumps(value) if isinstance(value, bool) else str(value)
 
     def whole(self, value: Any) -> Any:
-        """Takes all that is inside a value, and returns the value."""
+        """Marks every string inside a value as read, and returns the value."""
         self.read.update(strings_in(value))
         return value
 
     def json(self, value: Any) -> str:
-        """Takes a list or an object, and returns it as JSON."""
+        """Marks a list or an object as read, and returns it as JSON."""
         return fix_surrogates(json.dumps(self.whole(value), ensure_ascii=False, default=str))
 
     def leave(self, value: Any, what: str | None = None) -> None:
@@ -114,7 +117,7 @@ class Ledger:
         self.read = 0
         self.unread = 0
         self.by_path: Counter[FieldPath] = Counter()
-        self.to_mention: dict[FieldPath, None] = {}  # in order: those fields, and the ones whose text does not count
+        self.to_mention: dict[FieldPath, None] = {}  # an ordered set of those fields, labels and unused ones
         self.short_values: set[tuple[FieldPath, str]] = set()
 
     @property
@@ -148,9 +151,9 @@ class Ledger:
             self.to_mention[path] = None
 
     def is_label(self, path: FieldPath, value: str, is_chat: bool) -> bool:
-        """Returns whether a few words only file their record: their field's name says so, or they have come before.
+        """Returns whether a short value is metadata: its field's name says so, or the field has had it before.
 
-        It remembers the shortest values, in order to tell.
+        It remembers values of one or two words, in order to recognise them the next time.
         """
         if (path, value) in self.short_values:
             return True

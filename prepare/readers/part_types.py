@@ -13,7 +13,8 @@ PART_TYPES = {
     **dict.fromkeys(["tool_use", "tool_call", "function_call"], "call"),
     **dict.fromkeys(["tool_result", "function_response"], "result"),
 }
-INTERFACE = ("user_editable_context", "model_editable_context", "reasoning_recap")  # in ChatGPT's exports
+# Parts that ChatGPT's exports hold, but that were never said in the chat.
+INTERFACE = ("user_editable_context", "model_editable_context", "reasoning_recap")
 MEDIA = re.compile(r"((input|output)_)?(image|audio|video|file|document|inline_data)(_(url|data|asset_pointer))?")
 
 

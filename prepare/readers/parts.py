@@ -45,7 +45,7 @@ def read_record(record: Record, taken: Taken) -> str | list[Message]:
 
 
 def holds_chat(record: Record) -> bool:
-    """Returns False for a text, also in a table whose other rows are chats."""
+    """Returns whether a record is a chat. A table may have columns for both, and fill only one kind in a row."""
     if not is_chat(record.parts):
         return False
     if "text" not in record.parts or not record.values("text"):
@@ -72,6 +72,14 @@ def read_chat(record: Record, taken: Taken) -> list[Message]:
     length = sum(map(len, contents))
     if length > LONGEST_CHAT:  # now, before any tokenizer meets it
         raise Broken(f"a chat has {length:,} characters, and the most is {LONGEST_CHAT:,}", may_be_sound=False)
+    leave_rejected_and_copies(record, contents, taken)
+    drop_end_markers(messages, taken)
+    check_has_answer(messages)
+    return messages
+
+
+def leave_rejected_and_copies(record: Record, contents: list[str], taken: Taken) -> None:
+    """Sets aside the unread fields that hold rejected answers, or that repeat the chat's `contents` in a template."""
     for key, value in record.value.items():
         if isinstance(value, str) and value in taken.read:
             continue
@@ -79,9 +87,6 @@ def read_chat(record: Record, taken: Taken) -> list[Message]:
             taken.leave(value, f"the rejected answers in {key}")
         elif isinstance(value, str) and spells_out(value, contents):
             taken.leave(value, f"{key}, which spells each chat out again")
-    drop_end_markers(messages, taken)
-    check_has_answer(messages)
-    return messages
 
 
 def check_label(record: Record, taken: Taken) -> None:
@@ -124,7 +129,10 @@ def read_tools(record: Record, taken: Taken) -> list[Json]:
 
 
 def drop_end_markers(messages: list[Message], taken: Taken) -> None:
-    """Removes another trainer's end token from the end of each answer. The chat's template adds the model's own."""
+    """Removes another trainer's end token from the end of each answer. The chat's template adds the model's own.
+
+    A token that the question has too is kept, since the chat may be about it.
+    """
     question = next((turn["content"] for turn in messages if turn["role"] == "user"), "")
     mentioned = [marker for marker in END_MARKERS if marker in question]
     for turn in messages:

@@ -1,4 +1,7 @@
-"""Guesses at values of --fields that read a file. That is harmless here: advice.py tries each, and the user picks."""
+"""Guesses at values of --fields that read a file. A wrong guess is harmless: advice.py tries each, and the user picks.
+
+A `holder` is the path of the list whose objects are the records, or () if the rows themselves are.
+"""
 
 import re
 from collections.abc import Iterator
@@ -29,6 +32,7 @@ def relative(paths: list[FieldPath], holder: FieldPath) -> str:
 
 
 def hinted(part: str, paths: list[FieldPath]) -> list[FieldPath]:
+    """Returns the paths whose last key has a word that suggests the part."""
     hints = set(HINTS[part].split())
     return [path for path in paths if hints & set(snake(path[-1]).split("_"))]
 
@@ -54,9 +58,12 @@ def record_proposals(shape: Shape, holder: FieldPath) -> Iterator[Proposal]:
     if "choices" in known:
         answers += [path for path in columns if PICK.search(snake(path[-1])) and path not in placed]
     answers += hinted("answer", texts) or [path for path in hinted("answer", columns) if path not in placed]
-    answers = list(dict.fromkeys(answers)) or [path for path in own if path in texts][-1:]
+    answers = list(dict.fromkeys(answers))
+    if not answers:  # no name suggests one, so try the last field of text
+        answers = [path for path in own if path in texts][-1:]
+    others = [path for path in texts if path not in answers]
     for answer in answers[:2]:
-        yield from chat_proposals(shape, holder, answer, [path for path in texts if path not in answers])
+        yield from chat_proposals(shape, holder, answer, others)
 
 
 def chat_proposals(shape: Shape, holder: FieldPath, answer: FieldPath, others: list[FieldPath]) -> Iterator[Proposal]:
@@ -88,7 +95,7 @@ def speakers_in(shape: Shape, turns: FieldPath) -> dict[FieldPath, list[str]]:
     return speakers
 
 
-def cast(speakers: list[str]) -> list[str]:
+def role_entries(speakers: list[str]) -> list[str]:
     """Returns the entries that give each speaker a role. Whoever speaks second is taken for the assistant."""
     users = [speaker for speaker in speakers if speaker not in ROLES]
     entries = []
@@ -112,7 +119,7 @@ def turn_proposals(shape: Shape, turns: FieldPath) -> Iterator[Proposal]:
         if len(values) > 5:  # people's own names
             yield SURE, ["role=", content]
         else:
-            yield SURE, [f"role={relative([path], turns)}", content, *cast(values)]
+            yield SURE, [f"role={relative([path], turns)}", content, *role_entries(values)]
     own = [path for path in texts if path[:-1] == turns]
     if turns and not speakers and len(own) == 2:
         yield LIKELY, [f"user={relative(own[:1], turns)}", f"assistant={relative(own[1:], turns)}"]
@@ -168,6 +175,7 @@ def whole_file_proposals(shape: Shape) -> Iterator[Proposal]:
 
 
 def in_records(*holders: FieldPath) -> list[str]:
+    """Returns the entry that points at these lists, or none if the rows themselves are the records."""
     return [f"records={'+'.join(map(dotted, holders))}"] if holders[0] else []
 
 

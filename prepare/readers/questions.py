@@ -74,15 +74,11 @@ def read_reply(record: Record, choices: Choices, turns: TurnReader) -> list[Mess
     if is_turns(entries) and known_role(entries[-1]) in ("assistant", "call"):
         return turns.messages(entries)
 
-    if (
-        isinstance(answer, list)
-        and answer
-        and all(isinstance(item, dict) and item.get("type") == "text" for item in answer)
-    ):
+    if is_objects(answer) and all(item.get("type") == "text" for item in answer):  # the parts of a message
         text = turns.taken.text(answer)
     elif isinstance(answer, list | dict):
         text = turns.taken.json(answer)
-    elif any(choices):
+    elif any(choices):  # they have letters
         text = picked(answer, choices, record, turns.taken)
     else:
         text = turns.taken.text(answer)
@@ -92,12 +88,12 @@ def read_reply(record: Record, choices: Choices, turns: TurnReader) -> list[Mess
 def agreed_answer(record: Record, taken: Taken) -> Any:
     """Returns the answer. Several fields must agree, unless the user named them: then they are joined."""
     answers = record.values("answer")
-    if not answers:
-        is_empty_list = record.at(record.parts["answer"][0]) == [] and snake(record.parts["answer"][0]) != "answers"
+    paths = record.parts["answer"]
+    if not answers:  # an empty list is itself an answer, except under `answers`, where it means that there is none
+        is_empty_list = record.at(paths[0]) == [] and snake(paths[0]) != "answers"
         return "[]" if is_empty_list else None
     if len(answers) > 1 and record.fields.paths("answer"):
         return "\n\n".join(as_text(answer, taken) for answer in answers)
-    paths = record.parts["answer"]
     if any(other != answers[0] for other in answers[1:]):
         paths = [path for path in paths if not is_blank(record.at(path))]
         cures = {f"answer={snake(path)}": f"learns {path}" for path in paths}
@@ -176,7 +172,7 @@ def join_reply(context: list[Message], reply: list[Message], is_pair: bool) -> l
     repeats_prompt = context[-1]["content"].strip() in repeated
     if repeats_prompt:
         context = [turn for turn in context if turn["content"].strip() not in repeated]
-    if is_pair or repeats_prompt:  # both of a pair share all but their end
+    if is_pair or repeats_prompt:  # the chats of a preference pair differ only in their last answer
         last_question = questions[-1]
         reply = only_seen(reply[:last_question]) + reply[last_question:]
     return context + reply

@@ -1,4 +1,4 @@
-"""Reads a file of rows as texts and chats. Nothing is given out before the audit has passed the file's start."""
+"""Reads a file of rows as texts and chats. They are held back until the audit has accepted the file's start."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def open_rows(contents: Contents, fields: Fields, skip: int) -> tuple[Fields, in
     skipped = skip if row_is_record else 0
     wanted = partial(wanted_columns, fields=fields)
     rows = contents.rows(wanted, skipped, only_wanted="text" in fields.named and not fields.inner_paths)
-    first = list(islice(rows, 2 if contents.format == "json" else 1))
+    first = list(islice(rows, 2 if contents.format == "json" else 1))  # a lone JSON object may be a whole table
     rows = chain(first, rows)
 
     if contents.format == "json" and first and isinstance(first[0][1], dict):
@@ -53,7 +53,7 @@ def open_rows(contents: Contents, fields: Fields, skip: int) -> tuple[Fields, in
 
 
 def next_rows(rows: Iterator[Row]) -> list[Any]:
-    """Returns a few more rows to work advice out on. A fault among them can wait."""
+    """Returns a few more rows to base advice on. It stops at an error, which would hide the one being reported."""
     more = []
     with suppress(UserError):
         for _, row in islice(rows, 10):
@@ -72,7 +72,7 @@ class RecordFile:
         self.left_out: Counter[str] = Counter()  # records, by reason
 
     def items(self, skips_broken: bool, may_leave_text: bool) -> Iterator[Item]:
-        """Yields the texts and chats. Skipped records are read too, where they must be parsed in any case."""
+        """Yields the texts and chats. In JSON and CSV, the skipped records are still read and audited."""
         fields, index, rows = open_rows(self.contents, self.fields, self.skip)
         self.notes.on_unused(self.contents.file.name, self.contents.unloaded)
         audit = Audit(self.contents.file, fields, self.notes, may_leave_text)
@@ -96,8 +96,8 @@ class RecordFile:
                     self.left_out["broken records"] += 1
                 if content:
                     documents.append(content)
-                if content and index >= self.skip:
-                    held.append(Item(content, index, number, self.contents.position))
+                    if index >= self.skip:
+                        held.append(Item(content, index, number, self.contents.position))
                 index += 1
             audit.enter(row, records, taken, documents)
             if audit.has_sample:
@@ -124,7 +124,7 @@ class RecordFile:
         return UserError(f"{self.contents.where(number)}: {unclear.cause}.\n{list_cures(cures)}")
 
     def broken_error(self, broken: Broken, number: int, rows: list[Any]) -> UserError:
-        """Returns the error for the first of these rows, which may be sound and only of a shape that we do not know."""
+        """Returns the error for the first of these rows, with advice if it may only be of a shape that we do not know."""
         message = f"{self.contents.where(number)}: {broken.cause}.\nFix the record, or pass --on_bad_record=skip."
         cures = cures_for(rows) if broken.may_be_sound and isinstance(rows[0], dict | list) else {}
         if cures:

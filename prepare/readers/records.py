@@ -31,7 +31,7 @@ class Record:
     """One text or chat of a file."""
 
     value: Any  # an object, unless the record is broken
-    parts: Parts  # none if it has no field that we know
+    parts: Parts  # empty if it has no field that we know
     fields: Fields
 
     def values(self, part: str) -> list[Any]:
@@ -42,7 +42,7 @@ class Record:
         return [value for value in values if not is_blank(value)]
 
     def one(self, part: str) -> Any:
-        """Returns the part's value, or None. Several come as a list."""
+        """Returns the part's value, or None. Several values come as a list."""
         if part not in self.parts:
             return None
         values = self.values(part)
@@ -89,7 +89,7 @@ def find_parts(record: Json, fields: Fields) -> Parts:
 
 
 def find_records(row: Any, fields: Fields, taken: Taken, looks_inside: bool) -> list[Record]:
-    """Returns a row's records. Only with `looks_inside` are they looked for where --fields does not point."""
+    """Returns a row's records. With `looks_inside`, a row that is no record itself is searched for nested ones."""
     if fields.paths("records"):
         records: list[Record] = []
         for path in fields.paths("records"):

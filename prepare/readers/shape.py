@@ -25,8 +25,8 @@ class Shape:
 
     values: dict[FieldPath, list[Any]] = field(default_factory=lambda: defaultdict(list))
     text_chars: Counter[FieldPath] = field(default_factory=Counter)
-    lists: list[FieldPath] = field(default_factory=list)  # of objects, and objects by id; the largest first
-    text_lists: list[FieldPath] = field(default_factory=list)  # of texts, or of pairs of them
+    lists: list[FieldPath] = field(default_factory=list)  # that hold objects, the largest first
+    text_lists: list[FieldPath] = field(default_factory=list)  # that hold texts, or pairs of texts
 
     def chars(self, path: FieldPath) -> int:
         """Returns how much text is at or below a path."""
@@ -47,7 +47,7 @@ class Shape:
         return [path for path in paths if not self.is_class(path)]
 
     def is_class(self, path: FieldPath) -> bool:
-        """Returns whether a field has a few short values, again and again."""
+        """Returns whether a field is categorical: it repeats a few short values."""
         values = [str(value) for value in self.values[path]]
         are_short = all(len(value) < 25 and not SENTENCE.search(value) for value in values)
         return are_short and 2 * len(set(values)) <= len(values)
@@ -69,10 +69,12 @@ def shape_of(rows: list[Any]) -> Shape:
                 shape.values[path].append(value)
                 if is_text(value) and not ledger.is_label(path, value, is_chat=False):
                     shape.text_chars[path] += len(value)
-    found = dict(path_and_kind for row in rows for path_and_kind in lists_in(row, ()))
-    largest = sorted(list(found)[:MOST_FIELDS], key=shape.chars, reverse=True)
-    shape.lists = [path for path in largest if found[path] and path]
-    shape.text_lists = [path for path in largest if not found[path] and path]
+    holds_objects: dict[FieldPath, bool] = {}
+    for row in rows:
+        holds_objects.update(lists_in(row, ()))
+    largest = sorted(list(holds_objects)[:MOST_FIELDS], key=shape.chars, reverse=True)
+    shape.lists = [path for path in largest if path and holds_objects[path]]
+    shape.text_lists = [path for path in largest if path and not holds_objects[path]]
     return shape
 
 

@@ -21,19 +21,22 @@ def takes_turns(rows: Sequence[Any]) -> bool:
 
 
 def as_rows(table: Json) -> list[Json]:
-    """Returns the rows of a table that is stored by column, as pandas and datasets can. Others have none."""
+    """Returns the rows of a table that is stored by column, as pandas and datasets can, or else no rows."""
     if not table:
         return []
     columns = list(table.values())
+    # {"columns": ["a", "b"], "data": [[1, 2], ...]}
     if table.keys() - {"index"} == {"columns", "data"} and all(isinstance(column, list) for column in columns):
         names = [str(name) for name in table["columns"]]
         if all(isinstance(row, list) and len(row) == len(names) for row in table["data"]):
             return [dict(zip(names, row, strict=True)) for row in table["data"]]
         return []
+    # {"a": {"0": 1, ...}, "b": {"0": 2, ...}}
     if all(isinstance(column, dict) and column and all(map(str.isdecimal, column)) for column in columns):
         if is_keyed(columns[0]) or any(column.keys() != columns[0].keys() for column in columns):
             return []
         return [{name: table[name][index] for name in table} for index in columns[0]]
+    # {"a": [1, ...], "b": [2, ...]}
     are_columns = all(isinstance(column, list) and len(column) == len(columns[0]) > 1 for column in columns)
     if len(columns) > 1 and are_columns and not any(isinstance(column[0], dict) for column in columns):
         return [dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -42,14 +45,13 @@ def as_rows(table: Json) -> list[Json]:
 
 def grouped(rows: Iterator[Row], path: str, name: str) -> Iterator[Row]:
     """Yields one row of messages for each run of rows that have the same value at `path`."""
-
     seen = set()
-    chat: list[Any] = []  # its value at the path
+    chat: list[Any] = []  # the current chat's value at the path
     turns: list[Json] = []
     first_number = 0
     for number, row in rows:
         own_chat = values_at(row, path) if isinstance(row, dict) else []
-        if not own_chat:  # it is broken, or no turn
+        if not own_chat:  # the row is broken, or is not a turn
             yield number, row
             continue
         if own_chat != chat:

@@ -18,7 +18,7 @@ BOOK_END = re.compile(
     re.IGNORECASE,
 )
 END_OF_TEXT = "<|endoftext|>"
-SEPARATOR = re.compile(rf"\n?{re.escape(END_OF_TEXT)}\n?+(?=.)", re.DOTALL)  # whole only once something follows
+SEPARATOR = re.compile(rf"\n?{re.escape(END_OF_TEXT)}\n?+(?=.)", re.DOTALL)  # not at the end: a newline may follow
 
 
 class Window:
@@ -119,7 +119,7 @@ def pieces(window: Window) -> Iterator[TextPiece]:
 
 
 def split_documents(pieces: Iterator[TextPiece]) -> Iterator[TextPiece]:
-    """Yields the same text, cut again at each END_OF_TEXT. Blank documents are left out."""
+    """Yields the same text, cut again at each END_OF_TEXT. A newline on either side goes too, as do blank texts."""
     overlap = len(END_OF_TEXT) + 3  # characters that are held back, since a separator may span two pieces
     closing = TextPiece(0, f"{END_OF_TEXT}.")  # ends the last document; the dot is never yielded
     pending = ""

@@ -102,7 +102,7 @@ class TurnReader:
         messages = []
         has_usual_names = self.fields.named.keys().isdisjoint((*OF_TURNS, "system"))
         for index, turn in enumerate(turns):
-            if has_usual_names and is_plain(turn):  # most turns are, and there may be a billion
+            if has_usual_names and is_plain(turn):  # a fast path for the commonest turns
                 speaker, content = turn.values()
                 self.taken.read.add(speaker)
                 messages.append({"role": ROLES[speaker], "content": self.taken.text(content)})
@@ -204,9 +204,8 @@ class TurnReader:
             fields = by_name(part)
             kind = type_of(part)
             if MEDIA.fullmatch(kind):
-                raise Broken(
-                    f"a turn has a part of the type {kind!r:.40}, and only text can be read", may_be_sound=False
-                )
+                cause = f"a turn has a part of the type {kind!r:.40}, and only text can be read"
+                raise Broken(cause, may_be_sound=False)
             if kind in INTERFACE:
                 self.taken.leave(part, "what the chat's interface showed or remembered")
             elif PART_TYPES.get(kind) == "thinking" and role == "assistant":
@@ -228,9 +227,10 @@ class TurnReader:
             content.texts[:0] = [self.taken.text(text) for text in pasted if text]
         text = "\n".join(content.texts)
         if role == "assistant" and (fields.get("is_thought") is True or fields.get("channel") == "analysis"):
-            content = Content(thoughts=[*content.thoughts, text], calls=content.calls)
+            content.thoughts.append(text)
             text = ""
         elif role == "assistant" and isinstance(fields.get("recipient"), str) and fields["recipient"] != "all":
+            # In ChatGPT's exports, a turn that is addressed to a tool is a call of it.
             content.calls.append({"name": fields["recipient"], "arguments": {"input": text}})
             text = ""
         return {"role": role, "content": text} | self.extras(role, fields, content)
@@ -279,7 +279,7 @@ def is_plain(turn: Any) -> bool:
 
 
 def without_empty_turns(messages: list[Message]) -> list[Message]:
-    """Drops a turn that says nothing if its speaker goes on. The next takes over its thinking."""
+    """Drops an empty turn if the next has the same role. Its thinking moves to that next turn."""
     kept: list[Message] = []
     for message in messages:
         before = kept[-1] if kept else {}
@@ -293,6 +293,6 @@ def without_empty_turns(messages: list[Message]) -> list[Message]:
 
 
 def is_masked(fields: Json) -> bool:
-    """Returns whether a turn is marked as one to be seen and not learned."""
+    """Returns whether a turn is marked as one to be seen and not learned. Any other weight counts as 1."""
     weights = {str(fields[name]).strip().lower() for name in WEIGHTS if name in fields}
     return bool(weights & {"0", "0.0", "false"}) or fields.get("masked") is True
