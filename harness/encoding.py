@@ -17,6 +17,7 @@ SURE = 0.2  # the least confidence at which chardet's guess is used
 # A few accents never reach that, so Windows' cp1252 wins if it is this near the best guess. A Central European or
 # Turkish file with few letters of its own therefore needs --encoding.
 NEAR_TIE = 0.02
+WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)  # UTF-32-LE's starts as UTF-16-LE's
 CONTROLS = re.compile(rb"[\0-\6\x0e-\x19][^\0]|\x1b\$")  # a few of these mean UTF-16 or 32, ISO 2022 or binary data
 
 
@@ -41,14 +42,18 @@ def utf8_share(chunk: bytes) -> float:
 
 def is_wide(chunk: bytes) -> bool:
     """Returns whether the bytes look like UTF-16 or UTF-32, or other data that is not built on ASCII."""
-    return chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or len(CONTROLS.findall(chunk[:4096])) > 2
+    return chunk.startswith(WIDE_BOMS) or len(CONTROLS.findall(chunk[:4096])) > 2
+
+
+def is_wide_encoding(encoding: str) -> bool:
+    return is_wide("wide".encode(encoding))
 
 
 def choose_encoding(chunk: bytes, name: str, given: str | None, tell: Callable[[str], None]) -> str:
     """Returns a file's encoding. `given` is passed over where it cannot be right, so a folder may mix old and new."""
     if not is_wide(chunk) and utf8_share(chunk) >= 0.5:
         return "utf-8"
-    if given and (not is_wide(chunk) or is_wide("wide".encode(given))):
+    if given and not chunk.startswith(WIDE_BOMS) and (not is_wide(chunk) or is_wide_encoding(given)):
         return given
 
     import chardet
@@ -74,14 +79,21 @@ def decode(chunks: Iterator[bytes], name: str, given: str | None, tell: Callable
     The decoders are those of io.TextIOWrapper. But that needs the encoding at once, and a stream may be ASCII for
     gigabytes before it shows its own. So the first chunk that is not ASCII decides it.
     """
-    encoding = None
-    decoder = codecs.getincrementaldecoder(given or "ascii")("replace")
+    head = next(chunks, b"")
+    chunks = chain([head], chunks)
+    if given and is_wide_encoding(given) and head.isascii() and not CONTROLS.search(head):
+        given = None  # this file is plain text, so the name was meant for others in its folder
+
+    encoding = given or "ascii"
+    is_decided = False
+    decoder = codecs.getincrementaldecoder(encoding)("replace")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     for index, chunk in enumerate(chain(chunks, [b""])):  # the empty chunk flushes both decoders
-        if not encoding and (not chunk.isascii() or (index == 0 and is_wide(chunk))):
+        if not is_decided and (not chunk.isascii() or (index == 0 and is_wide(chunk))):
             if not chunk[-1:].isascii():  # a character may be cut in two
                 chunk += next(chunks, b"")
             encoding = choose_encoding(chunk, name, given, tell)
+            is_decided = True
             decoder = codecs.getincrementaldecoder(encoding)("replace" if given else "strict")
         try:
             text = decoder.decode(chunk, final=not chunk)

@@ -137,6 +137,14 @@ def test_a_named_encoding_is_used_where_nothing_could_tell_it(tmp_path, encoding
     assert read(save(tmp_path / "a.txt", text.encode(encoding)), encoding=encoding) == [text]
 
 
+@pytest.mark.parametrize("named", ["utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("stored", ["ascii", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_named_wide_encoding_spares_plain_files_and_those_with_a_mark(tmp_path, stored, named):
+    text = "The mill grinds rye.\n" if stored == "ascii" else FRENCH
+    mark = "" if stored == "ascii" else "\ufeff"
+    assert read(save(tmp_path / "a.txt", (mark + text).encode(stored)), encoding=named) == [text]
+
+
 def test_a_picture_in_a_folder_is_left_out_whatever_encoding_is_named(tmp_path):
     save(tmp_path / "a.txt", FRENCH.encode("latin-1"))
     save(tmp_path / "b.png", random.Random(0).randbytes(5000))
