@@ -124,7 +124,7 @@ class RecordFile:
         return UserError(f"{self.contents.where(number)}: {unclear.cause}.\n{list_cures(cures)}")
 
     def broken_error(self, broken: Broken, number: int, rows: list[Any]) -> UserError:
-        """Returns the error for the first of these rows, with advice if it may only be of a shape that we do not know."""
+        """Returns the error for the first of these rows, with advice in case it only has an unknown shape."""
         message = f"{self.contents.where(number)}: {broken.cause}.\nFix the record, or pass --on_bad_record=skip."
         cures = cures_for(rows) if broken.may_be_sound and isinstance(rows[0], dict | list) else {}
         if cures:
