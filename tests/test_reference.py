@@ -22,6 +22,7 @@ from harness.hf import reference
 from harness.hf.architectures import ARCHITECTURES
 from harness.hf.conversion import split_weights
 from harness.hf.export import model_config
+from harness.hf.layers import layer_settings
 from harness.hf.layout import is_transposed
 from sample import load
 from tools import evaluate, export
@@ -33,7 +34,7 @@ def cases():
     for model_type, architecture in ARCHITECTURES.items():
         switches = [key for key in reference.SWITCHES if key in [*architecture.keys, "norm_gain"]]
         layers = [{}]
-        if "window" in architecture.by_layer:
+        if "window" in layer_settings(model_type):
             layers += [{"window": 1}] if model_type == "mistral" else [{"window": 1}, reference.MIXED_WINDOWS]
         for *values, changes in itertools.product(*[[0, 1]] * len(switches), layers):
             settings = architecture.fixed | dict(zip(switches, values, strict=True)) | changes

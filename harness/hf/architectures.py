@@ -21,7 +21,6 @@ class Architecture:
     keys: dict[str, Key]  # our settings that its config.json holds, each with its key there
     fixed: Json  # our settings for which it has only one value
     accepted: dict[str, list[object]]  # its keys for which we have only one behaviour, and the values that mean that
-    by_layer: tuple[str, ...] = ()  # our settings that layers.py reads and writes
 
 
 LLAMA_KEYS = {
@@ -110,21 +109,18 @@ ARCHITECTURES = {
         keys=MISTRAL_KEYS,
         fixed=LLAMA_FIXED,
         accepted=SILU,
-        by_layer=("window",),
     ),
     "qwen2": Architecture(
         class_name="Qwen2ForCausalLM",
         keys=QWEN_KEYS,
         fixed=LLAMA_FIXED | {"qkv_bias": True},
         accepted=SILU,
-        by_layer=("window",),
     ),
     "qwen3": Architecture(
         class_name="Qwen3ForCausalLM",
         keys=QWEN_KEYS | {"head_dim": Key("head_dim", 128)},
         fixed=LLAMA_FIXED | {"qk_norm": True},
         accepted=SILU | {"attention_bias": [False]},
-        by_layer=("window",),
     ),
     "gpt2": Architecture(
         class_name="GPT2LMHeadModel",
@@ -142,7 +138,6 @@ ARCHITECTURES = {
         keys=SMOLLM3_KEYS,
         fixed=LLAMA_FIXED,
         accepted=SILU | {"attention_bias": [False], "mlp_bias": [False]},
-        by_layer=("window", "positions"),
     ),
     "gemma3_text": Architecture(
         class_name="Gemma3ForCausalLM",
@@ -155,14 +150,12 @@ ARCHITECTURES = {
             "final_logit_softcapping": [None],
             "use_bidirectional_attention": [False, None],
         },
-        by_layer=("window", "rope_theta", "rope_scaling", "mixer_options"),
     ),
     "qwen3_5_text": Architecture(
         class_name="Qwen3_5ForCausalLM",
         keys=QWEN3_5_KEYS,
         fixed=CENTRED_NORMS | {"mlp": "swiglu"},
         accepted=SILU | {"attention_bias": [False]},
-        by_layer=("mixer", "mixer_options"),
     ),
 }
 

@@ -12,7 +12,7 @@ from harness.checkpoints.tensors import Rows, common_dtype
 from harness.errors import UserError, warn
 from harness.files import Json
 from harness.hf.architectures import ARCHITECTURES
-from harness.hf.layers import layer_obstacles
+from harness.hf.layers import layer_obstacles, layer_settings
 from harness.hf.layout import Shape, layout
 from harness.hf.reference import adapters_can_be_merged, code_obstacles
 from harness.hf.rope import LLAMA3_ROPE
@@ -58,9 +58,10 @@ def obstacles_for(model_type: str, settings: Json) -> list[str]:
     if scaling and set(scaling) != set(LLAMA3_ROPE):
         free.discard("rope_scaling")
 
+    by_layer = ("layer_pattern", *layer_settings(model_type))  # `layer_obstacles` judges these
     found = []
     for key, value in settings.items():
-        if key in free or key in (*architecture.by_layer, "layer_pattern"):
+        if key in free or key in by_layer:
             continue
         fits = value == fixed[key] if key in fixed else not value  # a setting that it does not know must be off
         if not fits:

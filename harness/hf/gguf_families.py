@@ -8,7 +8,7 @@ from torch import Tensor
 
 from harness.families.gemma3 import query_scalar
 from harness.families.qwen3_5 import Options
-from harness.hf.layers import period_of
+from harness.hf.layers import every_nth, period_of
 from model import ModelConfig
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ def family_obstacles(model_type: str, config: ModelConfig) -> list[str]:
     if model_type in ("gemma3_text", "qwen3_5_text") and not full_period(config):
         lacking.append("full layers at uneven intervals, or none")
     if model_type == "smollm3":
-        has_rope = [layer.positions == "rope" for layer in config.layers()]
-        if has_rope != [(1 + i) % 4 > 0 for i in range(config.n_layer)]:
+        lacks_rope = [layer.positions != "rope" for layer in config.layers()]
+        if lacks_rope != every_nth(4, config.n_layer):
             lacking.append("RoPE in other layers than three of every four")
     if model_type == "qwen3_5_text":
         options = Options.of(config)

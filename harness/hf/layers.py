@@ -1,6 +1,6 @@
 """Translates what config.json says of each layer into our `layer_pattern`, and back. Each family says it differently.
 
-A reader returns a dict of ModelConfig's fields for every layer. Its writer returns the keys that it would read so.
+A reader returns a dict of ModelConfig's fields for every layer. A writer does the reverse.
 """
 
 from collections.abc import Callable
@@ -17,17 +17,17 @@ SLIDING = "sliding_attention"
 LINEAR = "linear_attention"
 
 
-def layer_types(config: Json, usual: list[str], allowed: list[str]) -> list[str]:
-    """Returns `layer_types`, or else the usual ones, which older files leave unsaid."""
-    types = config.get("layer_types") or usual
+def layer_types(config: Json, default: list[str], allowed: list[str]) -> list[str]:
+    """Returns each layer's type. Older files have no `layer_types`, and get `default`."""
+    types = config.get("layer_types") or default
     if len(types) != config["num_hidden_layers"] or not all(kind in allowed for kind in types):
         raise Unsupported("layer_types", types, f"{' or '.join(allowed)} for each layer")
     return types
 
 
-def every(period: int, kind: str, others: str, config: Json) -> list[str]:
-    """Returns the layers' types, where every so many has one kind."""
-    return [others if (1 + i) % period else kind for i in range(config["num_hidden_layers"])]
+def every_nth(n: int, count: int) -> list[bool]:
+    """Returns `count` flags, of which the nth, the 2nth and so on are true."""
+    return [(1 + i) % n == 0 for i in range(count)]
 
 
 def period_of(flags: list[bool]) -> int | None:
@@ -35,11 +35,11 @@ def period_of(flags: list[bool]) -> int | None:
     if not any(flags):
         return None
     period = 1 + flags.index(True)
-    is_regular = flags == [(1 + i) % period == 0 for i in range(len(flags))]
-    return period if is_regular else None
+    return period if flags == every_nth(period, len(flags)) else None
 
 
-def written_windows(layers: list[ModelConfig]) -> Json:
+def write_windows(layers: list[ModelConfig]) -> Json:
+    """Returns the keys that say which layers have a window. The format has one size for them all."""
     windows = [layer.window for layer in layers]
     types = [SLIDING if window else FULL for window in windows]
     return {"sliding_window": max(windows) or None, "layer_types": types}
@@ -70,15 +70,16 @@ def write_mistral(layers: list[ModelConfig]) -> Json:
 def read_qwen(config: Json) -> list[Json]:
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
     full_layers = config.get("max_window_layers", 28)  # despite its name, the window starts after this many layers
-    usual = [FULL if i < full_layers else SLIDING for i in range(config["num_hidden_layers"])]
-    return [{"window": window_of(kind, window)} for kind in layer_types(config, usual, [SLIDING, FULL])]
+    default = [FULL if i < full_layers else SLIDING for i in range(config["num_hidden_layers"])]
+    types = layer_types(config, default, [SLIDING, FULL])
+    return [{"window": window_of(kind, window)} for kind in types]
 
 
 def write_qwen(layers: list[ModelConfig]) -> Json:
     windows = [layer.window for layer in layers]
-    config = written_windows(layers) | {"use_sliding_window": any(windows)}
+    config = write_windows(layers) | {"use_sliding_window": any(windows)}
     config["max_window_layers"] = 0 if all(windows) else len(layers)
-    if len(set(windows)) == 1:  # the other keys say it all, and to every version of transformers
+    if len(set(windows)) == 1:  # the other keys suffice, and every version of transformers reads them
         del config["layer_types"]
     return config
 
@@ -89,20 +90,23 @@ def write_qwen(layers: list[ModelConfig]) -> Json:
 def read_smollm3(config: Json) -> list[Json]:
     count = config["num_hidden_layers"]
     interval = config.get("no_rope_layer_interval", 4)
-    has_rope = config.get("no_rope_layers") or [(1 + i) % interval for i in range(count)]  # despite its name
+    has_rope = config.get("no_rope_layers")  # despite its name, 1 means that a layer has RoPE
+    if not has_rope:
+        has_rope = [not is_nth for is_nth in every_nth(interval, count)]
     if len(has_rope) < count:
         raise Unsupported("no_rope_layers", has_rope, "0 or 1 for each layer")
     window = config.get("sliding_window") if config.get("use_sliding_window") else None
-    usual = [FULL if rope else SLIDING for rope in has_rope[:count]]
+    default = [FULL if rope else SLIDING for rope in has_rope[:count]]
+    types = layer_types(config, default, [SLIDING, FULL])
 
     layers = []
-    for kind, rope in zip(layer_types(config, usual, [SLIDING, FULL]), has_rope, strict=False):
+    for kind, rope in zip(types, has_rope, strict=False):
         layers.append({"positions": "rope" if rope else "none", "window": window_of(kind, window)})
     return layers
 
 
 def write_smollm3(layers: list[ModelConfig]) -> Json:
-    return written_windows(layers) | {
+    return write_windows(layers) | {
         "use_sliding_window": any(layer.window for layer in layers),
         "no_rope_layers": [int(layer.positions == "rope") for layer in layers],
     }
@@ -112,22 +116,26 @@ def write_smollm3(layers: list[ModelConfig]) -> Json:
 
 
 def read_gemma3(config: Json) -> list[Json]:
-    by_kind = config.get("rope_parameters") or {}  # as transformers 5 writes them. The other keys are version 4's
-    local = {"rope_theta": config.get("rope_local_base_freq", 10_000.0)} | (by_kind.get(SLIDING) or {})
-    full = (
-        {"rope_theta": config.get("rope_theta", 1e6)} | (by_kind.get(FULL) or {}) | (config.get("rope_scaling") or {})
-    )
+    # transformers 5 writes `rope_parameters`. The other keys are version 4's.
+    rope_by_kind = config.get("rope_parameters") or {}
+    local = {"rope_theta": config.get("rope_local_base_freq", 10_000.0)}
+    local |= rope_by_kind.get(SLIDING) or {}
+    full = {"rope_theta": config.get("rope_theta", 1e6)}
+    full |= rope_by_kind.get(FULL) or {}
+    full |= config.get("rope_scaling") or {}
+
     options = {"mixer_options": {"query_pre_attn_scalar": config.get("query_pre_attn_scalar", 256)}}
     kinds = {
         SLIDING: options | read_rope(local, scalings=[]) | {"window": config.get("sliding_window", 4096) or 0},
         FULL: options | read_rope(full, scalings=["linear"]) | {"window": 0},
     }
-    usual = every(config.get("sliding_window_pattern", 6), FULL, SLIDING, config)
-    return [kinds[kind] for kind in layer_types(config, usual, [SLIDING, FULL])]
+    is_full = every_nth(config.get("sliding_window_pattern", 6), config["num_hidden_layers"])
+    default = [FULL if flag else SLIDING for flag in is_full]
+    return [kinds[kind] for kind in layer_types(config, default, [SLIDING, FULL])]
 
 
 def write_gemma3(layers: list[ModelConfig]) -> Json:
-    config = written_windows(layers) | {"query_pre_attn_scalar": query_scalar(layers[0])}
+    config = write_windows(layers) | {"query_pre_attn_scalar": query_scalar(layers[0])}
     config["sliding_window"] = config["sliding_window"] or layers[0].block_size  # transformers needs one, used or not
     period = period_of([not layer.window for layer in layers])
     if period:  # the first versions that had Gemma 3 read no layer_types
@@ -150,8 +158,9 @@ QWEN3_5_MIXERS = {LINEAR: "delta", FULL: "gated_attention"}
 def read_qwen3_5(config: Json) -> list[Json]:
     given = QWEN3_5_OPTIONS | config | (config.get("rope_parameters") or {})
     options = {key: given[key] for key in QWEN3_5_OPTIONS}
-    usual = every(config.get("full_attention_interval", 4), FULL, LINEAR, config)
-    types = layer_types(config, usual, [LINEAR, FULL])
+    is_full = every_nth(config.get("full_attention_interval", 4), config["num_hidden_layers"])
+    default = [FULL if flag else LINEAR for flag in is_full]
+    types = layer_types(config, default, [LINEAR, FULL])
     return [{"mixer": QWEN3_5_MIXERS[kind], "mixer_options": options} for kind in types]
 
 
@@ -165,18 +174,26 @@ def write_qwen3_5(layers: list[ModelConfig]) -> Json:
 
 @dataclass(frozen=True)
 class Dialect:
+    """A dialect is the way in which one family's config.json describes its layers."""
+
+    settings: tuple[str, ...]  # the fields of ModelConfig that `read` returns for each layer
     read: Callable[[Json], list[Json]]
     write: Callable[[list[ModelConfig]], Json]
 
 
 DIALECTS = {  # by model_type. In the others, all layers are alike and have no window
-    "mistral": Dialect(read_mistral, write_mistral),
-    "qwen2": Dialect(read_qwen, write_qwen),
-    "qwen3": Dialect(read_qwen, write_qwen),
-    "smollm3": Dialect(read_smollm3, write_smollm3),
-    "gemma3_text": Dialect(read_gemma3, write_gemma3),
-    "qwen3_5_text": Dialect(read_qwen3_5, write_qwen3_5),
+    "mistral": Dialect(("window",), read_mistral, write_mistral),
+    "qwen2": Dialect(("window",), read_qwen, write_qwen),
+    "qwen3": Dialect(("window",), read_qwen, write_qwen),
+    "smollm3": Dialect(("window", "positions"), read_smollm3, write_smollm3),
+    "gemma3_text": Dialect(("window", "rope_theta", "rope_scaling", "mixer_options"), read_gemma3, write_gemma3),
+    "qwen3_5_text": Dialect(("mixer", "mixer_options"), read_qwen3_5, write_qwen3_5),
 }
+
+
+def layer_settings(model_type: str) -> tuple[str, ...]:
+    """Returns the fields of ModelConfig that this file translates for a family. architectures.py has the others."""
+    return DIALECTS[model_type].settings if model_type in DIALECTS else ()
 
 
 def read_layers(model_type: str, config: Json) -> Json:
@@ -201,24 +218,28 @@ def write_layers(model_type: str, config: ModelConfig) -> Json:
 
 
 def layer_obstacles(model_type: str, config: ModelConfig) -> list[str]:
-    """Returns, as `key=value`, what of the model's layers would not come back from that family's config.json."""
-    ours = config.layers()
-    if model_type == "qwen3_5_text" and all(layer.mixer == "delta" for layer in ours):
+    """Returns, as `key=value`, the layers' settings that change if they are written to config.json and read back."""
+    layers = config.layers()
+    if model_type == "qwen3_5_text" and all(layer.mixer == "delta" for layer in layers):
         return ["mixer=delta in every layer"]  # transformers cannot run that
-    theirs: list[Json] = [{}] * len(ours)
+    read_back: list[Json] = [{}] * len(layers)
     if model_type in DIALECTS:
-        sizes = {"num_hidden_layers": config.n_layer}
+        written = write_layers(model_type, config) | {"num_hidden_layers": config.n_layer}
         try:
-            theirs = DIALECTS[model_type].read(write_layers(model_type, config) | sizes)
+            read_back = DIALECTS[model_type].read(written)
         except Unsupported as error:
             return [f"{error.key}={error.value}"]
 
-    patterned: set[str] = set()
+    in_pattern: set[str] = set()
     for changes in config.layer_pattern or []:
-        patterned.update(changes)
+        in_pattern.update(changes)
+    keys = in_pattern.union(layer_settings(model_type))
+    keys.discard("mixer_options")  # they come back with their defaults filled in
+
     lost = set()
-    for layer, read_back in zip(ours, theirs, strict=True):
-        for key in (patterned | read_back.keys()) - {"mixer_options"}:  # those come back with their defaults filled in
-            if getattr(layer, key) != read_back.get(key, getattr(config, key)):
-                lost.add("layer_pattern" if key in patterned else key)
+    for layer, theirs in zip(layers, read_back, strict=True):
+        for key in keys:
+            their_value = theirs.get(key, getattr(config, key))  # unless it is set by layer, the whole model's
+            if their_value != getattr(layer, key):
+                lost.add("layer_pattern" if key in in_pattern else key)
     return [f"{key}={getattr(config, key)}" for key in sorted(lost)]
