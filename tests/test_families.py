@@ -184,6 +184,15 @@ def test_the_few_fp32_vectors_of_a_qwen3_5_in_bf16_stay_as_they_are():
     torch.testing.assert_close(tensors_in(Path("merged")), tensors, atol=0, rtol=0)
 
 
+def test_the_index_of_shards_in_mixed_precision_gives_their_true_size(monkeypatch):
+    source = write_model(Path("source"), "qwen3_5")
+    tensors = {name: t if name.endswith("A_log") else t.bfloat16() for name, t in tensors_in(source).items()}
+    save_file(tensors, "source/model.safetensors")
+    monkeypatch.setattr("harness.hf.export.SHARD_BYTES", 20_000)
+    index = json.loads((export(source, Path("out")) / "model.safetensors.index.json").read_text())
+    assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in tensors.values())
+
+
 def test_gemmas_config_is_read_as_transformers_4_wrote_it():
     write_model(Path("new"), "gemma3")
     old = Path(shutil.copytree("new", "old"))

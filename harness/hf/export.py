@@ -64,7 +64,7 @@ def is_sentencepiece_style(tokenizer: Tokenizer) -> bool:
 
 def write_weights(model: Converted, folder: Path) -> None:
     """Writes one file, or else shards and their index."""
-    sizes = {name: math.prod(part.shape) * model.dtype.itemsize for name, part in model.parts.items()}
+    sizes = {name: math.prod(part.shape) * model.dtype_of(name).itemsize for name, part in model.parts.items()}
     shards = in_files(sizes, SHARD_BYTES)
     if len(shards) == 1:
         write_shard(model, shards[0], folder / WEIGHTS)
