@@ -56,11 +56,11 @@ def check_exportable(model: ModelConfig, tokenizer: Tokenizer | None) -> None:
 
 
 def folder_obstacles(model: ModelConfig, tokenizer: Tokenizer | None) -> list[str]:
-    reasons = []
+    """Returns what keeps a model from a folder, once `model_obstacles` has found nothing."""
     window = max(layer.window for layer in model.layers())
     if window and tokenizer and must_be_llama(model, tokenizer):  # and a Llama has no window
-        reasons.append(f"window={window} in a qwen2 whose tokenizer does not split text as Qwen2's does")
-    return reasons
+        return [f"window={window} in a qwen2 whose tokenizer does not split text as Qwen2's does"]
+    return []
 
 
 def must_be_llama(model: ModelConfig, tokenizer: Tokenizer) -> bool:

@@ -55,16 +55,25 @@ class ImportedModel(SavedModel):
         weights: dict[str, Rows] = {}
         for name, shapes in tensors.items():
             weights[name] = self.take_stacked(unused, shapes)
+        self.check_leftovers(list(unused))
+        return weights
 
-        others = Counter(name.partition(".")[0] for name in unused if name.partition(".")[0] in OTHER_PARTS)
+    def check_leftovers(self, names: list[str]) -> None:
+        """Refuses tensors that our model has no use for, except for constants and the OTHER_PARTS, which get a note."""
+        others: Counter[str] = Counter()
+        extra = []
+        for name in names:
+            part = name.partition(".")[0]
+            if part in OTHER_PARTS:
+                others[part] += 1
+            elif not BUFFERS.search(name):
+                extra.append(name)
         if others:
             parts = ", ".join(f"{part}.* ({count})" for part, count in others.items())
             note_once(f"using the text model of {self.full_name()}, and leaving out these tensors: {parts}")
-        extra = [name for name in unused if not BUFFERS.search(name) and name.partition(".")[0] not in others]
         if extra:
             problem = f"{self.name} has tensors that a {self.model_type} lacks: {', '.join(extra[:3])}"
             raise UserError(f"{problem}.\n{MISMATCH}")
-        return weights
 
     def check_tied(self, head: StoredTensor, embed: StoredTensor) -> None:
         """Refuses a head that is not the embedding. Only their first and last rows are read."""
@@ -76,18 +85,15 @@ class ImportedModel(SavedModel):
     def take_stacked(self, unused: dict[str, StoredTensor], shapes: dict[str, Shape]) -> StoredTensor:
         """Removes the tensors that `shapes` names from `unused`, and returns them as one, stacked by rows."""
         transposed = any(is_transposed(name) for name in shapes)
-        tensors = []
+        pieces = []
         for name, shape in shapes.items():
             stored_shape = shape[::-1] if transposed else shape
             tensor = unused.pop(without_prefix(name), None)
             if tensor is None or tensor.shape != stored_shape:
                 raise UserError(f"{self.name} has no tensor {name} of shape {stored_shape}.\n{MISMATCH}")
-            tensors.append(tensor)
-
-        pieces = []
-        for tensor in tensors:
             pieces += tensor.pieces
-        return StoredTensor(pieces, tensors[0].row_shape, transposed)
+            row_shape = tensor.row_shape  # the same in each
+        return StoredTensor(pieces, row_shape, transposed)
 
     def stored_tensors(self) -> dict[str, StoredTensor]:
         """Returns the tensors in the one file, or else those that the index names. No other weights are downloaded."""

@@ -151,8 +151,7 @@ class Layout:
             for number, call in enumerate(message.get("tool_calls", []), start=1):
                 names[placeholder(index, f"tool call {number}")] = call["function"]["name"]
         if names:
-            firsts = first_positions(text)
-            text = PLACEHOLDER.sub(lambda m: m[0] if m.start() == firsts[m[0]] else names.get(m[0], m[0]), text)
+            text = restore_repeats(text, names)
 
         fields = ANSWER_PLACEHOLDERS.split(text)  # text, index, text, ..., index, text
         indexes = [int(index) for index in fields[1::2]]
@@ -209,6 +208,19 @@ def first_positions(text: str) -> dict[str, int]:
     for match in PLACEHOLDER.finditer(text):
         positions.setdefault(match[0], match.start())
     return positions
+
+
+def restore_repeats(text: str, originals: dict[str, str]) -> str:
+    """Returns the text with each of these placeholders kept where it first stands, and replaced everywhere else."""
+    firsts = first_positions(text)
+
+    def replacement(match: re.Match[str]) -> str:
+        found = match[0]
+        if match.start() == firsts[found]:
+            return found
+        return originals.get(found, found)
+
+    return PLACEHOLDER.sub(replacement, text)
 
 
 def part_names(message: Message) -> list[str]:

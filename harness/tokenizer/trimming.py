@@ -1,4 +1,4 @@
-"""Takes out of a tokenizer the tokens that were added to it, and never to its model's embedding."""
+"""Removes the added tokens for which a model's embedding has no row, such as a <pad> that was added after training."""
 
 import json
 from dataclasses import replace
@@ -30,12 +30,12 @@ def trimmed(tokenizer: Tokenizer, n_rows: int) -> Tokenizer:
     for id in range(n_rows, tokenizer.vocab_size):
         token = tokenizer.id_to_token(id)
         is_in_template = token and token in (tokenizer.chat_template or "")
-        is_a_bound = id in (tokenizer.bos_id, tokenizer.eos_id, *tokenizer.stop_ids)
-        if is_in_template or is_a_bound or smaller.id_to_token(id):  # the last is no added token, but the BPE's own
+        starts_or_ends_text = id in (tokenizer.bos_id, tokenizer.eos_id, *tokenizer.stop_ids)
+        is_in_base_vocabulary = smaller.id_to_token(id) != ""  # only added tokens can be removed
+        if is_in_template or starts_or_ends_text or is_in_base_vocabulary:
             problem = f"{tokenizer.name} needs the token {token} (id {id}), and its embedding has only {n_rows} rows"
-            raise UserError(
-                f"{problem}.\nGive it its own tokenizer, or rows with transformers' resize_token_embeddings."
-            )
+            cure = "Give it its own tokenizer, or rows with transformers' resize_token_embeddings."
+            raise UserError(f"{problem}.\n{cure}")
     return smaller
 
 

@@ -36,7 +36,8 @@ if TYPE_CHECKING:
     import tiktoken
 
 DEFAULT = "bpe2048"
-TRAINED = ("char", "word", "bpe", "unigram", "wordpiece")
+SUBWORD_TRAINERS = {"bpe": train_bpe, "unigram": train_unigram, "wordpiece": train_wordpiece}
+TRAINED = ("char", "word", *SUBWORD_TRAINERS)
 MIN_SUBWORDS = len(SPECIAL_TOKENS) + 256  # a subword vocabulary holds every byte
 MAX_SUBWORDS = 2**20
 TIKTOKEN = ("gpt2", "r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base")
@@ -90,17 +91,9 @@ def make_tokenizer(name: str | None, texts: Iterable[str] = ()) -> Tokenizer:
         backend = train_words(texts)
     else:
         size = int(name.removeprefix(kind))
-        backend = train_subwords(kind, size, texts)
+        backend = SUBWORD_TRAINERS[kind](size, texts)
     backend.add_special_tokens(SPECIAL_TOKENS)
     return Tokenizer(name, backend.to_str(), pad_id=0, unk_id=1, bos_id=2, eos_id=3, stop_ids=[3])
-
-
-def train_subwords(kind: str, size: int, texts: Iterable[str]) -> tokenizers.Tokenizer:
-    if kind == "bpe":
-        return train_bpe(size, texts)
-    if kind == "unigram":
-        return train_unigram(size, texts)
-    return train_wordpiece(size, texts)
 
 
 def from_characters(characters: list[str]) -> Tokenizer:
