@@ -6,6 +6,7 @@ from harness.families.qwen3_5 import Options
 from model import ModelConfig
 
 QWEN3_5_KEYS = [field.name for field in fields(Options)]
+# The options that each mixer reads.
 READ_BY = {"attention": [], "gemma": ["query_pre_attn_scalar"], "delta": QWEN3_5_KEYS, "gated_attention": QWEN3_5_KEYS}
 
 
@@ -17,6 +18,7 @@ class WrongOption:
 
 
 def wrong_option(config: ModelConfig) -> WrongOption | None:
+    """Returns the first option that is unknown or has a wrong value, if there is one."""
     mixers = {layer.mixer for layer in config.layers()}
     if not mixers <= READ_BY.keys():  # a mixer of the user's own may read anything
         return None

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from model import MIXERS, Attention, Context, Linear, ModelConfig, repeat_heads, rotate, with_history
 
-CHUNK = 64  # positions that the delta rule takes at once
+# The positions that the delta rule takes at once. torch.compile unrolls the loop over the chunks, so a long context
+# takes longer to compile.
+CHUNK = 64
 
 
 @dataclass
@@ -28,7 +30,7 @@ class Options:
 
     @classmethod
     def of(cls, config: ModelConfig) -> "Options":
-        """Unless they are given, the delta rule's heads are like attention's."""
+        """Returns a model's options. By default, the delta rule has as many heads as attention, of the same size."""
         defaults = cls(config.n_head, config.n_head, config.head_dim, config.head_dim)
         given = config.mixer_options or {}
         return replace(defaults, **{key: given[key] for key in asdict(defaults) if key in given})
@@ -47,7 +49,10 @@ class Options:
 
 
 class GatedDelta(nn.Module):
-    """Each head keeps a K x V matrix that maps keys to values. It fades, and each position corrects it a little."""
+    """Each head keeps a K x V matrix that maps keys to values. It fades, and each position corrects it a little.
+
+    So training takes time linear in the length, and decoding needs a state of constant size.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -61,7 +66,7 @@ class GatedDelta(nn.Module):
         width = options.linear_conv_kernel_dim
 
         self.up = Linear(config.n_embd, channels + options.value_channels, bias=False)  # q, k, v and the output's gate
-        self.taps = nn.Parameter(torch.full((channels, 1, width), 1 / width))  # the oldest position's first
+        self.taps = nn.Parameter(torch.full((channels, 1, width), 1 / width))  # a causal convolution, oldest first
         self.gates = Linear(config.n_embd, 2 * H, bias=False)  # how strongly to write, and how long a step to fade for
         self.step_bias = nn.Parameter(torch.zeros(H))
         self.log_rate = nn.Parameter(torch.linspace(math.log(0.001), 0, H))  # of each head's fading

@@ -7,7 +7,7 @@ from harness.files import Json
 
 @dataclass(frozen=True)
 class Key:
-    """A key of config.json has a name, and a default that transformers assumes where it is absent."""
+    """Names a key of config.json, with the default that transformers assumes if it is absent."""
 
     name: str
     default: object  # a size of None follows from the other keys
@@ -20,7 +20,7 @@ class Architecture:
     class_name: str
     keys: dict[str, Key]  # our settings that its config.json holds, each with its key there
     fixed: Json  # our settings for which it has only one value
-    accepted: dict[str, list[object]]  # its keys for which we have only one behaviour, and the values that mean that
+    accepted: dict[str, list[object]]  # its keys that we support at only some values; export writes the first
 
 
 LLAMA_KEYS = {
@@ -127,6 +127,7 @@ ARCHITECTURES = {
         keys=GPT2_KEYS,
         fixed=PLAIN_ATTENTION | {"positions": "learned", "norm": "layer", "mlp": "gelu", "bias": True},
         accepted={
+            # All three are GELU's tanh approximation, and differ only in rounding. Exact GELU is refused.
             "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
             "scale_attn_weights": [True],
             "scale_attn_by_inverse_layer_idx": [False],

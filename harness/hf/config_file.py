@@ -13,7 +13,8 @@ from model import ModelConfig
 
 ACCEPTED_IN_ANY_MODEL: dict[str, list[object]] = {"quantization_config": [None], "is_causal": [True]}
 
-# Our settings where an architecture has no say. An edit to ModelConfig's defaults must not change an imported model.
+# The settings that an architecture does not mention. They are spelled out, so that an edit to ModelConfig's defaults
+# cannot change an imported model.
 BASE_SETTINGS: Json = {
     "window": 0,
     "layer_pattern": None,
@@ -32,7 +33,7 @@ BASE_SETTINGS: Json = {
 
 
 def text_config(config: Json) -> Json:
-    """Returns the config of the text model: the file itself, unless that describes one that also sees images."""
+    """Returns the text model's config: `text_config` in a multimodal model, and otherwise the whole file."""
     model_type = str(config.get("model_type"))
     if model_type not in TEXT_TYPES:
         return config

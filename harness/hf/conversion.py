@@ -34,7 +34,8 @@ def obstacles(settings: Json) -> list[str]:
 def nearest_type(settings: Json) -> str:
     """Returns the model_type that has the fewest obstacles.
 
-    Only those with the same qk_norm count: the default model has it, so it must never be named as the obstacle.
+    Only architectures with the model's qk_norm are candidates. The default model has QK-norm, so a refusal should name
+    the setting that the user changed, and never that one.
     """
     candidates = []
     for model_type, architecture in ARCHITECTURES.items():
@@ -56,7 +57,7 @@ def obstacles_for(model_type: str, settings: Json) -> list[str]:
         free.remove("n_head")  # transformers 5 insists that it divides the width, whatever head_dim is
     scaling = settings.get("rope_scaling")
     if scaling and set(scaling) != set(LLAMA3_ROPE):
-        free.discard("rope_scaling")
+        free.discard("rope_scaling")  # only Llama 3's kind is written for a whole model
 
     by_layer = ("layer_pattern", *layer_settings(model_type))  # `layer_obstacles` judges these
     found = []
@@ -74,7 +75,7 @@ def obstacles_for(model_type: str, settings: Json) -> list[str]:
 
 @dataclass
 class Part:
-    """One of their tensors is a run of rows in one of ours. It stays on disk until it is read."""
+    """Locates one of their tensors, as a range of rows in one of ours. It stays on disk until it is read."""
 
     source: Rows
     first_row: int
@@ -91,12 +92,12 @@ class Part:
 
 @dataclass
 class Converted:
-    """A converted model has the architecture, the tensors and the precision that it is to be written in."""
+    """Holds a model as it is to be written: its architecture, its tensors and their precision."""
 
     model_type: str
     parts: dict[str, Part]  # by their names in transformers
     dtype: torch.dtype
-    vector_dtypes: dict[str, torch.dtype]  # in place of that. Qwen3.5 has a few in fp32 among its bf16
+    vector_dtypes: dict[str, torch.dtype]  # these override `dtype`: a Qwen3.5 in bf16 has a few vectors in fp32
 
     def dtype_of(self, name: str) -> torch.dtype:
         return self.vector_dtypes.get(name, self.dtype)
@@ -160,7 +161,7 @@ def stacked_shape(shapes: list[Shape]) -> Shape:
 
 
 def neutral_tensor(name: str, shape: Shape, model_type: str, config: ModelConfig) -> Tensor | None:
-    """Returns a gain or a bias that changes nothing, if this is one that they need and our model goes without."""
+    """Returns a gain or a bias that has no effect, if the architecture needs this one and our model has none."""
     if name.endswith("norm.weight") and not config.norm_gain:
         return torch.zeros(shape) if config.norm == "rms_centred" else torch.ones(shape)
     if name.endswith("bias") and not config.bias and model_type == "gpt2":

@@ -91,7 +91,7 @@ def write_shard(model: Converted, names: list[str], path: Path) -> None:
 def model_config(model_type: str, settings: Json, dtype: torch.dtype) -> Json:
     """Returns config.json, apart from the special tokens' ids.
 
-    It has the keys of transformers 4, which version 5 reads too. Version 4 would ignore version 5's in silence.
+    It has the keys of transformers 4, which version 5 reads too. Version 4 would silently ignore version 5's.
     """
     architecture = ARCHITECTURES[model_type]
     config: Json = {"architectures": [architecture.class_name], "model_type": model_type, MARK: "nanomill"}

@@ -66,7 +66,7 @@ def folder_obstacles(model: ModelConfig, tokenizer: Tokenizer | None) -> list[st
 def must_be_llama(model: ModelConfig, tokenizer: Tokenizer) -> bool:
     """Returns whether this is a Qwen2 that would get other tokens in transformers 5.
 
-    That imposes Qwen2's own normalizer and split on every folder of the type, and leaves a Llama's alone.
+    Version 5 imposes Qwen2's own normalizer and split on every qwen2 folder, but follows a Llama's tokenizer.json.
     """
     if nearest_type(vars(model)) != "qwen2":
         return False
@@ -125,7 +125,10 @@ def tokenizer_problems(tokenizer: Tokenizer) -> list[str]:
 
 
 def stop_tokens_of(tokenizer: Tokenizer) -> list[str]:
-    """Returns the publisher's eos, which its chat template reads, then those that need a slot, then the rest."""
+    """Returns the stop tokens in the order in which they get GGUF's slots.
+
+    First is the publisher's eos, which its chat template reads. Last are those that llama.cpp knows by name.
+    """
     eos_token = tokenizer.template_tokens().get("eos_token")
     tokens = [tokenizer.id_to_token(id) for id in tokenizer.stop_ids]
     tokens.sort(key=lambda token: token in KNOWN_STOP_TOKENS)

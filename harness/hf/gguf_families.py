@@ -1,4 +1,4 @@
-"""What llama.cpp wants otherwise than transformers for each family: its name, its own keys, and changes to tensors."""
+"""Describes how each family differs in llama.cpp from transformers: in its name, its keys and its tensors."""
 
 import math
 from typing import TYPE_CHECKING
@@ -18,7 +18,7 @@ NAMES = {"mistral": "llama", "gemma3_text": "gemma3", "qwen3_5_text": "qwen35"} 
 
 
 def full_period(config: ModelConfig) -> int | None:
-    """Returns n if every nth layer, and no other, attends to all positions. A GGUF file can say nothing else."""
+    """Returns n if every nth layer, and no other, attends to all positions. GGUF can store no other order."""
     return period_of([layer.mixer != "delta" and not layer.window for layer in config.layers()])
 
 
@@ -46,7 +46,7 @@ def family_obstacles(model_type: str, config: ModelConfig) -> list[str]:
 
 
 def add_family_keys(writer: "gguf.GGUFWriter", config: ModelConfig) -> None:
-    """Takes a model that `family_obstacles` has passed."""
+    """Writes the keys that differ between families. The model must have passed `family_obstacles`."""
     if writer.arch == "gpt2":
         writer.add_layer_norm_eps(config.norm_eps)
         return
@@ -73,7 +73,7 @@ def add_gemma3_keys(writer: "gguf.GGUFWriter", config: ModelConfig) -> None:
 
 
 def add_qwen3_5_keys(writer: "gguf.GGUFWriter", config: ModelConfig) -> None:
-    """llama.cpp keeps the delta rule's sizes under the names of a state-space model's."""
+    """Writes the delta rule's sizes, which llama.cpp keeps under the keys of a state-space model."""
     options = Options.of(config)
     writer.add_full_attention_interval(full_period(config) or 0)
     writer.add_ssm_conv_kernel(options.linear_conv_kernel_dim)
@@ -95,9 +95,10 @@ def for_llama_cpp(arch: str, name: str, tensor: Tensor, config: ModelConfig) -> 
     if arch in ("llama", "smollm3") and kind in ("attn_q", "attn_k"):
         return interleave_halves(tensor, config.head_dim)
     if config.norm == "rms_centred" and kind.endswith("norm") and kind != "ssm_norm":
-        tensor = tensor + 1
+        tensor = tensor + 1  # we store w for a gain of 1 + w, and llama.cpp stores the gain
     if arch == "gemma3" and kind == "attn_q_norm":
-        # llama.cpp reads no query_pre_attn_scalar. It goes by the size of a head, except in the 27B, of 62 layers.
+        # llama.cpp reads no query_pre_attn_scalar. It assumes the size of a head, or width / heads in the 27B, which
+        # it knows by its 62 layers. The queries' gain makes up the difference.
         assumed = config.n_embd // config.n_head if config.n_layer == 62 else config.head_dim
         return tensor * math.sqrt(assumed / query_scalar(config))
     if arch == "qwen35":
@@ -112,8 +113,10 @@ def interleave_halves(tensor: Tensor, head_dim: int) -> Tensor:
 
 
 def for_delta_rule(kind: str, tensor: Tensor, options: Options) -> Tensor:
+    """Returns a tensor of a Qwen3.5 with its value heads in llama.cpp's order, and its decay rates as -exp(A_log)."""
+
     def reordered(rows: Tensor) -> Tensor:
-        """Heads that share a key are neighbours in transformers. In llama.cpp the keys take turns."""
+        """transformers orders the value heads by their key heads as 0 0 1 1, and llama.cpp as 0 1 0 1."""
         sharing = options.linear_num_value_heads // options.linear_num_key_heads
         return rows.unflatten(0, (options.linear_num_key_heads, sharing, -1)).transpose(0, 1).flatten(0, 2)
 

@@ -41,7 +41,7 @@ SAMPLING_KEYS = {  # those of generation_config.json that hold a float, and thei
 def is_export(path: Path) -> bool:
     """Returns whether `export_gguf` wrote this file, by the keys that it begins with.
 
-    A copy that llama-quantize has made is the user's. There, the file's type has moved to the end.
+    A copy that llama-quantize made must not be overwritten. It fails this test, since its file type is the last key.
     """
     with path.open("rb") as file:
         start = file.read(160)
@@ -119,7 +119,7 @@ def gguf_parts(hf_parts: dict[str, Part], arch: str, config: ModelConfig, n_toke
     parts = {}
     for hf_name, part in hf_parts.items():
         name = str(name_map.get_name(hf_name.replace(".dt_bias", ".dt_proj.bias"), try_suffixes=(".weight", ".bias")))
-        if "conv1d" in name:  # it drops the dimension of size 1
+        if "conv1d" in name:  # llama.cpp has no dimension of size 1 here
             part = replace(part, shape=(part.shape[0], part.shape[2]))
         if name in ("token_embd.weight", "output.weight"):  # llama.cpp would sample the rows of padding
             part = replace(part, shape=(n_tokens, config.n_embd))

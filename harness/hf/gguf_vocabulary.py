@@ -1,4 +1,4 @@
-"""Writes a tokenizer into a GGUF file, with its stop tokens and its chat template. exportable.py says which can be."""
+"""Writes a tokenizer into a GGUF file, with its stop tokens and its chat template. exportable.py checks it first."""
 
 import json
 import re

@@ -13,7 +13,7 @@ from harness.files import write_file
 GPT2 = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")  # nanoGPT's names
 TIMEOUT = 10  # seconds to wait for the hub's first answer
 RETRIES = 5  # after an answer such as 429 or 503
-FILES: dict[str, list[str]] = {}  # of each commit that the hub has been asked about
+FILES: dict[str, list[str]] = {}  # the names of the files in each commit that the hub has been asked about
 
 
 def is_repo_id(name: str) -> bool:
@@ -129,7 +129,7 @@ def why_not_found(repo_id: str, error: Exception) -> str:
 def why_not_downloaded(repo_id: str, error: BaseException) -> str:
     from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 
-    if isinstance(error, LocalEntryNotFoundError) and error.__cause__:  # itself, it blames the network for anything
+    if isinstance(error, LocalEntryNotFoundError) and error.__cause__:  # its own message always blames the network
         error = error.__cause__
     if isinstance(error, GatedRepoError):
         return f"{repo_id} is gated.\nAccept its terms on the hub, then set HF_TOKEN or run `hf auth login`."

@@ -147,7 +147,7 @@ def files_of(name: str, patterns: Sequence[str], revision: str | None) -> Path:
 
 
 def without_prefix(name: str) -> str:
-    """Returns a tensor's name as it is in a bare text model: without its head, as GPT-2 was saved, or a vision part."""
+    """Returns a tensor's name without the prefixes that depend on which class of transformers saved the model."""
     return re.sub(r"^((model|transformer|language_model)\.)+", "", name)
 
 

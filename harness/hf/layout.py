@@ -10,7 +10,7 @@ Shape = tuple[int, ...]
 Layout = dict[str, dict[str, Shape]]  # for each of our names, their names and shapes in the order of our rows
 
 WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"  # in its place, this says which shard holds each tensor
+INDEX = "model.safetensors.index.json"  # a sharded model has this instead, which names each tensor's file
 
 
 def layout(model_type: str, config: ModelConfig) -> Layout:
@@ -79,7 +79,7 @@ def norms_and_mlp(config: ModelConfig) -> Layout:
         },
         "mlp.out": {"mlp.down_proj": (C, config.n_hidden)},
     }
-    if config.mlp == "gemma":  # there, the norm that is named after attention is attention's own
+    if config.mlp == "gemma":  # its post_attention_layernorm acts on attention's output, not the MLP's input
         layers["mixer.post_norm"] = {"post_attention_layernorm": (C,)}
         layers["mlp_norm"] = {"pre_feedforward_layernorm": (C,)}
         layers["mlp.post_norm"] = {"post_feedforward_layernorm": (C,)}

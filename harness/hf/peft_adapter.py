@@ -40,7 +40,7 @@ def export_adapter(saved: SavedModel, to: Path, dtype: torch.dtype | None = None
         "base_model_name_or_path": saved.base.full_name(),
         "target_modules": sorted(modules),
     }
-    # AutoModelForCausalLM loads the text part alone of a Qwen3.5 that sees images, but all of such a Gemma.
+    # AutoModelForCausalLM loads only the text model of a multimodal Qwen3.5, but the whole of a multimodal Gemma 3.
     whole_type = read_json(saved.base.folder / "config.json")["model_type"]
     if whole_type == "gemma3":
         tensors = {name.replace(".model.model.", ".model.model.language_model."): t for name, t in tensors.items()}

@@ -1,4 +1,4 @@
-"""Holds today's model.py and harness/families/ to transformers, by the logits of it that reference.json records.
+"""Checks model.py and harness/families/ against logits that were recorded from transformers in reference.json.
 
 An export is only weights, which transformers runs with its own code. So an edited model.py cannot be exported, unless
 the edit changes no result. There is a recorded case for each architecture and each combination of SWITCHES.
@@ -22,7 +22,8 @@ RECORDED = Path(__file__).with_suffix(".json")
 SWITCHES = ("window", "rope_scaling", "norm_gain", "tie_embeddings", "layer_pattern")
 ROPE_SCALING = dict(zip(LLAMA3_ROPE, (8.0, 1.0, 4.0, 64), strict=True))
 
-# A case has every kind of layer that its family may have. The older families' have them only if the model's differ.
+# A case of these three families has every kind of layer that the family may have. A case of any other family has
+# MIXED_WINDOWS only if the model's own windows differ.
 MIXED_WINDOWS: Json = {"window": 4, "layer_pattern": [{}, {"window": 0}]}
 FAMILY_LAYERS: dict[str, Json] = {
     "smollm3": {"window": 0, "positions": "rope", "layer_pattern": [{}, {"positions": "none", "window": 4}]},
@@ -79,7 +80,7 @@ def case_probe(model_type: str, config: ModelConfig) -> Probe:
 
 
 def code_obstacles(model_type: str, config: ModelConfig) -> list[str]:
-    """Returns how today's model.py departs from the architecture, for a model whose settings that can express."""
+    """Returns how today's model.py departs from the architecture, which must be able to express these settings."""
     probe = case_probe(model_type, config)
     positions = probe.model.block_size.bit_length() - 1  # attention is causal, so a short probe has the first ones
     probe.logits = read_json(RECORDED)[case_name(model_type, config)][: 4 * positions]
@@ -96,7 +97,7 @@ def tensors_without_a_place(probe: Probe) -> list[str]:
     """Returns the tensors that today's model.py gives a case, and that its architecture lacks."""
     try:
         names = [any_block(name) for name in probe.build().state_dict()]
-    except Exception:  # an edit may take the model's width for granted. Then the probe fails too
+    except Exception:  # edited code may not build at the probe's small size. Then `still_holds` fails too
         return []
     return [name for name in dict.fromkeys(names) if name not in probe.tensors]
 

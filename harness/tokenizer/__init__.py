@@ -1,7 +1,25 @@
 """Turns text into token ids and back. Every kind of tokenizer is one `tokenizer.json`, plus its special tokens' ids.
 
-Start with core.py, which holds the `Tokenizer`. vocabularies.py makes one from its name, loading.py reads one from
-files, and chat.py encodes conversations with one.
+The tokenizer:
+    core.py          the `Tokenizer`, which encodes, decodes and saves itself; start here
+    encoders.py      encodes batches on every core
+    text.py          repairs and cuts text before it is encoded
+    spec.py          reads and edits the contents of a tokenizer.json
+
+Making one:
+    vocabularies.py  makes one from its name
+    training.py      trains a new vocabulary
+    loading.py       reads a saved or a published one
+    ranks.py         converts tiktoken's
+    extending.py     adds tokens, for --extend_vocab
+    trimming.py      drops the tokens that a model has no row for
+    splits.py        the ways of splitting text that llama.cpp knows
+
+Chats:
+    chat.py          turns conversations into ids and a loss mask
+    template.py      runs a chat template, and holds our own
+    layout.py        finds where a template puts each answer
+    rows.py          fits a long chat into rows
 """
 
 from harness.tokenizer.core import INFO, Tokenizer

@@ -2,6 +2,10 @@
 
 `ChatFormat.render` writes a conversation as text, and finds its answers with the help of layout.py.
 `ChatFormat.encode` tokenizes that text, and marks the tokens of the answers.
+
+Loss falls on all that follows an answer's header, up to and including its stop token: thinking, text and tool calls.
+No token spans the end of the header, so the prompt that sampling builds is, token for token, the start of what training
+saw.
 """
 
 import json
@@ -129,7 +133,7 @@ class ChatFormat:
         if thinking and self.takes_thinking_apart:
             prepared["thinking"] = self.escape(thinking)
             prepared["reasoning_content"] = prepared["thinking"]
-        elif thinking:
+        elif thinking:  # the template knows nothing of thinking, so it goes before the answer
             prepared["content"] = f"<think>{self.escape(thinking)}</think>\n{prepared['content']}"
         return prepared
 
@@ -151,7 +155,9 @@ class ChatFormat:
     def restore_dropped(self, chat: Chat, transcript: Transcript) -> Transcript:
         """Restores the system prompt or the last answer's thinking, which some templates have only in sampling.
 
-        The last answer is then written as it would be sampled: after the prompt, and after its thinking.
+        Mistral v0.3's writes the system prompt only if a question ends the chat, and DeepSeek-R1-Distill's cuts the
+        thinking out of every answer. The last answer is then written as it would be sampled: after the prompt, and
+        after its thinking.
         """
         last = len(chat.messages) - 1
         if last == 0 or last not in transcript.spans:

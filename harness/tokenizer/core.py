@@ -42,8 +42,8 @@ class Tokenizer:
     tiktoken_pattern: str | None = None  # if set, tiktoken does the encoding
     sentencepiece: str | None = field(default=None, repr=False)  # its tokenizer.model in base64, for export
     batching: Json = field(default_factory=dict)  # model_max_length and the like in tokenizer_config.json, for export
-    only_plain_text: bool = False  # its model is known never to have met our chat format, so exports leave that out
-    chat_date: str = "2024-07-26"  # what its template prints in training. It is stored, so bins can be made again
+    only_plain_text: bool = False  # its model was never trained on our chat format, so exports leave that out
+    chat_date: str = "2024-07-26"  # the date that its template prints in training; stored, so bins are reproducible
 
     # The vocabulary
 
@@ -82,7 +82,7 @@ class Tokenizer:
 
     @cached_property
     def own_tags(self) -> list[str]:
-        """Returns the other added tags, such as <flour>. Its owner added them as words, so text does turn into them."""
+        """Returns the added tags that are not controls, such as <flour>. They are words, so text turns into them."""
         controls = set(self.controls)
         tags = [token.content for token in self.added.values() if is_tag(token.content)]
         return [tag for tag in tags if tag not in controls]
@@ -233,7 +233,10 @@ class Tokenizer:
         write_json(folder / INFO, info)
 
     def chat_spec(self) -> Json:
-        """Returns the spec, made to find its special tokens anywhere: a normalized one is found only after a space."""
+        """Returns the spec for chats and exports, changed to find its special tokens anywhere in a text.
+
+        Early Llama 2 files mark them as `normalized`, and those would be found only after a space.
+        """
         spec = json.loads(self.spec)
         spec["truncation"] = None
         spec["padding"] = None
@@ -253,7 +256,9 @@ class Tokenizer:
             spec["pre_tokenizer"] = with_split_after_header(spec["pre_tokenizer"])
 
         config = {
-            "tokenizer_class": "PreTrainedTokenizerFast",  # the one name that versions 4 and 5 both take
+            # Versions 4 and 5 both take this class, and it follows tokenizer.json. Version 5's other classes rebuild
+            # the tokenizer, and may split text differently.
+            "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
             **self.template_tokens(),

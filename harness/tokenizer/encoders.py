@@ -35,7 +35,7 @@ class SpecEncoder:
 
 
 class TiktokenEncoder:
-    """Encodes with tiktoken, which gives the same ids for its own vocabularies several times sooner."""
+    """Encodes with tiktoken, which gives the same ids for its own vocabularies several times faster."""
 
     def __init__(self, pattern: str, pieces: list[bytes], special_tokens: dict[str, int]) -> None:
         import tiktoken

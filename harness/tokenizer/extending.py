@@ -1,4 +1,4 @@
-"""Adds tokens to a byte-level BPE by training it onward. Its own merges come first, and every id keeps its meaning."""
+"""Adds tokens to a byte-level BPE by learning more merges. The old ones come first, and every id keeps its meaning."""
 
 import json
 import unicodedata
@@ -17,7 +17,9 @@ from harness.tokenizer.splits import known_split, splitter
 # The library's trainer can start only from characters. So each old token is given to it as one: chr(FIRST_SYMBOL + id).
 FIRST_SYMBOL = 0x10000
 
-# These splits cut Thai or Hindi at every combining mark. Each has here the nearest of llama.cpp's that does not.
+# The splits on the left cut Thai or Hindi at every combining mark, so no token could hold a word. Each is replaced by
+# the nearest split that keeps marks with their letters, and that llama.cpp knows. Llama 3's has none, and stays.
+# The new split may cut the old languages differently too, as at line ends and quotation marks.
 KEEPING_MARKS = {"qwen2": "qwen35", "smollm": "viking", "gpt-2": "bloom"}
 
 
@@ -33,7 +35,7 @@ def extend(tokenizer: Tokenizer, texts: Sequence[str], count: int) -> Tokenizer:
     spec = json.loads(tokenizer.spec)
     merges = merges_of(spec["model"])
     split = None
-    if not merges:  # bytes alone have needed none
+    if not merges:  # the `byte` tokenizer, which had no need to split text
         split = "bloom"
     elif has_many_marks(texts):
         split = KEEPING_MARKS.get(known_split(tokenizer) or "")
@@ -85,7 +87,7 @@ def learn_more_merges(backend: tokenizers.Tokenizer, texts: Sequence[str], count
 
 
 def count_words(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> Counter[str]:
-    """Counts the words to learn from, of those into which the tokenizer splits the texts before it merges anything."""
+    """Counts the words that the pre-tokenizer cuts the texts into, and keeps those that are worth learning from."""
     words: Counter[str] = Counter()
     for text in texts:
         if backend.normalizer:

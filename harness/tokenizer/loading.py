@@ -50,7 +50,7 @@ def read_published(path: Path) -> Tokenizer:
     backend = parse_spec(read_spec(path))
     config = read_optional(folder / "special_tokens_map.json") | read_optional(folder / "tokenizer_config.json")
     model_config = read_optional(folder / "config.json")
-    model_config = (model_config.get("text_config") or {}) | model_config  # that of a model which also sees images
+    model_config = (model_config.get("text_config") or {}) | model_config  # a multimodal model has its ids there
     generation = read_optional(folder / "generation_config.json")
     model_ids = {key: model_config[key] for key in MODEL_ID_KEYS if key in model_config}
 
@@ -163,7 +163,7 @@ def read_chat_template(folder: Path, config: Json) -> str | None:
     if path.exists():
         return path.read_text("utf-8")
     template = config.get("chat_template")
-    if isinstance(template, list):
+    if isinstance(template, list):  # of several named templates, only the default is used
         by_name = {entry["name"]: entry["template"] for entry in template}
         return by_name.get("default")
     return template

@@ -32,7 +32,7 @@ def splitter(name: str) -> tokenizers.Tokenizer:
 def known_split(tokenizer: Tokenizer) -> str | None:
     """Returns the name of a byte-level tokenizer's split, or None if it is not among the SPLITS.
 
-    One split can be written in many ways, so it is known by what it does.
+    One split can be written in many ways, so it is recognized by how it cuts PROBE.
     """
     words = words_of_probe(tokenizer.backend)
     for name in SPLITS:

@@ -1,4 +1,7 @@
-"""Trains new vocabularies of characters, words or subwords, with the `tokenizers` library."""
+"""Trains new vocabularies of characters, words or subwords, with the `tokenizers` library.
+
+The subword kinds work on bytes and have no normalizer, so they take any text, and decoding gives it back exactly.
+"""
 
 import json
 from collections.abc import Iterable
@@ -61,7 +64,8 @@ def train_words(texts: Iterable[str]) -> tokenizers.Tokenizer:
 
 def train_bpe(size: int, texts: Iterable[str]) -> tokenizers.Tokenizer:
     """Trains a byte-level BPE that splits text as BLOOM does."""
-    # Training alone cuts further: at a tag's >, which no token may span, and by length, in which it is quadratic.
+    # Only while it trains, text is cut in two more places: at the > of a tag, since no token may span the end of a chat
+    # header, and every 64 characters, since training time is quadratic in a word's length.
     backend = learn_merges(size, texts, [BLOOM_PATTERN, r"(?<=\w)>", r"[\s\S]{64}"])
     make_byte_level(backend, [BLOOM_PATTERN])
     return backend
@@ -119,7 +123,7 @@ def learn_merges(size: int, texts: Iterable[str], patterns: list[str]) -> tokeni
 
 
 def bounded_pattern(max_letters: int) -> str:
-    """Returns a split pattern like GPT-2's, but one that bounds a word's length, in which training is quadratic."""
+    """Returns a split pattern like GPT-2's, but with a limit on a word's length, to keep training time linear."""
     up_to_max = f"{{1,{max_letters}}}"
     alternatives = [
         r" ?(?:\p{L}\p{M}{0,4})" + up_to_max,  # letters, each with its combining marks (Thai, Devanagari)

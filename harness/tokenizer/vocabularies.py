@@ -1,4 +1,9 @@
-"""Makes a tokenizer from its name: trains it on a sample, builds it from tiktoken's ranks, or reads it from files."""
+"""Makes a tokenizer from its name: trains it on a sample, builds it from tiktoken's ranks, or reads it from files.
+
+To add a kind, write a function in training.py that returns its `tokenizers.Tokenizer`. Give it a name in `kind_of`,
+call it from `make_tokenizer`, and list it in TRAINED if it learns from the corpus. Saving, decoding, chats and export
+then work as they do for the others.
+"""
 
 import re
 from collections.abc import Iterable
