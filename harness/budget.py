@@ -32,6 +32,14 @@ END_S = 2  # to draw the plot and exit
 COMPILE_ABOVE_S = 240  # the training time that repays compiling
 
 
+def stops_before_overfitting(cfg: Config, given: Json) -> bool:
+    """Returns whether a new run ends after SCRATCH_PASSES over its corpus, even if max_minutes has time left.
+
+    It does if it trains from scratch, and the user has chosen neither the model's shape nor the number of passes.
+    """
+    return bool(cfg.max_minutes) and not (cfg.pretrained or cfg.max_epochs or is_given_a_shape(given))
+
+
 @dataclass
 class Trial:
     """A model that train.py has built only to be timed."""
@@ -55,12 +63,12 @@ class Budget:
         run = self.run
         minutes = run.draft.max_minutes
         note(f"timing the model, to fit max_minutes={minutes:g}")
-        is_free = not run.draft.pretrained and not run.checkpoint and not is_given_a_shape(run.command.given)
+        limits_passes = not run.checkpoint and stops_before_overfitting(run.draft, run.command.given)
 
         cfg = run.settings(self.corpus, {"compile": False})
         limit = cfg.max_iters  # by the other settings, if there are any
         pass_limit = max(1, int(SCRATCH_PASSES * self.corpus.epoch_rows / cfg.rows_per_step))
-        would_overfit = is_free and not run.draft.max_epochs and pass_limit < limit
+        would_overfit = limits_passes and pass_limit < limit
         if would_overfit:
             limit = pass_limit
         most_steps = limit - run.facts.step

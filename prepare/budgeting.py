@@ -7,6 +7,7 @@ the files, and the usual speed of the device. Under max_minutes, harness/budget.
 import math
 from dataclasses import replace
 
+from harness.budget import stops_before_overfitting
 from harness.distributed import World
 from harness.errors import note
 from harness.files import Json, read_json_or_empty
@@ -21,7 +22,10 @@ from prepare.guess import guess_tokens, with_guessed_vocabulary
 
 
 def choose_sizing(given: Json, facts: Facts, world: World) -> Sizing:
-    """The budget is total_tokens or max_minutes. On a GPU, a run with neither is as long as its shape deserves."""
+    """Returns the scale and the number of tokens for a budget of total_tokens or max_minutes.
+
+    On a GPU, a run with neither gets the tokens of the largest scale whose model is no larger than its own.
+    """
 
     def settings_at(scale: Scale) -> Config:
         return with_guessed_vocabulary(resolve(given, replace(facts, sizing=Sizing(scale))))
@@ -34,7 +38,7 @@ def choose_sizing(given: Json, facts: Facts, world: World) -> Sizing:
         return Sizing(SMALLEST, round(budget_tokens(cfg, world)))
 
     scales = SCALES
-    if is_given_a_shape(given) or not has_budget:  # the model stays as it is, and gets nothing meant for a larger one
+    if is_given_a_shape(given) or not has_budget:  # the shape is fixed, so scales with a larger model are ruled out
         weights = cfg.model.n_layer * cfg.model.n_embd**2
         scales = [scale for scale in SCALES if scale.n_layer * scale.n_embd**2 <= weights]
     if not has_budget and len(scales) < 2:
@@ -42,7 +46,7 @@ def choose_sizing(given: Json, facts: Facts, world: World) -> Sizing:
     corpus_tokens = (cfg.max_epochs or SCRATCH_PASSES) * guess_tokens(cfg)
     if cfg.dry_run and not cfg.stream and corpus_tokens == math.inf:
         note("the corpus is not at hand, so the plan takes it to be large enough for any scale")
-    room = most_bytes(cfg, replace(world, hosts=None))  # this process's own: the others are not asked
+    room = most_bytes(cfg, replace(world, hosts=None))  # of this process alone, with no collective call
 
     chosen = SMALLEST
     for scale in scales[1:]:
@@ -58,8 +62,9 @@ def choose_sizing(given: Json, facts: Facts, world: World) -> Sizing:
     if not has_budget:
         return Sizing() if chosen == SMALLEST else Sizing(chosen, chosen.tokens)
     tokens = budget_tokens(settings_at(chosen), world)
-    ends_early = cfg.max_epochs or (cfg.max_minutes and not is_given_a_shape(given))  # as harness/budget.py has it
-    return Sizing(chosen, round(min(tokens, corpus_tokens) if ends_early else tokens))
+    if cfg.max_epochs or stops_before_overfitting(cfg, given):
+        tokens = min(tokens, corpus_tokens)
+    return Sizing(chosen, round(tokens))
 
 
 def with_named_bins(scale: Scale, cfg: Config) -> Scale:
