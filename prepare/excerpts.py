@@ -2,7 +2,7 @@
 
 import re
 
-from harness.errors import RunError, UserError
+from harness.errors import RunError, UserError, note, warn
 from harness.scoring import Excerpt
 from harness.settings import DataSettings
 from prepare.chats import read_chats
@@ -25,7 +25,7 @@ def read_excerpt(source: str, cfg: DataSettings) -> Excerpt:
         chats = read_chats(reader, cfg.eval_text_chars or None)
         if chats:
             return chats
-        text = read_text(reader)
+        text = read_text(reader)  # again, and to the end: the phrase may lie beyond what was searched for chats
     except (UserError, RunError) as error:
         cause = str(error).splitlines()[0]
         cure = "Pass a local file of text or of messages with --eval_texts=FILE, or do without: --eval_texts=[]."
@@ -35,16 +35,29 @@ def read_excerpt(source: str, cfg: DataSettings) -> Excerpt:
 
 
 def find_start(text: str, source: str, cfg: DataSettings) -> int:
-    """Returns where the text's own phrase is or, failing that, any of the others: a config's may be for other texts."""
-    starts = [cfg.eval_text_start] if isinstance(cfg.eval_text_start, str) else cfg.eval_text_start
-    match = None
-    if source in cfg.eval_texts and len(starts) == len(cfg.eval_texts):
-        match = re.search(words_pattern(starts[cfg.eval_texts.index(source)]), text)
-    match = match or re.search("|".join(map(words_pattern, starts)), text)
+    """Returns where the excerpt starts: at the text's own phrase, or else at the earliest of all the phrases.
+
+    A text has its own if there is one phrase for each text. Any other will do too, since the phrases may come from a
+    config and the texts from a flag. That could hide a misspelled phrase, so the user is told which one was found.
+    """
+    phrases = [cfg.eval_text_start] if isinstance(cfg.eval_text_start, str) else cfg.eval_text_start
+    own_phrase = None
+    if source in cfg.eval_texts and len(phrases) == len(cfg.eval_texts):
+        own_phrase = phrases[cfg.eval_texts.index(source)]
+        match = re.search(words_pattern(own_phrase), text)
+        if match:
+            return match.start()
+
+    match = re.search("|".join(map(words_pattern, phrases)), text)
     if not match:
-        wanted = " or ".join(map(repr, starts))
+        wanted = " or ".join(map(repr, phrases))
         cure = 'Name the right file in --eval_texts, or score this one from its beginning: --eval_text_start="".'
         raise UserError(f"{source} does not contain {wanted}.\n{cure}")
+    found = " ".join(match[0].split())
+    if own_phrase:
+        warn(f"{source} does not contain {own_phrase!r}, its phrase in --eval_text_start; scoring it from {found!r}")
+    elif len(phrases) > 1:
+        note(f"scoring {source} from {found!r}")
     return match.start()
 
 

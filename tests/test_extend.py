@@ -126,3 +126,16 @@ def test_each_text_has_its_own_start(workspace):
     assert read_excerpts(both) == {"a.txt": "two\nthree", "b.txt": "three"}
     one = DataSettings(block_size=16, eval_texts=["b.txt"], eval_text_start=["none", "two"])
     assert read_excerpts(one) == {"b.txt": "two three"}
+
+
+def test_a_text_that_starts_at_another_phrase_than_its_own_says_so(workspace, capsys):
+    Path("a.txt").write_text("one two three")
+    Path("b.txt").write_text("one two three")
+    misspelled = DataSettings(block_size=16, eval_texts=["a.txt", "b.txt"], eval_text_start=["twoo", "three"])
+    assert read_excerpts(misspelled) == {"a.txt": "three", "b.txt": "three"}
+    said = capsys.readouterr().err
+    assert "a.txt does not contain 'twoo'" in said
+    assert "b.txt" not in said
+
+    read_excerpts(DataSettings(block_size=16, eval_texts=["a.txt"], eval_text_start=["twoo", "three"]))
+    assert "scoring a.txt from 'three'" in capsys.readouterr().err
