@@ -43,10 +43,10 @@ class TokenizerChoice:
 
     @property
     def identity(self) -> str:
-        """What a recipe calls it: its name where that says all, and otherwise its fingerprint."""
+        """What a recipe calls it: its fingerprint if it is already loaded, and otherwise its name."""
         if not self.loaded:
             return self.name
-        if self.loaded.own_tags:  # bins that are named after the fingerprint alone have these spelled out
+        if self.loaded.own_tags:  # older bins, named after the fingerprint alone, hold these tags as plain text
             return digest([self.loaded.fingerprint, self.loaded.own_tags])
         return self.loaded.fingerprint
 
@@ -59,6 +59,23 @@ def choose_tokenizer(cfg: DataSettings, given: Tokenizer | None) -> TokenizerCho
     if kind_of(name) == "file":
         return TokenizerChoice(name, make_tokenizer(name))
     return TokenizerChoice(name, None)
+
+
+@dataclass
+class Request:
+    """The bins that a command asks for."""
+
+    cfg: DataSettings
+    tokenizer: TokenizerChoice
+    recipe: Json  # for text; `for_chats` adds to it if the source turns out to hold chats
+    overwrite: bool
+    longest_block: int  # chats may choose a block_size up to this; 0 if block_size is settled
+
+
+def make_request(cfg: DataSettings, given: Tokenizer | None, overwrite: bool, longest_block: int) -> Request:
+    """Returns the request for these settings. This reads a local source, in order to hash it."""
+    tokenizer = choose_tokenizer(cfg, given)
+    return Request(cfg, tokenizer, make_recipe(cfg, tokenizer.identity), overwrite, longest_block)
 
 
 def data_folder(cfg: DataSettings) -> Path:
@@ -79,19 +96,18 @@ def find_dataset(
     """
     if cfg.dataset:
         return find_named(cfg, tokenizer, overwrite, longest_block)
-    return find_by_recipe(cfg, choose_tokenizer(cfg, tokenizer), overwrite, longest_block)
+    return find_by_recipe(make_request(cfg, tokenizer, overwrite, longest_block))
 
 
-def find_by_recipe(cfg: DataSettings, tokenizer: TokenizerChoice, overwrite: bool, longest_block: int) -> Path:
-    """Returns the folder that is named after the settings' recipe, writing it if need be."""
-    recipe = make_recipe(cfg, tokenizer.identity)
-    existing = None if overwrite else existing_bins(cfg, tokenizer, recipe, longest_block)
+def find_by_recipe(request: Request) -> Path:
+    """Returns the folder that is named after the request's recipe, writing it if need be."""
+    existing = existing_bins(request)
     if existing:
         return found(existing)
-    folder = data_folder(cfg) / dataset_name(cfg, tokenizer.name, recipe)
+    folder = data_folder(request.cfg) / dataset_name(request.cfg, request.tokenizer.name, request.recipe)
     with preparing(folder):
-        existing = None if overwrite else existing_bins(cfg, tokenizer, recipe, longest_block)  # while we waited
-        return found(existing) if existing else write_dataset(folder, cfg, tokenizer, recipe, overwrite, longest_block)
+        existing = existing_bins(request)  # another process may have written them while we waited
+        return found(existing) if existing else write_dataset(folder, request)
 
 
 def found(folder: Path) -> Path:
@@ -109,8 +125,8 @@ def measured_block_size(cfg: DataSettings, recipe: Json) -> int:
     return 0
 
 
-def existing_bins(cfg: DataSettings, tokenizer: TokenizerChoice, recipe: Json, longest_block: int) -> Path | None:
-    """Returns the folder that this recipe was written to, if there is one.
+def existing_bins(request: Request) -> Path | None:
+    """Returns the folder that this recipe was written to, if there is one and it is not to be overwritten.
 
     A folder is named after its recipe's hash, as in books-bpe2048-1a2b3c4d, and two things about that recipe are not
     known yet, which leaves four to try:
@@ -119,10 +135,16 @@ def existing_bins(cfg: DataSettings, tokenizer: TokenizerChoice, recipe: Json, l
       that very tokenizer, which a recipe would know by its fingerprint.
     - Text or chats. A recipe for chats has more keys, and only reading the source would tell which it holds.
     """
+    if request.overwrite:
+        return None
+    cfg = request.cfg
+    tokenizer = request.tokenizer
     candidates = []
     for known_as in (tokenizer.identity, tokenizer.name):
-        for_text = recipe | {"tokenizer": known_as}
-        block_size = min(measured_block_size(cfg, for_text), longest_block) if longest_block else cfg.block_size
+        for_text = request.recipe | {"tokenizer": known_as}
+        block_size = cfg.block_size
+        if request.longest_block:
+            block_size = min(measured_block_size(cfg, for_text), request.longest_block)
         candidates += [for_text, for_chats(for_text, replace(cfg, block_size=block_size))]
     for candidate in candidates:
         folder = data_folder(cfg) / dataset_name(cfg, tokenizer.name, candidate)
@@ -143,11 +165,10 @@ def find_named(cfg: DataSettings, given: Tokenizer | None, overwrite: bool, long
     if overwrite or not has_meta(folder):
         if cfg.source is None:
             raise no_bins(folder, cfg)
-        tokenizer = choose_tokenizer(cfg, given)
-        recipe = make_recipe(cfg, tokenizer.identity)
+        request = make_request(cfg, given, overwrite, longest_block)
         with preparing(folder):
             if overwrite or not has_meta(folder):  # or else it was written while we waited
-                return write_dataset(folder, cfg, tokenizer, recipe, overwrite, longest_block)
+                return write_dataset(folder, request)
 
     meta = read_meta(folder)
     if longest_block:
@@ -221,50 +242,47 @@ def preparing(folder: Path) -> Iterator[None]:
         yield
 
 
-def write_dataset(
-    folder: Path, cfg: DataSettings, choice: TokenizerChoice, recipe: Json, overwrite: bool, longest_block: int
-) -> Path:
+def write_dataset(folder: Path, request: Request) -> Path:
     """Prepares the bins, and returns their folder. The caller holds the lock."""
-    if not choice.loaded and kind_of(choice.name) not in TRAINED:  # now, so that a failed download costs no reading
-        choice = replace(choice, loaded=make_tokenizer(choice.name))
+    tokenizer = request.tokenizer.loaded
+    if not tokenizer and kind_of(request.tokenizer.name) not in TRAINED:
+        tokenizer = make_tokenizer(request.tokenizer.name)  # now, so that a failed download costs no reading
     try:
-        return write_plans(folder, cfg, choice, recipe, make_plans(cfg), overwrite, longest_block)
+        return write_plans(folder, request, make_plans(request.cfg), tokenizer)
     except LateChat:
         note("the source has chats after all, so it is read again, to be packed as chats are")
-        return write_plans(folder, cfg, choice, recipe, make_plans(cfg, looks_at_all=True), overwrite, longest_block)
+        return write_plans(folder, request, make_plans(request.cfg, scan_all=True), tokenizer)
 
 
-def write_plans(
-    folder: Path,
-    cfg: DataSettings,
-    choice: TokenizerChoice,
-    recipe: Json,
-    plans: list[Plan],
-    overwrite: bool,
-    longest_block: int,
-) -> Path:
-    """Writes the bins in a draft, and returns the folder that it becomes."""
-    tokenizer = choice.loaded
+def write_plans(folder: Path, request: Request, plans: list[Plan], tokenizer: Tokenizer | None) -> Path:
+    """Writes the bins, and returns their folder. Without a tokenizer, one is trained once it is needed.
+
+    They go into a hidden draft that takes its name only when it is whole, so a kill leaves nothing that is later read.
+    """
+    cfg = request.cfg
+    recipe = request.recipe
     with drafting(folder) as draft:
         has_chats = any(plan.row for plan in plans)  # only chats are packed into rows of a set length
         measured = {}
-        if has_chats and longest_block:
+        if has_chats and request.longest_block:
             tokenizer = tokenizer or train_tokenizer(cfg, plans)
             wanted = wanted_block_size(cfg, plans, tokenizer)
             measured["wanted_block_size"] = wanted
-            cfg = replace(cfg, block_size=min(wanted, longest_block))
+            cfg = replace(cfg, block_size=min(wanted, request.longest_block))
             plans = [replace(plan, row=cfg.block_size + 1) if plan.row else plan for plan in plans]
         if has_chats:
             recipe = for_chats(recipe, cfg)
         if not cfg.dataset:  # chats get another name, while the lock is always named after the recipe for text
-            folder = folder.with_name(dataset_name(cfg, choice.name, recipe))
+            folder = folder.with_name(dataset_name(cfg, request.tokenizer.name, recipe))
+
         if has_meta(folder):
             meta = read_meta(folder)  # refuses to replace another program's meta.json, or a later release's
-            if measured and not overwrite and meta["recipe"] == recipe:  # an earlier command gave this very block_size
+            if measured and not request.overwrite and meta["recipe"] == recipe:
+                # The chats chose a block_size that an earlier command had given, so its bins are the ones we want.
                 write_json(folder / "meta.json", meta | measured)
                 return found(folder)
-        if not tokenizer:
-            tokenizer = train_tokenizer(cfg, plans)
+
+        tokenizer = tokenizer or train_tokenizer(cfg, plans)
         meta = write_parts(draft, cfg, plans, tokenizer) | measured
         meta |= {"source": cfg.source, "val_source": cfg.val_source, "recipe": recipe, "files": files_in(draft)}
         write_json(draft / "meta.json", meta)

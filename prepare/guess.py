@@ -26,7 +26,7 @@ from prepare.sources.download import Downloader
 # Rough figures.
 COMPRESSION = 3
 CHARS_PER_SUBWORD = 3.5
-UNTOLD_SIZE = 10**9  # bytes, of a large file whose server does not say
+UNKNOWN_SIZE = 10**9  # bytes, of a large file whose server does not say
 
 KNOWN_SIZES = {"byte": 260, "gpt2": 50_257, "cl100k_base": 100_277, "o200k_base": 200_019}  # of tokenizers
 USUAL_SIZE = KNOWN_SIZES["gpt2"]
@@ -39,10 +39,13 @@ class PackedSample:
     is_all: bool  # whether it is the whole of a single source
 
 
+def has_remote_source(cfg: DataSettings) -> bool:
+    return any(is_remote(name) for name in source_names(cfg) + cfg.val_source)
+
+
 def is_at_hand(cfg: DataSettings) -> bool:
-    if any(is_remote(name) for name in source_names(cfg) + cfg.val_source):
-        return False
-    return has_source(cfg) and not source_is_gone(cfg)
+    """Returns whether the whole source can be read without the network."""
+    return not has_remote_source(cfg) and has_source(cfg) and not source_is_gone(cfg)
 
 
 def file_size(file: File, downloader: Downloader) -> int:
@@ -51,7 +54,7 @@ def file_size(file: File, downloader: Downloader) -> int:
         return file.size
     stream, size = downloader.open(file)
     stream.close()
-    return UNTOLD_SIZE if size is None else size
+    return UNKNOWN_SIZE if size is None else size
 
 
 def guess_chars(cfg: DataSettings) -> int:
@@ -78,7 +81,7 @@ def guess_tokens(cfg: DataSettings) -> float:
     if not has_source(cfg):
         folder = data_folder(cfg) / str(cfg.dataset)
         return sum(path.stat().st_size for path in folder.rglob("*.bin")) / 2  # bytes a token, usually
-    if any(map(is_remote, source_names(cfg) + cfg.val_source)) and (cfg.dry_run or cfg.stream):
+    if has_remote_source(cfg) and (cfg.dry_run or cfg.stream):
         return cfg.max_tokens or math.inf
     try:
         return guess_rows(cfg) * cfg.block_size

@@ -58,7 +58,9 @@ def documents_in(row: Row) -> Iterator[MaskedRow]:
     """Yields each chat of a row, or else all of it."""
     ids = np.append(row.inputs, max(row.targets[-1], 0))
     loss = np.append(False, row.targets != IGNORE)
-    starts = [] if row.starts is None else [start for start in np.flatnonzero(row.starts) if start > 0]
+    starts = []
+    if row.starts is not None:
+        starts = [start for start in np.flatnonzero(row.starts) if start > 0]
     yield from zip(np.split(ids, starts), np.split(loss, starts), strict=True)
 
 

@@ -16,7 +16,7 @@ from data import Bin
 from harness.errors import UserError
 from harness.files import sha256, write_file
 
-CHECKED = 2**12  # bytes in a block
+BLOCK_BYTES = 2**12  # that one checksum covers
 CRC_BYTES = 4
 SMALL = 2**26  # a file of up to this many bytes is hashed in a moment, and may stay in memory
 
@@ -52,13 +52,13 @@ def damaged(path: Path) -> UserError:
 
 def checksums(data: bytes) -> bytes:
     """Returns the CRC-32 of each block of the data, as a .crc file holds them."""
-    crcs = [zlib.crc32(data[start : start + CHECKED]) for start in range(0, len(data), CHECKED)]
+    crcs = [zlib.crc32(data[start : start + BLOCK_BYTES]) for start in range(0, len(data), BLOCK_BYTES)]
     return b"".join(crc.to_bytes(CRC_BYTES, "little") for crc in crcs)
 
 
 def write_checksums(path: Path) -> None:
     with path.open("rb") as file:
-        chunks = iter(partial(file.read, 256 * CHECKED), b"")
+        chunks = iter(partial(file.read, 256 * BLOCK_BYTES), b"")
         write_file(Path(f"{path}.crc"), map(checksums, chunks))
 
 
@@ -71,14 +71,14 @@ def read_bytes(path: str | Path, offset: int, count: int) -> bytes:
 
 def check_blocks(path: Path, size: int, offset: int, count: int) -> None:
     """Raises unless the file has its `size`, and the blocks that hold `count` bytes from `offset` are intact."""
-    first = offset // CHECKED
-    blocks = math.ceil(min(offset + count, size) / CHECKED) - first
+    first = offset // BLOCK_BYTES
+    blocks = math.ceil(min(offset + count, size) / BLOCK_BYTES) - first
     check_size(path, size)
     try:
         expected = read_bytes(f"{path}.crc", first * CRC_BYTES, blocks * CRC_BYTES)
     except FileNotFoundError:  # such a bin was hashed whole when it was opened, or is another trainer's
         return
-    if checksums(read_bytes(path, first * CHECKED, blocks * CHECKED)) != expected:
+    if checksums(read_bytes(path, first * BLOCK_BYTES, blocks * BLOCK_BYTES)) != expected:
         raise damaged(path)
 
 

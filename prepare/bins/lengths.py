@@ -8,7 +8,7 @@ from harness.settings import DataSettings
 from harness.tokenizer import Tokenizer
 from prepare.bins.encode import Encoder, batch_chars
 from prepare.bins.pieces import batches
-from prepare.bins.preview import Plan
+from prepare.bins.preview import Plan, with_val_plans
 from prepare.bins.sampling import sample
 
 MEASURED = 2**23  # characters of each source. Of a larger one, they are a sample
@@ -24,10 +24,9 @@ def wanted_block_size(cfg: DataSettings, plans: list[Plan], tokenizer: Tokenizer
     large corpus gets no less than text would, cfg.block_size: short chats pack into that with little padding.
     """
     encoder = Encoder(cfg, tokenizer, row=0)
-    val_plans = [plan.val for plan in plans if plan.val]
     lengths = []  # of the chats, in tokens
     total = 0  # with any plain text
-    for plan in plans + val_plans:
+    for plan in with_val_plans(plans):
         for batch in batches(sample(plan.pieces(), MEASURED), batch_chars(row=0)):
             for item in encoder.tokenize(batch):
                 total += len(item.ids)

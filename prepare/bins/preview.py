@@ -14,7 +14,7 @@ from prepare.recipe import Source, weighted_sources
 from prepare.sources import File
 from prepare.sources.choose import split_files
 
-CHARS_PER_TOKEN = 64  # more than any tokenizer averages, so that max_tokens bounds the reading too
+MAX_CHARS_PER_TOKEN = 64  # more than any tokenizer averages, so that max_tokens bounds the reading too
 USUAL_FRACTION = 0.05  # stands for a val_fraction of 0 in deciding how far to look ahead, and in dividing max_tokens
 FEWEST_TOKENS = 4  # in a split: they hold a word between two special tokens
 SCANNED = 2**30  # a sample of a source is drawn from this many characters at its start
@@ -78,18 +78,23 @@ def make_reader(files: list[File], cfg: DataSettings) -> Reader:
     )
 
 
-def make_plans(cfg: DataSettings, looks_at_all: bool = False) -> list[Plan]:
-    """Returns a plan for each source of the mixture. With `looks_at_all`, chats are looked for to its very end."""
+def make_plans(cfg: DataSettings, scan_all: bool = False) -> list[Plan]:
+    """Returns a plan for each source of the mixture. With `scan_all`, chats are looked for to its very end."""
     sources = weighted_sources(cfg)
     total_weight = sum(source.weight for source in sources)
     plans = []
     for index, source in enumerate(sources):
         may_validate = index == 0 or not cfg.val_source  # a mixture keeps val_source with its first part
         plan = make_plan(cfg, source, source.weight / total_weight, may_validate)
-        if looks_at_all and not plan.row and has_chats(plan):
+        if scan_all and not plan.row and has_chats(plan):
             plan.row = cfg.block_size + 1
         plans.append(plan)
     return plans
+
+
+def with_val_plans(plans: list[Plan]) -> list[Plan]:
+    """Returns the plans, followed by those of their validation files."""
+    return plans + [plan.val for plan in plans if plan.val]
 
 
 def has_chats(plan: Plan) -> bool:
@@ -108,7 +113,7 @@ def make_plan(cfg: DataSettings, source: Source, portion: float, may_validate: b
     max_tokens = scale_cap(cfg.max_tokens, portion)
     max_chars = scale_cap(cfg.max_chars, portion)
     if max_tokens:
-        max_chars = at_most(max(CHARS_PER_TOKEN * max_tokens, 2**16), max_chars)
+        max_chars = at_most(max(MAX_CHARS_PER_TOKEN * max_tokens, 2**16), max_chars)
     plan = Plan(source, make_reader(train_files, cfg), max_chars, max_tokens)
     plan.holds_out = cfg.val_fraction > 0 and not val_files
 

@@ -9,7 +9,7 @@ from harness.tokenizer import Tokenizer
 from harness.tokenizer.chat import plain_text
 from harness.tokenizer.vocabularies import DEFAULT, kind_of, make_tokenizer
 from prepare.bins.pieces import Piece
-from prepare.bins.preview import SCANNED, Plan
+from prepare.bins.preview import SCANNED, Plan, with_val_plans
 
 CHARS_PER_ENTRY = 2000  # of sample for each entry of the vocabulary, between these bounds:
 MIN_SAMPLE = 2**22
@@ -35,8 +35,7 @@ def text_of(piece: Piece) -> str:
 
 
 def all_texts(plans: list[Plan]) -> Iterator[str]:
-    val_plans = [plan.val for plan in plans if plan.val]
-    for plan in plans + val_plans:
+    for plan in with_val_plans(plans):
         yield from map(text_of, plan.pieces())
 
 

@@ -25,6 +25,7 @@ from prepare.readers.documents import Reader
 from prepare.sources import File
 from prepare.sources.choose import split_files
 from prepare.sources.download import Downloader
+from prepare.sources.find import unvisited_file
 
 AHEAD = 3  # shards that are made before they are asked for
 MEASURED = 2**28  # characters that are read to learn a stream's length for max_epochs
@@ -80,7 +81,8 @@ class StreamSource:
             return
         url = list(self.versions)[-1]
         with suppress(UserError, RunError):  # an outage is waited out once a shard is needed
-            response, _size = Downloader(None, 0, self.versions).open(File(url, None, url, url))
+            downloader = Downloader(cache_dir=None, patience=0, versions=self.versions)
+            response, _size = downloader.open(unvisited_file(url))
             response.close()
 
     def measure_tokens(self) -> int:

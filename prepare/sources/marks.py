@@ -111,8 +111,10 @@ def mark_splits(files: list[File]) -> list[File]:
     paths = data_paths(files)
     patterns = shared_patterns(paths.values())
     splits = {file: sure_split(path, patterns) for file, path in paths.items()}
+
+    # A name like blood_test.csv counts only beside a file that surely is a split, or one like dolly_train.jsonl.
     has_train = any(likely_split(file) == "train" and "_" in file.basename for file in paths)
-    if any(splits.values()) or has_train:  # by itself, blood_test.csv is no split
+    if any(splits.values()) or has_train:
         splits = {file: split or likely_split(file) for file, split in splits.items()}
     if all(split in ("val", "test") for split in splits.values()):  # there is nothing else to train on
         return files
