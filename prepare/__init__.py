@@ -1,4 +1,23 @@
-"""Corpora in, token bins out. `open_corpus` is all that training needs; docs/data.md follows a text on its way."""
+"""Corpora in, token bins out. `open_corpus` returns the corpus of some settings, which data.py reads batches from.
+
+A text passes through three packages:
+
+    sources/       finds and downloads files
+    readers/       turns their bytes into records and documents
+    bins/          splits, tokenizes, packs and writes those
+
+The modules here decide which bins are wanted, and serve a run:
+
+    recipe.py      the settings that decide the tokens, and so name a dataset
+    dataset.py     finds a recipe's folder, or has it written
+    for_run.py     opens the corpus of a new or resumed run
+    guess.py       estimates a corpus that has not been prepared
+    budgeting.py   picks a new run's scale
+    vocabulary.py  learns new tokens for an imported tokenizer
+    original.py    scores the imported model as it was given
+    excerpts.py    reads eval_texts, with chats.py
+    show.py        prints documents from the bins, for --show
+"""
 
 from dataclasses import replace
 from pathlib import Path

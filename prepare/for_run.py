@@ -84,7 +84,7 @@ def check_corpus(run: Run, corpus: Corpus) -> None:
     if run.draft.export_interval:
         check_exportable(run.draft.model, corpus.tokenizer)
     for text in [*run.draft.prompts, *corpus.texts.values()]:
-        count_tokens(corpus.tokenizer, text, corpus.block_size)  # what it cannot write is refused now, not in hours
+        count_tokens(corpus.tokenizer, text, corpus.block_size)  # refuses unencodable text now, not hours later
     if run.base and not run.checkpoint and not run.draft.extend_vocab:
         run.world.on_main(partial(vocabulary.advise, corpus))
 
@@ -117,14 +117,14 @@ def describe_corpus(run: Run, corpus: Corpus) -> CorpusFacts:
 
 
 def chat_rows(corpus: Corpus) -> int:
-    """Returns how many rows are drawn until every chat has been."""
+    """Returns how many rows of the mixture must be drawn for every chat to be seen once."""
     total = sum(part.weight for part in corpus.parts)
     rows = [part.rows(corpus.block_size) * total / part.weight for part in corpus.parts if part.train[0].packed]
     return math.ceil(max(rows, default=0))
 
 
 def chats_in_a_row(corpus: Corpus) -> float:
-    """Returns the mean over some rows, or 0 if the corpus has no chats."""
+    """Returns the mean number of chats in a few packed rows, or 0 if the corpus has no chats."""
     packed = [part.train[0] for part in corpus.parts if part.train[0].packed]
     rows = FixedRows(packed, corpus.block_size)
     if not rows.count:
@@ -135,7 +135,7 @@ def chats_in_a_row(corpus: Corpus) -> float:
 
 
 def guess_corpus(run: Run) -> CorpusFacts:
-    """The same for a plan, which reads no more than a sample of a local corpus."""
+    """Returns an estimate of `describe_corpus` for a dry run, which reads no more than a sample of a local corpus."""
     cfg = run.draft
     base_model = run.facts.base_model
     tokens = base_model["vocab_size"] + cfg.extend_vocab if base_model else guess.guess_vocabulary(cfg)
@@ -152,6 +152,7 @@ def guess_corpus(run: Run) -> CorpusFacts:
 
 
 def with_sampled_chats(run: Run, facts: CorpusFacts) -> CorpusFacts:
+    """Returns the facts with their rows estimated: for chats by packing a sample, and for text by the files' size."""
     cfg = run.draft
     plans = guess.sample_plans(cfg)
     if not any(plan.row for plan in plans):

@@ -1,4 +1,4 @@
-"""Says what a corpus will give, before it is prepared. It reads no more than a sample, and a plan writes nothing."""
+"""Estimates a corpus's size and vocabulary before it is prepared, reading no more than a sample of it."""
 
 import math
 import re
@@ -49,7 +49,7 @@ def is_at_hand(cfg: DataSettings) -> bool:
 
 
 def file_size(file: File, downloader: Downloader) -> int:
-    """A URL has to be visited for its size. A small file is then kept, so it is not fetched twice."""
+    """Returns the stored bytes. A URL is visited for them, and a small file is then kept for later."""
     if file.size is not None:
         return file.size
     stream, size = downloader.open(file)
@@ -77,7 +77,7 @@ def guess_rows(cfg: DataSettings) -> int:
 
 
 def guess_tokens(cfg: DataSettings) -> float:
-    """Returns the training tokens of any corpus. A remote one counts as endless in a plan, or as a stream."""
+    """Returns the training tokens of any corpus. A remote one counts as endless in a dry run or a stream."""
     if not has_source(cfg):
         folder = data_folder(cfg) / str(cfg.dataset)
         return sum(path.stat().st_size for path in folder.rglob("*.bin")) / 2  # bytes a token, usually

@@ -1,4 +1,4 @@
-"""Scores init_from as the user gave it, for a run whose step 0 has new tokens or is in four bits."""
+"""Scores the unchanged init_from model, for a run that adds tokens to it or quantizes it before step 0."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +20,7 @@ from model import IGNORE, Transformer
 
 
 def original_config(run: Run, cfg: Config) -> Config | None:
-    """Returns the settings that build the model as it was given, or None if step 0 will do for it."""
+    """Returns the settings that build the model as it was given, or None if the scores of step 0 serve."""
     if run.checkpoint or not run.base or cfg.eval_only:
         return None
     shape = replace(cfg.model, vocab_size=run.base.settings["vocab_size"])
@@ -34,7 +34,7 @@ def original_config(run: Run, cfg: Config) -> Config | None:
 
 
 def score_original(model: Transformer, old: Tokenizer, corpus: Corpus, cfg: Config, world: World) -> OriginalScores:
-    """Scores it on the same text as an evaluation does, but in its own tokens."""
+    """Scores the original model on the same text as an evaluation does, but in the tokens of its `old` tokenizer."""
     pieces = [[id] for id in range(old.vocab_size)] + old_pieces(old, corpus.tokenizer)
     val = corpus.fixed_rows("val")
     count = min(val.count, cfg.eval_rows or val.count)

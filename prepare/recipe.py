@@ -14,7 +14,7 @@ from prepare.sources.find import list_files
 from prepare.sources.marks import SPLIT, SPLIT_WORD, data_paths
 
 READER = 3  # the version of the rules by which files become documents
-PACKER = 2  # and of those by which chats become rows
+PACKER = 2  # and of those by which chats become rows. After a change to either, new runs prepare their source again
 KEYS = ("text_field", "encoding", "val_fraction", "max_tokens", "max_chars", "on_bad_record")  # in every recipe
 OPTIONS = ("fields", "special_tokens", "val_source")  # in a recipe only where they are set
 HASHED = 2**28  # bytes; a larger source is known by its files' sizes and times, since reading it would delay every run
@@ -72,7 +72,10 @@ def source_is_gone(cfg: DataSettings) -> bool:
 
 
 def identity(name: str, cfg: DataSettings, reader: int = READER) -> str:
-    """Returns a hash that changes when a local source does, but not when it moves. A remote one never changes."""
+    """Returns a hash that changes when a local source does, but not when it moves.
+
+    A remote source is known by its address alone, so that its bins are reused without a network.
+    """
     if is_remote(name):
         return name
     files = files_of([name], cfg)
@@ -96,7 +99,10 @@ def hashed_splits(files: list[File], reader: int) -> list[str]:
 
 
 def splits_by_any_word(files: list[File]) -> list[str]:
-    """Returns the first split's word anywhere in each path, if one path has "train" or begins with a split's name."""
+    """Returns the files' splits by the rule of reader 2, which is kept only to recognise the bins that it wrote.
+
+    It took the first split's word anywhere in each path, if one path had "train" or began with a split's name.
+    """
     paths = data_paths(files)
     splits = {}
     for file, path in paths.items():
@@ -185,7 +191,7 @@ def fingerprint_of(meta: Json, sources: list[Source]) -> str:
 
 
 def short_name(path: str) -> str:
-    """Returns the last telling word of a path or URL, as "books" for data/books.tar.gz."""
+    """Returns the last informative name in a path or URL, as "books" for data/books.tar.gz."""
     for component in reversed(re.split(r"[/\\]", path)):
         stem = component.partition(".")[0]
         word = re.sub(r"\W+", "_", stem).strip("_")

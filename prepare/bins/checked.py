@@ -1,6 +1,6 @@
 """Notices a damaged bin before its tokens are learned, and keeps memory flat however large the bin is.
 
-Beside each bin and mask lies a .crc file, with a CRC-32 for each of its blocks.
+Beside each bin and mask lies a .crc file, with a little-endian CRC-32 for each of its blocks.
 """
 
 import math
@@ -92,7 +92,10 @@ def check_size(path: Path, size: int) -> None:
 
 
 def check_file(path: Path, size: int, expected_hash: str | None) -> None:
-    """Checks a file that is being opened. A large one with checksums is left to be checked as it is read."""
+    """Checks a file that is being opened. A small one is hashed whole.
+
+    A large one is left to be checked as it is read. If it has no checksums, it is hashed once and gets them.
+    """
     check_size(path, size)
     is_large = size > SMALL
     if not expected_hash or (is_large and Path(f"{path}.crc").exists()):

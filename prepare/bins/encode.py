@@ -38,7 +38,7 @@ class Encoded:
 
 
 def batch_chars(row: int, shard_tokens: int = 2**21) -> int:
-    """Returns how many characters to encode at once: enough for every core, and for so many rows that few are short."""
+    """Returns how many characters to encode at once: enough to keep every core busy, and to pack rows tightly."""
     return max(min(2**21, shard_tokens), 256 * row)
 
 
@@ -80,7 +80,7 @@ class Encoder:
         return [Encoded(piece, self.wrap(piece, ids)) for piece, ids in zip(pieces, arrays, strict=True)]
 
     def text_of(self, piece: Piece) -> str:
-        """Returns the text to encode. A tokenizer that starts each text with a space gives back the one at a cut."""
+        """Returns the text to encode. The space at a cut is dropped if the tokenizer will add one of its own."""
         if self.tokenizer.adds_space and not piece.first:
             return piece.text.removeprefix(" ")
         return piece.text
@@ -95,7 +95,7 @@ class Encoder:
         return self.tokenizer.encode_arrays(texts)
 
     def ids_with_special_tokens(self, texts: list[str]) -> list[np.ndarray]:
-        """Returns each text's ids, reading <|endoftext|> as the end token of a tokenizer that calls that otherwise."""
+        """Returns each text's ids, with special tokens. <|endoftext|> means the end token, whatever that is called."""
         tokenizer = self.tokenizer
         end_token = END_OF_TEXT
         if END_OF_TEXT not in tokenizer.controls and tokenizer.eos_id is not None:
@@ -109,7 +109,7 @@ class Encoder:
         return arrays
 
     def wrap(self, piece: Piece, ids: np.ndarray) -> np.ndarray:
-        """Returns the ids with the start and end tokens of their document, where the piece holds those places."""
+        """Returns the ids with a start token if the piece begins its document, and an end token if it ends it."""
         opening = self.opening if piece.first else NO_IDS
         closing = self.closing if piece.last else NO_IDS
         if self.cfg.special_tokens:  # the text may have brought its own

@@ -13,15 +13,16 @@ from prepare.bins.sampling import sample
 
 MEASURED = 2**23  # characters of each source. Of a larger one, they are a sample
 FEWEST_ROWS = 16  # in a pass, or a few passes would be too few steps
-AMPLE_ROWS = 64
+AMPLE_ROWS = 64  # rows grow past the longest chat only while a pass keeps this many
 MULTIPLE = 64  # GPUs multiply round numbers faster
 
 
 def wanted_block_size(cfg: DataSettings, plans: list[Plan], tokenizer: Tokenizer) -> int:
     """Returns the block_size that holds the longest chat, with two exceptions.
 
-    A few very long chats must not make a small corpus into a handful of rows, so they go on in further ones. And a
-    large corpus gets no less than text would, cfg.block_size: short chats pack into that with little padding.
+    It is lowered so that a few very long chats do not turn a small corpus into a handful of rows; they continue in
+    further rows. And for a large corpus it is at least cfg.block_size, the default for text, since short chats pack
+    into that with little padding.
     """
     encoder = Encoder(cfg, tokenizer, row=0)
     lengths = []  # of the chats, in tokens

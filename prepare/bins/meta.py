@@ -1,4 +1,15 @@
-"""The layout of a dataset's folder, and its meta.json. docs/data.md lists the files."""
+"""The layout of a dataset's folder, and its meta.json.
+
+The folder holds:
+
+    train.bin, val.bin     token ids with no header, in `token_dtype`
+    train.mask, val.mask   for packed chats, a byte a token, of the bits LOSS, START and PADDING in data.py
+    *.crc                  the checksums of each of those (checked.py)
+    tokenizer.json         the tokenizer, with tokenizer_info.json
+    meta.json              the recipe, the fingerprint, the files that we wrote, and in `parts` each source's counts
+    shards/                for a stream, in place of train.bin: 000012.bin, and its mark 000012.json (shards.py)
+    part_0/, part_1/...    for a mixture, each source's bins or shards
+"""
 
 import hashlib
 import json

@@ -19,7 +19,7 @@ USUAL_FRACTION = 0.05  # stands for a val_fraction of 0 in deciding how far to l
 FEWEST_TOKENS = 4  # in a split: they hold a word between two special tokens
 SCANNED = 2**30  # a sample of a source is drawn from this many characters at its start
 UNKNOWN_RATIO = 1000  # a stream whose server gives no size is taken to be this many times what has been read
-MIN_FIRST_PART = 2**16  # characters of a stream that are looked at: between these bounds, about a shard
+MIN_FIRST_PART = 2**16  # characters of a stream that are read before training: about a shard, within these bounds
 MAX_FIRST_PART = 2**24
 
 
@@ -150,7 +150,8 @@ def plan_validation(cfg: DataSettings, plan: Plan, files: list[File]) -> Plan:
 def read_first_part(plan: Plan, shard_tokens: int) -> tuple[list[Piece], float]:
     """Returns the first part of a stream, and an estimate of the characters in all of it.
 
-    A source that ends soon after that part is not worth streaming, and gives no pieces.
+    The tokenizer and the validation split come from that part alone. A source that ends within twice its length is
+    not worth streaming, and gives no pieces.
     """
     size = min(max(4 * shard_tokens, MIN_FIRST_PART), MAX_FIRST_PART)
     pieces = plan.pieces()
@@ -162,7 +163,8 @@ def read_first_part(plan: Plan, shard_tokens: int) -> tuple[list[Piece], float]:
         return [], 0.0
     chars = beyond.place.chars * whole_over_part(plan.reader, beyond)
 
-    # Half a book must not be held out, and the rest trained on.
+    # End with a whole document, unless that loses half the part. Otherwise a book's start could be held out as if
+    # it were all of it.
     last = first_part[-1]
     document_start = last.place.chars - last.place.offset
     if not last.last and document_start > size // 2:

@@ -1,4 +1,7 @@
-"""Chooses the held-out text. That depends on the text alone, so it is the same on every machine and tokenizer."""
+"""Chooses the held-out text. That depends on the text alone, so it is the same on every machine and tokenizer.
+
+A document's side follows from its key, which is a hash of its content, so duplicates are never on both sides.
+"""
 
 import math
 from collections import Counter
@@ -104,7 +107,7 @@ def check_splittable(survey: Survey, source: str) -> None:
 def choose_split(survey: Survey, fraction: float) -> Split:
     """Holds out whole documents if some come near the fraction, and otherwise the end of the longest text."""
     keys = sorted(survey.lengths)
-    if not survey.whole:  # fixing the two ends of the order keeps either side from being empty
+    if not survey.whole:  # chance decides, but one document is pinned to each side so that neither is empty
         return Split({keys[0]: WHOLE, keys[-1]: NOTHING}, fraction)
     if len(keys) == 1:
         return Split({keys[0]: end_of_text(survey.lengths[keys[0]], fraction)})

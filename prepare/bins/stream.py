@@ -1,4 +1,8 @@
-"""A training split that is written while the run trains, a shard at a time."""
+"""A training split that is written while the run trains, a shard at a time.
+
+A thread of rank 0 writes shards ahead of the loop, and those behind it are deleted, except the first. The other
+processes read them from the folder, so all must see the same data_dir. Rows are shuffled only within a shard.
+"""
 
 import threading
 import time
@@ -51,7 +55,7 @@ class StreamSource:
         else:
             files, _val, _left_out = split_files(self.names, self.cfg)
         reader = make_reader(files, self.cfg)
-        reader.may_leave_text = self.verify  # as the release that began it did
+        reader.may_leave_text = self.verify  # an earlier release began it, which did not stop at unread fields
         reader.downloader.versions = self.versions
         reader.downloader.reached = True  # it gave the first part, so silence now is an outage and not a typo
 
@@ -86,7 +90,10 @@ class StreamSource:
             response.close()
 
     def measure_tokens(self) -> int:
-        """Returns the stream's length, found by reading on and tokenizing an ever thinner sample."""
+        """Returns the stream's length, estimated by tokenizing every nth piece of the nth batch.
+
+        Past MEASURED characters it goes by the stored bytes, so it is off if the source's end is unlike its start.
+        """
         reader = self.open_reader()
         encoder = Encoder(self.cfg, self.tokenizer, self.row)
         split = Split(self.info.held)
@@ -193,7 +200,8 @@ class Stream:
         self.leased_at = 0.0
         self.requested: Sequence[int] = []
 
-        # What the folder knows depends on timing and on other runs. A run learns of the end only on reaching it.
+        # Whether the folder already records the end depends on timing and on other runs. To be reproducible, a run
+        # takes notice of the end only on reaching it.
         end = self.folder.read_end()
         self.end = end if end and end.index == 0 else None
         if bookmark and bookmark["id"] == self.id:

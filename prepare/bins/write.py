@@ -138,7 +138,7 @@ def encode_all(plan: Plan, encoders: dict[str, Encoder]) -> Iterator[tuple[str, 
 
 @contextmanager
 def seldom_collecting() -> Iterator[None]:
-    """Has Python look for garbage less often. A batch is many small objects, and each full look covers all of torch."""
+    """Collects garbage less often. A batch is many small objects, and each full collection scans all of torch's."""
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000)
     try:

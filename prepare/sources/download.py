@@ -1,4 +1,8 @@
-"""Remote files that read like local ones. smart_open and huggingface_hub fetch them; this outlasts their outages."""
+"""Remote files that read like local ones. smart_open and huggingface_hub fetch them, and this module retries.
+
+A file is read as it arrives. After a dropped connection it goes on by a Range request, or by skipping what it has.
+A small file is kept, and then works offline: deleting the copy fetches a newer one.
+"""
 
 import io
 import os
@@ -23,7 +27,7 @@ BUFFER_SIZE = 2**16
 PIECE = 2**14  # bytes asked of a library at once, which are lost if the connection drops among them
 FIRST_CONTACT = 3.0  # seconds of retries for a host that has never answered
 FIRST_TIMEOUT = 10.0  # seconds that such a host may take to answer
-TIMEOUT = 30.0  # and that any other may, or may pause between one byte and the next
+TIMEOUT = 30.0  # seconds that any other host may take to answer, or to send the next byte
 OTHER_WAY = "Or download it another way and pass --source=FILE."
 T = TypeVar("T")
 

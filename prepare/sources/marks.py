@@ -17,7 +17,7 @@ DATA_SUFFIXES = (*RECORD_SUFFIXES, ".txt", ".raw", ".tokens")
 SPLIT = "(?:(?P<train>train|training)|(?P<val>val|valid|validation|dev|eval)|(?P<test>test|testing))"
 SPLIT_WORD = re.compile(rf"(?<![a-z]){SPLIT}(?:set)?(?![a-z])")  # anywhere in a path, as in wiki.test.raw
 SHARD = re.compile(r"\d+-of-\d+")  # as the hub numbers the files of a split
-TITLE = re.compile(r" |(?<![a-z])(the|an?|of)[-_]")
+TITLE = re.compile(r" |(?<![a-z])(the|an?|of)[-_]")  # a space or a small word, as in the-acid-test.csv
 NUMBERING = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?|\d+")
 SUFFIXES = re.compile(r"\.\w+(\.(gz|gzip|zst|zstd|bz2|xz))*$")
 
@@ -80,7 +80,11 @@ def shared_patterns(paths: Iterable[str]) -> set[str]:
 
 
 def sure_split(path: str, patterns: set[str]) -> str | None:
-    """Returns the split of the first name on the path that is that word alone, a shard, or one of `shared_patterns`."""
+    """Returns the split that a file's path clearly names, if any.
+
+    That takes a folder or file whose name is the split's word alone (test.csv, train2.txt, test_data.txt), or a shard
+    of the hub (test_sft-00000-of-00001.parquet), or fits one of the shared `patterns` (wiki.test.raw).
+    """
     for name in path.split("/"):
         word = SPLIT_WORD.search(name)
         if not word:
@@ -100,7 +104,7 @@ def likely_split(file: File) -> str | None:
 
 
 def data_paths(files: list[File]) -> dict[File, str]:
-    """Returns the relative paths of the files that may be splits. Among source code none are: its tests are code."""
+    """Returns the relative paths of the files that may be splits. Among source code none are, not even tests/."""
     corpus = [file for file in files if not file.paperwork]
     data = [file for file in corpus if file.suffix in DATA_SUFFIXES]
     return relative_paths(data) if 2 * len(data) > len(corpus) else {}
