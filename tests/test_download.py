@@ -235,3 +235,16 @@ def test_the_token_goes_to_the_hub_alone(hub):
         assert read("hf://datasets/owner/corpus/val.jsonl") + read(storage.url("b.txt")) == ["val.jsonl", "text"]
     assert {request.headers.get("authorization") for request in hub.log if request.path != "/"} == {"Bearer hf_made_up"}
     assert len(storage.log) == 2 and "hf_made_up" not in str(storage.log)
+
+
+def test_reading_again_keeps_no_more_files_than_there_is_room_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "CACHE_ROOM", 200)
+    with Server({f"{index}.txt": b"x" * 100 for index in range(6)}) as server:
+        files = list_files([server.url(f"{index}.txt") for index in range(6)])
+        for _ in range(2):
+            downloader = download.Downloader(tmp_path, patience=1)
+            for file in [files[0], *files]:  # a file that is opened twice takes its room once
+                stream, _size = downloader.open(file)
+                with stream:
+                    assert stream.read() == b"x" * 100
+            assert len(list(tmp_path.glob("*.txt"))) == 2

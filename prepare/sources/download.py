@@ -89,6 +89,7 @@ class Downloader:
     def __init__(self, cache_dir: Path | None, patience: float, versions: Json | None = None) -> None:
         self.cache_dir = cache_dir
         self.cache_room = CACHE_ROOM
+        self.counted: set[Path] = set()  # the copies that have been taken off cache_room
         self.patience = patience  # seconds that an outage may last
         self.reached = False  # whether a server has ever answered
         self.versions = versions or {}  # each file's [size, ETag] when it was last opened; a stream stores this as JSON
@@ -99,7 +100,7 @@ class Downloader:
         if copy and copy.is_file():
             size = copy.stat().st_size
             if file.size in (None, size):
-                return copy.open("rb"), size
+                return self.open_copy(copy, size)
 
         remote = RemoteFile(file, self)
         stream = io.BufferedReader(remote, BUFFER_SIZE)
@@ -115,8 +116,14 @@ class Downloader:
         copy.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(copy.with_name(".lock")):
             write_file(copy, content)
-        self.cache_room -= len(content)
-        return copy.open("rb"), len(content)
+        return self.open_copy(copy, len(content))
+
+    def open_copy(self, copy: Path, size: int) -> tuple[BinaryIO, int]:
+        """Opens a kept file. One from an earlier run takes room too, or each run would keep as much again."""
+        if copy not in self.counted:
+            self.counted.add(copy)
+            self.cache_room -= size
+        return copy.open("rb"), size
 
     def cache_path(self, file: File) -> Path | None:
         if not self.cache_dir:
