@@ -40,7 +40,7 @@ def describe_split(entry: Json, split: str) -> str:
 
 def report_left_out(entry: Json, counts: Counter[str]) -> None:
     left_out = dict(entry["left_out"])
-    left_out["chats that the template refused, or too long"] = counts["chats_refused"]
+    left_out["chats that the template refused"] = counts["chats_refused"]
     left_out["chats with no answer to learn"] = counts["chats_unanswered"]
     if any(left_out.values()):
         note(f"  left out: {list_counts(left_out)}")
