@@ -44,7 +44,7 @@ PEAK_TFLOPS = {
 PLANNED_GPU_BYTES = 85e9
 PLANNED_GPU_FLOPS = PEAK_TFLOPS["H100"] * 1e12
 
-# Round figures, for choosing a model's size. An error of three times in them moves its width by a fifth.
+# Round figures, for choosing a model's size. If one is off by a factor of three, the width changes by only a fifth.
 CORE_FLOPS = 4e10
 APPLE_GPU_FLOPS = 1e12
 UNLISTED_GPU_FLOPS = 5e13
@@ -96,16 +96,23 @@ def device_name(device: torch.device) -> str:
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     """Returns the most FLOP/s that a device can give: a GPU's from its maker, a CPU's from a quick measurement."""
     if device.type == "cpu":
-        size = 384
-        x = torch.ones(size, size, dtype=dtype)
-        repeats = 40 if dtype == torch.float32 else 2  # half precision may be emulated, and slow
-        seconds = min(timeit.repeat(lambda: x @ x, number=1, repeat=repeats))  # other work may interrupt some
-        return 2 * size**3 / seconds
+        # Half precision may be emulated, and slower than the products that every run still does in fp32.
+        return max(measure_cpu_flops(each) for each in {dtype, torch.float32})
     if dtype != torch.float32:
         for pattern, tflops in PEAK_TFLOPS.items():
             if fnmatchcase(device_name(device), f"* {pattern}"):
                 return tflops * 1e12
     return None
+
+
+def measure_cpu_flops(dtype: torch.dtype) -> float:
+    """Returns the FLOP/s of the fastest of some matrix products. The first are slow, and others may be interrupted."""
+    size = 384
+    x = torch.ones(size, size, dtype=dtype)
+    seconds: list[float] = []
+    while len(seconds) < 40 and sum(seconds[1:]) < 0.1:  # the first may spend longer than that on setting up
+        seconds.append(timeit.timeit(lambda: x @ x, number=1))
+    return 2 * size**3 / min(seconds)
 
 
 def usual_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -38,6 +38,23 @@ def test_a_gpus_peak_is_found_by_its_whole_name(monkeypatch):
     assert peak("Tesla M10") is None
 
 
+@pytest.mark.parametrize(("bf16_speedup", "expected"), [(4, 4), (1 / 30, 1)], ids=["native", "emulated"])
+def test_a_cpus_peak_is_that_of_its_fastest_product_once_warm(monkeypatch, bf16_speedup, expected):
+    def peak(dtype):
+        done = []
+
+        def timeit(timer, number):
+            done.append(timer.work().dtype)
+            warm = 1e-3 / bf16_speedup if done[-1] == torch.bfloat16 else 1e-3
+            return warm * (2 if done.count(done[-1]) <= 3 else 1)
+
+        monkeypatch.setattr("timeit.Timer.__init__", lambda timer, work, *_: setattr(timer, "work", work))
+        monkeypatch.setattr("timeit.Timer.timeit", timeit)
+        return hardware.peak_flops(torch.device("cpu"), dtype)
+
+    assert peak(torch.bfloat16) == pytest.approx(expected * peak(torch.float32))
+
+
 @pytest.mark.parametrize(
     ("given", "compiles"),
     [
