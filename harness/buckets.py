@@ -58,7 +58,7 @@ def buckets(group: Group, state: Mapping[Tensor, dict[str, Tensor]], offload: bo
     sharers = process_count() if "momentum" in group else 1  # the processes share out Muon's work, but not AdamW's
     for params in of_one_shape(group["params"], sharers):
         first = params[0]
-        homes = {}
+        homes = {}  # the optimizer's own tensors, which are in host memory if offloaded
         on_device = {}
         for key in state[first]:
             homes[key] = [local_part(state[p][key]) for p in params]
@@ -104,7 +104,7 @@ def on_replicated(function: MatrixFunction, matrices: Tensor) -> Tensor:
 
 
 def on_sharded(function: MatrixFunction, matrices: Tensor, whole_rows: int) -> Tensor:
-    """Under FSDP2 every process has some rows of every matrix. They go to the matrix's owner, and come back done."""
+    """Under FSDP2 every process has some rows of every matrix. Each matrix is computed whole, by one owner."""
     processes = process_count()
     count, my_rows, _ = matrices.shape
     rows = math.ceil(whole_rows / processes)  # the last processes may hold fewer, and pad with zeros

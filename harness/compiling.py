@@ -14,7 +14,7 @@ from model import Context, Transformer
 
 Forward = Callable[[Tensor, Context], Tensor]  # a block's
 
-WORTH_COMPILING = {"cpu": 5e13, "cuda": 1e15}  # FLOPs: some minutes' work for a small model, where compiling takes one
+WORTH_COMPILING = {"cpu": 5e13, "cuda": 1e15}  # a run's FLOPs: several minutes of work; compiling takes one
 LARGEST_ON_CPU = 5e7  # FLOPs a token. On a CPU a larger model is mostly matrix products, and is slower compiled
 
 
@@ -25,7 +25,7 @@ def compiling_pays(device: torch.device, flops_per_token: float, tokens: float) 
 
 
 def compiler_works(device: torch.device) -> bool:
-    """Tries it out: a missing C++ compiler or Triton, or too old a GPU, shows only at the first call."""
+    """Compiles a tiny function, since a missing C++ compiler or Triton, or an old GPU, shows only at a call."""
     try:
         torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
     except Exception as error:
@@ -60,16 +60,16 @@ def compiled(forward: Forward) -> Forward:
 def compile_blocks(model: Transformer, cfg: Config) -> None:
     """Compiles and recomputes as `cfg` says. Only `forward` is replaced, so no weight is renamed."""
     if cfg.compile:
-        torch.compiler.reset()  # it gives up on a function after eight shapes, which earlier runs may have used up
-        torch._dynamo.config.optimize_ddp = False  # that splits graphs to overlap the exchange, as blocks do already
+        torch.compiler.reset()  # a function is compiled for eight shapes at most, and earlier runs count too
+        torch._dynamo.config.optimize_ddp = False  # a graph for each block already lets DDP overlap its all-reduce
 
-    # The compiler would keep what four-bit and fp8 products give, whatever it is told. So they recompute outside it.
-    is_narrow = cfg.quantize or cfg.fp8
+    # Inside a compiled graph, the outputs of four-bit and fp8 products are kept in spite of checkpointing.
+    checkpoint_outside = cfg.quantize or cfg.fp8
     for i, block in enumerate(model.blocks):
         recompute = i < cfg.recomputed_blocks
-        if recompute and not is_narrow:
+        if recompute and not checkpoint_outside:
             block.forward = recomputed(block.forward)
         if cfg.compile:  # block by block: equal blocks share one graph, so depth adds no compile time
             block.forward = compiled(block.forward)
-        if recompute and is_narrow:
+        if recompute and checkpoint_outside:
             block.forward = recomputed(block.forward)

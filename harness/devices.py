@@ -15,12 +15,16 @@ from harness.errors import UserError, warn
 from model import WITHOUT_CUDNN
 
 
+def world_size() -> int:
+    """Returns how many processes torchrun started, or 1 without it."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
 def count_devices() -> dict[str, int]:
     """Returns how many devices of each kind this process could use, the best kind first."""
-    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
     return {
         "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,  # too old a driver still counts them
-        "mps": int(torch.backends.mps.is_available() and alone),
+        "mps": int(torch.backends.mps.is_available() and world_size() == 1),
         "cpu": 1,
     }
 
@@ -39,7 +43,7 @@ def pick_device(name: str | None) -> torch.device:
     if index >= counts[kind]:
         problem = f"device {kind}:{index} is missing: torch {torch.__version__} finds {counts[kind]} {kind} devices"
         cure = f"Pass --device={best}"
-        if counts[kind] and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if counts[kind] and world_size() > 1:
             cure = "Start no more processes than there are GPUs"
         raise UserError(f"{problem}.\n{cure}, or install a build of torch for your GPU.")
     if kind != "cuda":
@@ -115,17 +119,17 @@ def uncompiled() -> Iterator[None]:
 
 
 def configure(device: torch.device, deterministic: bool) -> None:
-    """Switches on TF32, and repeatable kernels if wanted. On a CPU those cost nothing, and compiled code needs them."""
+    """Switches on TF32, and deterministic kernels if wanted. A CPU always gets those, since there they cost nothing."""
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(deterministic or device.type == "cpu")
+    torch.use_deterministic_algorithms(deterministic or device.type == "cpu")  # compiled code varies without them
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def seed_everything(seed: int) -> None:
-    """Seeds torch, numpy and `random`. `torch.manual_seed` is slower, since it also sees to GPUs not in use."""
+    """Seeds torch, numpy and `random`. `torch.manual_seed` is slower, since it also seeds GPUs not in use."""
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)

@@ -36,7 +36,9 @@ class World:
     dtype: torch.dtype = torch.float32  # of matrix products
     rank: int = 0
     size: int = 1
-    hosts: "dist.ProcessGroup | None" = None  # gloo: it never makes a GPU wait, and it outwaits a day of preparing data
+    # Control messages go over gloo even beside NCCL, so that they never make a GPU wait. The timeout is long enough for
+    # rank 0 to prepare a large corpus. Across nodes, gloo may need GLOO_SOCKET_IFNAME to pick the right interface.
+    hosts: "dist.ProcessGroup | None" = None
     savers: "dist.ProcessGroup | None" = None  # another like it, for the thread that saves in the background
 
     def __post_init__(self) -> None:
@@ -113,12 +115,12 @@ class World:
 def planned_world(machine: MachineSettings) -> World:
     """Returns the world of a dry run. It may plan for another machine, so the devices need not be here."""
     device = devices.planned_device(machine.device)
-    size = machine.processes or int(os.environ.get("WORLD_SIZE", "1"))
+    size = machine.processes or devices.world_size()
     return World(device, devices.pick_dtype(machine.dtype, device), size=size)
 
 
 def join_processes(backend: str, gpu: torch.device | None) -> None:
-    """torchrun's store keeps what an earlier `train()` of the same script left there, so later ones use a prefix."""
+    """Starts the process group. torchrun's store keeps the keys of an earlier `train()`, so later ones use a prefix."""
     number = next(JOINS)
     if number == 0:
         dist.init_process_group(backend, device_id=gpu)
@@ -138,7 +140,7 @@ def start_processes(machine: MachineSettings) -> Iterator[World]:
     device = devices.pick_device(machine.device)
     devices.configure(device, machine.deterministic)
     dtype = devices.pick_dtype(machine.dtype, device)
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if devices.world_size() == 1:
         yield World(device, dtype)
         return
 

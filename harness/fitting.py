@@ -1,6 +1,7 @@
 """Fits a run to its machine: whether to compile, and the fastest way of running that the memory allows.
 
-None of these choices changes the rows in a step, or what is learned from them.
+None of these choices changes the rows in a step, or what is learned from them. With dropout, though, another
+micro-batch size draws other masks.
 """
 
 import math
@@ -27,7 +28,7 @@ MOST_LOGITS = 2**30  # in a chunk of the loss. More would be no faster
 def fit(cfg: Config, world: World, given: Json, stored: Json) -> Config:
     """Returns the settings with the machine's filled in. Those in `given` are kept as they are.
 
-    A resumed run keeps its `stored` choices while they serve, because other ones would change its last bits.
+    A resumed run keeps its `stored` choices while they still fit, so that it stays exact to the last bit.
     """
     cfg = replace(cfg, device=str(world.device), dtype=dtype_name(world.dtype))  # type: ignore[arg-type]
     if cfg.dry_run:
@@ -53,10 +54,10 @@ def longest_block_that_fits(cfg: Config, world: World, longest: int) -> int:
     room = most_bytes(cfg, world)
     if world.device.type == "cuda":
         room *= 1 - FRAGMENTATION
-    shares_host = world.device.type != "cuda" and not cfg.memory_gb
+    uses_host_memory = world.device.type != "cuda" and not cfg.memory_gb
     while longest > 128:
-        share = 0.5 if shares_host and longest > 1024 else 1  # very long rows are not worth all of a laptop's memory
-        if could_fit(cfg, world, {"block_size": longest}, share * room):
+        fraction = 0.5 if uses_host_memory and longest > 1024 else 1  # long rows are not worth all of a laptop's memory
+        if could_fit(cfg, world, {"block_size": longest}, fraction * room):
             break
         longest = max(128, longest // 2)
     return longest
@@ -91,7 +92,7 @@ def ways_to_run(cfg: Config, world: World, given: Json) -> list[Json]:
     """Returns every combination of the FITTED settings that `given` allows, the fastest first."""
     rows = largest_microbatch(cfg, world.size)
     layers = cfg.model.n_layer
-    options: Json = {  # the costliest means comes first, since `product` changes the last one soonest
+    options: Json = {  # the costliest means comes first, since `product` varies the last one fastest
         "offload_optimizer": [False, True] if world.device.type == "cuda" else [False],
         "recomputed_blocks": range(layers + 1),
         "keep_gathered": [True, False],
@@ -111,7 +112,7 @@ def ways_to_run(cfg: Config, world: World, given: Json) -> list[Json]:
 
 
 def loss_rows_to_try(cfg: Config, world: World) -> list[int]:
-    """Each chunk of the loss reads the whole head, so a GPU wants few. A CPU's cache sets its own, which 0 means."""
+    """Returns chunk sizes for the loss, largest first, as each chunk reads the whole head. 0 means the default."""
     if world.device.type != "cuda":
         return [0]
     return [rows for rows in LOSS_ROWS if rows * cfg.model.vocab_size <= MOST_LOGITS] or [min(LOSS_ROWS)]
@@ -127,7 +128,7 @@ def first_that_fits(cfg: Config, world: World, size: ModelSize, ways: list[Json]
 
 
 def on_smallest_device(world: World, size: float) -> float:
-    """All processes must make the same choices, so they go by the least that any of them has."""
+    """All processes must make the same choices, so this returns the least `size` that any of them has."""
     return -world.max(-int(size))[0] if world.hosts else size
 
 

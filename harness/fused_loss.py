@@ -2,6 +2,7 @@
 
 The loss is a scalar, so its gradients are known, up to a factor, as soon as a chunk's logits are. They are taken there
 and then, which also means that no logits are computed twice. The backward pass only multiplies them by that factor.
+It does so in place, so a loss can be backpropagated only once.
 
 A GPU multiplies several times slower by a vocabulary of an odd size, such as GPT-2's 50,257. So there the head's copy
 is padded with rows of zeros, whose logits are cut off again before `loss_terms` sees them.
@@ -59,14 +60,14 @@ def add_terms(totals: Terms, terms: Terms) -> None:
 
 
 def in_pieces(logits: Tensor, targets: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """A CPU takes the loss of even fewer rows than a chunk's at a time, though of one at least for each thread."""
+    """Splits a chunk into pieces that fit a CPU's cache, with a row at least for each thread. A GPU's stays whole."""
     rows = max(THREADS, CPU_LOGITS // logits.size(1)) if logits.is_cpu else len(logits)
     return list(zip(logits.split(rows), targets.split(rows), strict=True))
 
 
 @dataclass
 class Gradients:
-    """Those of the terms' total, in fp32."""
+    """The gradients of the terms' total, in fp32."""
 
     x: Tensor
     head: Tensor | None  # None if it is frozen

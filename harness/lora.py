@@ -113,18 +113,18 @@ def train_only_rows(model: Transformer, optimizer: torch.optim.Optimizer, ids: S
 
     tables = set(model.parameters(recurse=False))
     for group in optimizer.param_groups:
-        if tables.issuperset(group["params"]):  # or the other rows would shrink
+        if tables.issuperset(group["params"]):  # weight decay would shrink the other rows too
             group["weight_decay"] = 0.0
     optimizer.register_step_pre_hook(mask_gradients)
 
 
 def narrow_frozen_weights(model: Transformer, dtype: torch.dtype) -> None:
-    """Makes the frozen blank matrices `dtype`: they need no more precision than their products have."""
+    """Converts the frozen matrices to `dtype` before they are loaded. Their products have no more precision."""
     for name in model.blanks():
         p = model.get_parameter(name)
         if not p.requires_grad:
             p.data = torch.empty_like(p, dtype=dtype)
-            p.data[0, 0] = torch.nan  # still blank
+            p.data[0, 0] = torch.nan  # the mark by which `model.blanks` knows that it is not filled yet
 
 
 def quantize(model: Transformer, weights: Mapping[str, Rows], device: torch.device | str, dtype: torch.dtype) -> None:

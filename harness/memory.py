@@ -1,7 +1,8 @@
 """Estimates the memory that a run needs on each device, from the shapes of the model's layers.
 
 Sizes are in bytes. Most terms count the tensors that they name. A factor that is marked "fitted" was instead chosen to
-match what torch allocates; docs/planning.md compares the estimates with simulated runs.
+match what torch allocates. The estimate leaves out what fp8 saves, and what a user's own mixer keeps beyond its linear
+layers' inputs and outputs.
 """
 
 from dataclasses import dataclass

@@ -24,7 +24,7 @@ def shard(model: Transformer, world: World, keep_gathered: bool) -> None:
 
 
 def gradient_sync(model: nn.Module, sync: bool, keep_gathered: bool) -> AbstractContextManager[object]:
-    """Says whether the processes exchange gradients in this pass. FSDP2 can put that off only if it has room."""
+    """Sets whether the processes exchange gradients in this pass. FSDP2 can put that off only with `keep_gathered`."""
     if keep_gathered:
         model.set_reshard_after_backward(sync)  # type: ignore[operator]
         model.set_requires_gradient_sync(sync)  # type: ignore[operator]
@@ -34,7 +34,7 @@ def gradient_sync(model: nn.Module, sync: bool, keep_gathered: bool) -> Abstract
 
 
 class BufferGuard:
-    """Goes around a step's passes, in which a model may change its buffers, such as running means.
+    """A context manager for a step's passes, in which a model may change its buffers, such as running means.
 
     If the passes raise, the buffers are put back. Otherwise every process takes rank 0's.
     """

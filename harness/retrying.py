@@ -48,6 +48,7 @@ def retry_out_of_memory(start: Callable[[Command], Json], command: Command) -> J
 
 @contextmanager
 def refitted_if_out_of_memory(cfg: Config, world: World, given: Json) -> Iterator[None]:
+    """Turns a failed allocation in the block into the error that `out_of_memory` returns."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -64,8 +64,8 @@ def score_text(
 ) -> dict[str, float]:
     """Returns the model's loss, perplexity and bits per byte on a text, and the number of tokens that it predicted.
 
-    Every token but the first is predicted once, in consecutive windows. `check` is called before each batch, and may
-    raise to stop the scoring.
+    Every token but the first is predicted once, in consecutive windows that each start with no context. `check` is
+    called before each batch, and may raise to stop the scoring.
     """
     ids = tokenizer.encode_prompt(text)
     if len(ids) < 2:
@@ -133,7 +133,7 @@ def encode_chats(tokenizer: Tokenizer, chats: Sequence[Messages], block_size: in
 
 
 def train_rows_to_score(cfg: Config, val_rows: int) -> int:
-    """Returns how many training rows an evaluation scores: no more than it has to compare them with, but a batch."""
+    """Returns how many training rows an evaluation scores: no more than the validation rows, or a batch if larger."""
     most = cfg.eval_rows or 20 * cfg.batch_size
     return min(most, max(val_rows, cfg.batch_size)) if val_rows else most
 
@@ -175,7 +175,7 @@ def score_eval_text(
 
 @dataclass
 class Answer:
-    """An answer is a context and its continuation, encoded together."""
+    """A context and its continuation, encoded together. They are scored as lm-evaluation-harness scores them."""
 
     ids: list[int]
     length: int  # how many of the ids, at their end, are the continuation's
@@ -184,7 +184,7 @@ class Answer:
 
 @dataclass
 class AnswerScore:
-    """This is what the model makes of one answer's continuation."""
+    """The model's score for one answer's continuation."""
 
     log_probability: float
     greedy: bool  # each of its tokens was the likeliest one

@@ -12,6 +12,8 @@ STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP")  # Windows has only th
 
 
 class Signals:
+    """Notes the stop signals that this process gets, and shares them with the other processes."""
+
     def __init__(self, max_over_processes: Callable[..., list[int]]) -> None:
         self.max_over_processes = max_over_processes
         self.received = 0  # the number of the first signal
