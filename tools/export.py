@@ -9,9 +9,6 @@ MODEL is a run, checkpoint, model folder or hub id; without it, the newest run u
 keep their precision. The target must be new or an empty folder; --overwrite replaces an earlier export, and no more.
 """
 
-import harness  # noqa: F401 (it sets the threads' defaults, so it comes before torch)
-
-# isort: split
 from collections.abc import Sequence
 
 from harness.checkpoints.models import chosen_model

@@ -95,13 +95,13 @@ def check_alike(first: Input, other: Input) -> None:
             raise UserError(f"the models have different tokenizers: {problem}.\n{cure}")
 
 
-def merged_tokenizer(tokens: Input, manners: Input) -> Tokenizer:
+def merged_tokenizer(tokens: Input, chat: Input) -> Tokenizer:
     """Returns one model's vocabulary, with another's chat template, stop tokens and sampling settings."""
-    template = "chat template" if manners.tokenizer.chat_template else "settings (it has no chat template)"
-    note(f"keeping the tokenizer of {tokens.name}, and the {template} of {manners.name}")
+    template = "chat template" if chat.tokenizer.chat_template else "settings (it has no chat template)"
+    note(f"keeping the tokenizer of {tokens.name}, and the {template} of {chat.name}")
     vocabulary = tokens.tokenizer
     return replace(
-        manners.tokenizer,
+        chat.tokenizer,
         name=vocabulary.name,
         spec=vocabulary.spec,
         tiktoken_pattern=vocabulary.tiktoken_pattern,
@@ -109,14 +109,19 @@ def merged_tokenizer(tokens: Input, manners: Input) -> Tokenizer:
     )
 
 
+def tokenizer_sources(a: Input, b: Input, prefer_b: bool) -> tuple[Input, Input]:
+    """Returns the model whose vocabulary is kept, which is the larger, and the one whose chat template is."""
+    chat, other = (b, a) if prefer_b else (a, b)
+    if other.tokenizer.chat_template and not chat.tokenizer.chat_template:
+        chat, other = other, chat
+    if other.tokenizer.vocab_size > chat.tokenizer.vocab_size:
+        return other, chat
+    return chat, chat
+
+
 def merge(names: list[str], cfg: MergeSettings) -> Merge:
     inputs = [open_input(name, factor) for name, factor in zip(names, factors(cfg), strict=True)]
-
-    a, b = inputs[:2]
-    manners, other = (b, a) if cfg.minus else (a, b)  # with --minus, B is there for its manners
-    if other.tokenizer.chat_template and not manners.tokenizer.chat_template:
-        manners, other = other, manners
-    first = other if other.tokenizer.vocab_size > manners.tokenizer.vocab_size else manners  # its tokens are kept
+    first, chat = tokenizer_sources(inputs[0], inputs[1], prefer_b=bool(cfg.minus))  # with --minus, B is the chat model
     others = [model for model in inputs if model is not first]
     for other in others:
         check_alike(first, other)
@@ -125,7 +130,7 @@ def merge(names: list[str], cfg: MergeSettings) -> Merge:
     tensors = weighted_sum(terms, getattr(torch, cfg.dtype) if cfg.dtype else None)
     softcap = max(model.saved.config().softcap for model in inputs)  # so that the export warns of losing it
     settings = first.saved.settings | {"softcap": softcap}
-    return Merge(first.saved.folder, settings, tensors, merged_tokenizer(first, manners))
+    return Merge(first.saved.folder, settings, tensors, merged_tokenizer(first, chat))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -49,7 +49,7 @@ def main() -> None:
     comparison = compare(runs)
     args.to.parent.mkdir(parents=True, exist_ok=True)
     draw_training(comparison, args.to, args.x, args.y)
-    say(f"{comparison_table(comparison)}\n{code_diff(runs)}".rstrip(), sys.stdout)
+    say(f"{comparison_table(comparison)}\n{code_diff(comparison.code_versions)}".rstrip(), sys.stdout)
     print(args.to)
 
 

@@ -13,7 +13,7 @@ def source_of(run: LoggedRun, name: str) -> bytes:
 
 
 def edited_files(one: LoggedRun, other: LoggedRun) -> list[str]:
-    """Returns the files that differ by more than comments and layout. One whose copy is lost goes by its hash."""
+    """Returns the files that differ by more than comments and layout. If a copy is lost, the hashes decide."""
     names = []
     for name in sorted(one.code | other.code):
         if one.code.get(name) == other.code.get(name):
@@ -39,9 +39,8 @@ def version_of(run: LoggedRun, firsts: list[LoggedRun]) -> str:
     return chr(ord("A") + number) if number < 26 else str(number + 1)
 
 
-def code_diff(runs: list[LoggedRun]) -> str:
-    """Returns the changes from the first run's code to each other version, or "" if all have the same."""
-    firsts = first_of_each_version(runs)
+def code_diff(firsts: list[LoggedRun]) -> str:
+    """Takes a run of each version, and returns the changes from the first one's code to each other's."""
     original = firsts[0]
     lines = []
     for run in firsts[1:]:

@@ -20,11 +20,11 @@ class Tile:
     row: str
     column: str
     text: str
-    excess: float  # the share by which it is worse than the best that it compares with; NaN if it is not ranked
+    excess: float  # how much worse it is than the best of its group, as a fraction; NaN if it is not ranked
 
 
 def draw_training(comparison: Comparison, to: Path, x: str = "step", y: str | None = None) -> None:
-    """Unless `y` is given, it shows what the table compares."""
+    """Draws each variant's training curve. Unless `y` is given, it shows the metric that the table compares."""
     logs = {}
     for variant in comparison.variants:
         label = f"{variant.label} ({variant.problems})" if variant.problems else variant.label

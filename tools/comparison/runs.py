@@ -10,8 +10,10 @@ from harness.report.metrics import read_rows
 from harness.runs.record import RECORD, newest_state
 
 WHOLE_VALIDATION = "whole_validation.json"  # a sweep adds it where its runs were validated on different rows
-TEXT_KEYS = ("dataset", "val_source", "text_field", "fields", "train_on")  # these decide what is held out,
-SPLIT_KEYS = ("source", "val_fraction", "max_chars", "max_tokens")  # and so do these, unless there is a val_source
+
+# These settings decide which text is held out.
+TEXT_KEYS = ("dataset", "val_source", "text_field", "fields", "train_on")
+SPLIT_KEYS = ("source", "val_fraction", "max_chars", "max_tokens")  # only where there is no val_source
 
 
 @dataclass
@@ -36,13 +38,13 @@ class LoggedRun:
 
     @property
     def held_out(self) -> str:
-        """Is the same for runs that were validated on the same text."""
+        """A key that is equal for runs that were validated on the same text."""
         keys = TEXT_KEYS if self.settings.get("val_source") else TEXT_KEYS + SPLIT_KEYS
         return str([self.settings.get(key) or None for key in keys])
 
     @property
     def scored_rows(self) -> str:
-        """Is the same for runs whose evaluations took the same sample of that text."""
+        """A key that is equal for runs whose evaluations took the same sample of that text."""
         if not self.settings.get("eval_rows"):
             return "all"
         return str([self.settings["eval_rows"], self.settings["block_size"], self.corpus.get("tokenizer")])
@@ -58,7 +60,7 @@ class LoggedRun:
         if self.scored_rows == "all":
             return self.own_scores()
         stored = read_json_or_empty(self.folder / WHOLE_VALIDATION)
-        return stored if stored.get("result") == self.result else {}  # or else it has been trained again since
+        return stored if stored.get("result") == self.result else {}  # they differ if it was trained again since
 
 
 def read_run(path: Path) -> LoggedRun:

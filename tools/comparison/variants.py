@@ -19,9 +19,9 @@ BOOKKEEPING = {"seed", "out_dir", "overwrite", "data_dir", *keys_of("Saving", "E
 @dataclass
 class Variant:
     differences: Json  # what sets it apart from the others
-    text: str = ""  # the same for variants that hold out the same text
+    text: str = ""  # identifies its held-out text
     runs: list[LoggedRun] = field(default_factory=list)
-    problems: str = ""  # such as "1 diverged". Its other seeds are then not ranked either: they are the lucky ones
+    problems: str = ""  # such as "1 diverged". Its other seeds are then not ranked, as their mean would be biased
     scores: dict[int, float] = field(default_factory=dict)  # by seed; none if it has problems
 
     @property
@@ -48,6 +48,7 @@ class Comparison:
     variants: list[Variant]
     metric: str  # a key of METRICS
     is_fair: bool  # whether runs on the same held-out text were also scored on the same part of it
+    code_versions: list[LoggedRun]  # the first run of each version of the source
 
     def contests(self) -> list[list[Variant]]:
         """Returns the variants that have scores, the best first, in a list for each held-out text."""
@@ -97,18 +98,18 @@ def differing_keys(runs: list[LoggedRun], codes: list[str], varied: Sequence[str
     return keys
 
 
-def sort_into_variants(runs: list[LoggedRun], varied: Sequence[str]) -> list[Variant]:
-    firsts = first_of_each_version(runs)
-    codes = [version_of(run, firsts) for run in runs]
+def sort_into_variants(runs: list[LoggedRun], code_versions: list[LoggedRun], varied: Sequence[str]) -> list[Variant]:
+    codes = [version_of(run, code_versions) for run in runs]
     keys = differing_keys(runs, codes, varied)
     corpora = {run.corpus.get("fingerprint") for run in runs} - {None}
+    # If the tokens differ, and no setting explains it, then the corpus itself was changed between the runs.
     was_text_edited = len(corpora) > 1 and set(keys).isdisjoint([*DATA, "init_from", "total_tokens", "max_minutes"])
 
     variants: dict[str, Variant] = {}
     for run, code in zip(runs, codes, strict=True):
         differences = {key: run.settings.get(key) for key in keys}
         text = "" if len(corpora) == 1 else run.held_out  # the same tokens are the same text, under any name
-        if len(firsts) > 1:
+        if len(code_versions) > 1:
             differences["code"] = code
         if was_text_edited:
             text = run.corpus.get("fingerprint", "")
@@ -131,27 +132,28 @@ def problems_of(variant: Variant, metric: str) -> str:
 
 
 def compare(runs: list[LoggedRun], varied: Sequence[str] = ()) -> Comparison:
-    """Any `varied` keys are shown, whether or not they differ."""
+    """Groups the runs into variants, and scores them. Any `varied` keys are shown, whether or not they differ."""
     tokenizers = {run.corpus.get("tokenizer") for run in runs} - {None}
-    metric = "val_bpb" if len(tokenizers) > 1 else "val_loss"
+    metric = "val_bpb" if len(tokenizers) > 1 else "val_loss"  # a loss per token does not compare across tokenizers
     sound = [run for run in runs if not run.problem]
     are_alike = were_scored_alike(sound)
     on_whole = not are_alike and all(run.whole_scores() for run in sound)
 
-    variants = sort_into_variants(runs, varied)
+    code_versions = first_of_each_version(runs)
+    variants = sort_into_variants(runs, code_versions, varied)
     for variant in variants:
         variant.problems = problems_of(variant, metric)
         if not variant.problems:
-            for run in variant.runs:  # a repeat of a seed is no further evidence, and takes its place
+            for run in variant.runs:  # a repeated seed counts once, with its last run's score
                 scores = run.whole_scores() if on_whole else run.own_scores()
                 variant.scores[run.settings.get("seed", 0)] = scores[metric]
-    return Comparison(variants, metric, is_fair=on_whole or are_alike)
+    return Comparison(variants, metric, is_fair=on_whole or are_alike, code_versions=code_versions)
 
 
 def seed_noise(one: Variant, other: Variant) -> float:
-    """Returns the gap that seeds alone leave between two equal variants once in twenty times, by Student's t-test.
+    """Returns the smallest gap between two variants' means that is significant at the 5% level, by Student's t-test.
 
-    A seed fixes the order of the data, so it moves both alike. With three shared ones, their gaps are compared instead.
+    A seed fixes the order of the data, so it moves both alike. If they have the same three or more, the test is paired.
     """
     seeds = one.scores.keys()
     if seeds == other.scores.keys() and len(seeds) >= 3:

@@ -66,6 +66,7 @@ def for_training(given: Json) -> Json:
 
 
 def sweep_grid(arguments: Arguments) -> None:
+    """Trains and scores the chosen cells. A cell is one corpus and one tokenizer, and an entry of results.json."""
     given = read_grid(arguments)
     settings = pick(GridSettings, given)
     training = for_training(given)
@@ -92,6 +93,7 @@ def sweep_grid(arguments: Arguments) -> None:
         if not settings.force:
             check_unedited(jobs)
 
+        # The cells of earlier commands stay in the results, but as stale if this command would train them differently.
         cells = {}
         for cell in earlier:
             corpus = cell["corpus"]
@@ -100,7 +102,7 @@ def sweep_grid(arguments: Arguments) -> None:
                 if corpus not in texts:
                     texts[corpus] = corpus_settings(training, corpora.get(corpus, cell["source"]), folder / corpus)
                 cell["stale"] = not still_holds(job_of(cell, texts[corpus]))
-            cells[cell["corpus"], cell["scheme"]] = cell
+            cells[corpus, cell["scheme"]] = cell
 
         for number, (cell, job) in enumerate(zip(chosen, jobs, strict=True), 1):
             note(f"[{number}/{len(jobs)}] {job.folder}")

@@ -1,4 +1,4 @@
-"""What any sweep does: it calls `train` for each of its runs. Their own records say which are done, or edited."""
+"""What both kinds of sweep share. A sweep keeps no state: each run's own record says if it is finished, or edited."""
 
 import json
 import traceback
@@ -46,7 +46,7 @@ class Job:
 
 
 def check_unedited(jobs: list[Job]) -> None:
-    """Refuses to go on with runs that were begun otherwise, since they would not compare with the rest."""
+    """Refuses runs that were begun with other settings or code, since they would not compare with the rest."""
     for job in jobs:
         edits = job.edits()
         if edits:
@@ -56,7 +56,7 @@ def check_unedited(jobs: list[Job]) -> None:
 
 @contextmanager
 def surviving(name: str, failures: Failures) -> Iterator[None]:
-    """Reports a failure of the block, and goes on. A signal is no Exception, and gets out."""
+    """Records and prints a failure of the block, and goes on. A stop signal is not an Exception, so it passes."""
     try:
         yield
     except Exception as error:
@@ -73,23 +73,27 @@ def raise_if_failed(failures: Failures) -> None:
 
 @contextmanager
 def sweep_folder(folder: Path, key: str) -> Iterator[list[Json]]:
-    """Locks the folder, and yields the entries of its results.json, each of which must have `key` to be ours."""
+    """Locks the folder, and yields its earlier results. `key` is one that only this kind of sweep writes."""
     with lock_folder(folder):
-        entries = None
-        with suppress(OSError, ValueError):
-            stored = json.loads((folder / RESULTS).read_bytes())
-            entries = stored.get("runs") if isinstance(stored, dict) else stored
-        if isinstance(entries, list) and all(isinstance(entry, dict) and key in entry for entry in entries):
-            yield entries
-            return
-        for name in (RESULTS, *PICTURES):
-            if (folder / name).exists():
-                raise UserError(f"{folder / name} is not of this kind of sweep.\nMove it, or choose another --out_dir.")
-        yield []
+        yield earlier_results(folder, key)
+
+
+def earlier_results(folder: Path, key: str) -> list[Json]:
+    """Returns the entries of results.json, if each has `key`. Otherwise it refuses files that a sweep would replace."""
+    entries = None
+    with suppress(OSError, ValueError):
+        stored = json.loads((folder / RESULTS).read_bytes())
+        entries = stored.get("runs") if isinstance(stored, dict) else stored
+    if isinstance(entries, list) and all(isinstance(entry, dict) and key in entry for entry in entries):
+        return entries
+    for name in (RESULTS, *PICTURES):
+        if (folder / name).exists():
+            raise UserError(f"{folder / name} is not of this kind of sweep.\nMove it, or choose another --out_dir.")
+    return []
 
 
 def write_results(folder: Path, results: Json | list[Json]) -> None:
-    """Replaces results.json. The pictures go first, so that a kill cannot leave old ones beside it."""
+    """Replaces results.json. The pictures are deleted first, so that a kill cannot leave old ones beside it."""
     for name in PICTURES:
         (folder / name).unlink(missing_ok=True)
     text = json.dumps(results, indent=2, ensure_ascii=False)

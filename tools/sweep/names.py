@@ -17,7 +17,7 @@ SUFFIXES = re.compile(r"(\.[A-Za-z]+)?(\.(gz|zst|bz2|xz))?$")
 
 
 def named(entries: list[str]) -> dict[str, str]:
-    """Returns each entry under a name of its own, which it may give as NAME=ENTRY."""
+    """Returns each entry under a unique name, which it may give as NAME=ENTRY. A name that is taken gains a hash."""
     names: dict[str, str] = {}
     taken = {RESULTS, *PICTURES}  # in lower case, since some file systems ignore case
     for entry in dict.fromkeys(entries):

@@ -32,7 +32,11 @@ FOOTNOTES = {
 
 
 def score(given: Json, result: Json, start: str) -> Json:
-    """Scores a run's best model on all the held-out text, and draws a sample. docs/sweep.md describes each key."""
+    """Scores a run's best model on all the held-out text, and draws a sample. Its last model may have overfitted.
+
+    The total loss includes the special tokens that end documents. It is divided by the text's characters and by its
+    bytes, which are the same for every tokenizer. One that cannot reproduce the text is lossy.
+    """
     cfg = replace(resolve(given, Facts()), eval_rows=0)
     saved = find_model(str(cfg.folder / "best"))
     tokenizer = saved.tokenizer()
@@ -79,7 +83,9 @@ def ranked(cells: list[Json]) -> list[Json]:
     for corpus in dict.fromkeys(cell["corpus"] for cell in cells):
         row = [cell for cell in cells if cell["corpus"] == corpus]
         bits = sorted(cell["bits_per_char"] for cell in row if not mark(cell))
-        grouped += [cell | {"rank": None if mark(cell) else 1 + bits.index(cell["bits_per_char"])} for cell in row]
+        for cell in row:
+            rank = None if mark(cell) else 1 + bits.index(cell["bits_per_char"])
+            grouped.append(cell | {"rank": rank})
     return grouped
 
 

@@ -19,7 +19,8 @@ STRETCHES = 100  # in an excerpt
 def corpus_settings(given: Json, source: str, folder: Path) -> Json:
     """Returns the settings that point a run at a corpus.
 
-    Of many documents, max_chars alone would keep only the first. So then even stretches of all are written to `folder`.
+    With many documents, max_chars alone would keep only the first few. So the run is given an excerpt instead: evenly
+    spaced stretches of them all, which are written to `folder`. A single text keeps its start.
     """
     cfg = resolve(given | {"source": source}, Facts())
     held_out(cfg)  # refuses chats

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,7 @@ class SeedSettings:
 
 
 def read_axes(words: list[str], flags: Json) -> Axes:
+    """Parses the KEY=A,B of each --vary. Values are read as the flag --KEY would read them, and repeats are dropped."""
     axes: Axes = {}
     for word in words:
         name, _, text = word.partition("=")
@@ -44,6 +46,15 @@ def read_axes(words: list[str], flags: Json) -> Axes:
         values = [split_args([f"--{setting.name}={text.strip()}"]).flags[setting.name] for text in texts]
         axes[setting.name] = list({str(value): value for value in values}.values())
     return axes
+
+
+def combine(axes: Axes, keys: list[str], seeds: Iterable[object]) -> list[Json]:
+    """Returns each run's varied settings. The seed changes last, so that a sweep cut short has tried every variant."""
+    combinations = []
+    for seed in seeds:
+        for values in itertools.product(*(axes[key] for key in keys)):
+            combinations.append(dict(zip(keys, values, strict=True)) | {"seed": seed})
+    return combinations
 
 
 def make_jobs(folder: Path, files: list[Json], flags: Json, combinations: list[Json]) -> list[Job]:
@@ -61,7 +72,7 @@ def default_folder(name: str, files: list[Json], flags: Json, combinations: list
         edits = [job.edits() for job in make_jobs(folder, files, flags, combinations)]
         if not any(edits):
             break
-        note(f"changed since {folder}: {max(edits)}")
+        note(f"changed since {folder}: {max(edits)}")  # any one that is not empty will do
         folder = Path("out", f"{name}-{number}")
     return folder
 
@@ -85,12 +96,9 @@ def sweep_settings(words: list[str], arguments: Arguments) -> None:
 
     keys = [key for key in axes if key != "seed"]
     first_seed = pick(RunSettings, shared).seed
-    combinations = []
-    for seed in axes.get("seed") or range(first_seed, first_seed + (seeds or 1)):  # all of one seed's runs come first
-        for values in itertools.product(*(axes[key] for key in keys)):
-            combinations.append(dict(zip(keys, values, strict=True)) | {"seed": seed})
+    combinations = combine(axes, keys, axes.get("seed") or range(first_seed, first_seed + (seeds or 1)))
 
-    if flags.get("out_dir"):  # a config's is that of its own run
+    if flags.get("out_dir"):  # a config's out_dir is not used, since it is meant for a single run
         folder = Path(flags["out_dir"]).expanduser()
     else:
         name = read_command(arguments.words, flags | {"out_dir": None}).name
@@ -120,6 +128,19 @@ def results_of(jobs: list[Job], combinations: list[Json], failures: Failures) ->
     return {"runs": runs}
 
 
+def rescore_if_needed(jobs: list[Job], runs: dict[str, LoggedRun], failures: Failures) -> None:
+    """Scores the runs on the whole validation split, if they were evaluated on different samples of it."""
+    sound = {name: run for name, run in runs.items() if not run.problem}
+    if were_scored_alike(list(sound.values())):
+        return
+    note("the runs were validated on different rows, so each is scored on the whole validation split")
+    for job in jobs:
+        if job.name in sound and not sound[job.name].whole_scores():
+            with surviving(job.name, failures), job.logged():
+                scores = train(job.given, eval_only=True, eval_rows=0)
+                write_json(job.folder / WHOLE_VALIDATION, scores | {"result": sound[job.name].result})
+
+
 def report(folder: Path, jobs: list[Job], keys: list[str], failures: Failures) -> None:
     """Prints the table, and draws the pictures."""
     runs: dict[str, LoggedRun] = {}
@@ -131,15 +152,7 @@ def report(folder: Path, jobs: list[Job], keys: list[str], failures: Failures) -
     if not runs:
         return
 
-    sound = {name: run for name, run in runs.items() if not run.problem}
-    if not were_scored_alike(list(sound.values())):
-        note("the runs were validated on different rows, so each is scored on the whole validation split")
-        for job in jobs:
-            if job.name in sound and not sound[job.name].whole_scores():
-                with surviving(job.name, failures), job.logged():
-                    scores = train(job.given, eval_only=True, eval_rows=0)
-                    write_json(job.folder / WHOLE_VALIDATION, scores | {"result": sound[job.name].result})
-
+    rescore_if_needed(jobs, runs, failures)
     comparison = compare(list(runs.values()), keys)
     print(comparison_table(comparison), flush=True)
     pictures.draw_training(comparison, folder / "curves.png")
