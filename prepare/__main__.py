@@ -10,7 +10,7 @@ from harness.errors import UserError, note, run_command
 from harness.files import Json
 from harness.settings import Config, DataSettings, MachineSettings
 from harness.settings.cli import command_table, parse_command, read_given
-from harness.settings.defaults import Facts, default_block_size, is_given_a_shape, longest_context, resolve
+from harness.settings.defaults import Facts, default_block_size, is_given_a_shape, longest_block_size, resolve
 from harness.settings.schema import Range, pick
 from harness.tokenizer import Tokenizer
 from prepare import check_source, open_folder
@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         run = settings_of_run(given)
         cfg.tokenizer = run.tokenizer
         cfg.block_size = run.block_size
-    longest_block = 0 if "block_size" in given else longest_context(base_model)
+    longest_block = 0 if "block_size" in given else longest_block_size(base_model)
     prepare_bins(cfg, tokenizer, cfg.show, longest_block)
 
 

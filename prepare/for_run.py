@@ -13,7 +13,7 @@ from harness.runs.record import CorpusFacts
 from harness.runs.run import Run
 from harness.scoring import count_tokens
 from harness.settings.checks import check_context
-from harness.settings.defaults import embedding_rows, longest_context, sampling_defaults
+from harness.settings.defaults import embedding_rows, longest_block_size, sampling_defaults
 from harness.settings.keys import DATA
 from harness.tokenizer import Tokenizer
 from prepare import check_source, guess, open_corpus, vocabulary
@@ -59,7 +59,7 @@ def longest_block(run: Run) -> int:
     if run.checkpoint or "block_size" in run.command.given:
         return 0
     cfg = guess.with_guessed_vocabulary(run.draft)
-    return longest_block_that_fits(cfg, run.world, longest_context(run.facts.base_model))
+    return longest_block_that_fits(cfg, run.world, longest_block_size(run.facts.base_model))
 
 
 def tokenizer_of(run: Run) -> Tokenizer | None:

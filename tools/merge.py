@@ -24,7 +24,7 @@ from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.models import find_model
 from harness.checkpoints.tensors import Rows
 from harness.errors import UserError, note, run_command
-from harness.hf.conversion import check_leaves_whole
+from harness.hf.conversion import check_runs_elsewhere
 from harness.hf.target import ExportSettings, check_target, write
 from harness.settings.cli import parse_command
 from harness.settings.schema import Paths, pick, settings_of
@@ -72,7 +72,7 @@ def factors(cfg: MergeSettings) -> list[float]:
 
 def open_input(name: str, factor: float) -> Input:
     saved = find_model(name)
-    check_leaves_whole(saved)
+    check_runs_elsewhere(saved)
     return Input(name, factor, merged(saved), saved.tokenizer())
 
 

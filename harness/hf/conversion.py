@@ -103,7 +103,7 @@ class Converted:
         return self.vector_dtypes.get(name, self.dtype)
 
 
-def check_leaves_whole(saved: SavedModel) -> None:
+def check_runs_elsewhere(saved: SavedModel) -> None:
     """Refuses a model that other programs would not run as it was trained."""
     cure = "Train without that to export; nanomill's own commands take the model as it is."
     reasons = obstacles(saved.settings)
@@ -119,7 +119,7 @@ def check_leaves_whole(saved: SavedModel) -> None:
 
 def convert(saved: SavedModel, dtype: torch.dtype | None) -> Converted:
     """Returns the model in their terms, with any adapters merged. Without `dtype`, it keeps its precision."""
-    check_leaves_whole(saved)
+    check_runs_elsewhere(saved)
     cap = saved.settings.get("softcap")
     if cap:
         warn(f"the format has no softcap: the export's logits are not capped at {cap:g}, so it will score differently")

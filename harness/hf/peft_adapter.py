@@ -10,7 +10,7 @@ from harness.checkpoints.folders import SavedModel
 from harness.checkpoints.tensors import Rows, stored_tensors, write_safetensors
 from harness.errors import UserError, note
 from harness.files import new_folder, read_json, write_json
-from harness.hf.conversion import check_leaves_whole
+from harness.hf.conversion import check_runs_elsewhere
 from harness.hf.importing import ImportedModel
 from harness.hf.layout import Layout, layout
 
@@ -22,7 +22,7 @@ def export_adapter(saved: SavedModel, to: Path, dtype: torch.dtype | None = None
     trained = dict(stored_tensors(saved.folder, "model"))
     if saved.tokenizer().vocab_size > saved.base.tokenizer().vocab_size:
         raise UserError("an adapter alone cannot carry the tokens of extend_vocab.\nLeave out --adapter.")
-    check_leaves_whole(saved)
+    check_runs_elsewhere(saved)
     if saved.lora.quantize:
         note("this adapter was trained beside four-bit weights: load its base with bitsandbytes' nf4")
 

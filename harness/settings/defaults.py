@@ -90,7 +90,7 @@ def default_block_size(base_model: Json | None, scale: Scale = SMALLEST) -> int:
     return min(1024, base_model["block_size"])
 
 
-def longest_context(base_model: Json | None) -> int:
+def longest_block_size(base_model: Json | None) -> int:
     """Returns the longest block_size that chats may choose. For a new model, that is only a round figure."""
     return 4096 if base_model is None else base_model["block_size"]
 
