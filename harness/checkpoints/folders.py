@@ -67,6 +67,11 @@ def checkpoint_at(run: Path, step: int) -> Path | None:
     return earlier[-1] if earlier else None
 
 
+def has_whole_model(folder: Path) -> bool:
+    """Returns whether nanomill has written a model there, and it is undamaged. Damage is warned of."""
+    return bool(own_files(folder)) and is_whole(folder)
+
+
 def newest_whole(folders: Iterable[Path]) -> Path | None:
     """Returns the last of these checkpoints that is not damaged."""
     for folder in reversed(list(folders)):

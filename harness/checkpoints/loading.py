@@ -1,12 +1,12 @@
 """Fills a model and an optimizer in place, a tensor at a time, so that a process holds only its own shards."""
 
-import re
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from harness.checkpoints.folders import SavedModel
+from harness.checkpoints.probe import any_block
 from harness.checkpoints.tensors import load_tensors, model_tensors, optimizer_tensors, stored_tensors
 from harness.errors import UserError, note, warn
 from harness.lora import four_bit_weights
@@ -19,11 +19,11 @@ def load_weights(model: nn.Module, saved: SavedModel) -> list[str]:
     weights = saved.weights()
     for name in four_bit_weights(model):
         del weights[name]
-    lacking = load_tensors(model_tensors(model), weights.items(), partial=True)
+    lacking = load_tensors(model_tensors(model), weights.items())
     if "embed" in lacking:
         raise UserError(f"{saved.folder} has lost its weights.\nRestore the folder, or name another.")
 
-    added = [re.sub(r"^blocks\.\d+", "blocks.*", name) for name in lacking if ".adapter." not in name]
+    added = [any_block(name) for name in lacking if ".adapter." not in name]
     if added:
         note(f"not in the saved model, so starting from their own values: {', '.join(dict.fromkeys(added))}")
     return lacking
@@ -35,7 +35,7 @@ def fill_weights(model: Transformer, blanks: list[str], saved: SavedModel | None
         lacking = load_weights(model, saved)
         blanks = [name for name in blanks if name in lacking]
     fresh = model.fresh_weights(blanks, WEIGHT_INITS[cfg.weight_init], cfg.seed)
-    load_tensors(model_tensors(model), fresh, partial=True)
+    load_tensors(model_tensors(model), fresh)
 
 
 def load_for_inference(model: Transformer, saved: SavedModel, device: torch.device | str, dtype: torch.dtype) -> None:
@@ -62,7 +62,7 @@ def load_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, checkpoin
         warn(f"the optimizer has changed: it has no use for {len(unused)} saved tensors, such as {unused[0]}")
     for name in unused:
         del stored[name]
-    load_tensors(tensors, stored.items(), partial=True)
+    load_tensors(tensors, stored.items())
 
     for name, p in model.named_parameters():  # a plain number was loaded into a tensor that stood for it
         state = optimizer.state.get(p, {})

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from harness.checkpoints.adapters import AdaptedModel, BaseReference, Lora, copy_name, merged
-from harness.checkpoints.folders import SavedModel, checkpoints, newest_whole, step_of
+from harness.checkpoints.folders import SavedModel, checkpoints, has_whole_model, newest_whole, step_of
 from harness.checkpoints.migrate import read_model_config
 from harness.errors import UserError, note
-from harness.files import MANIFEST, is_whole, own_files, read_json
+from harness.files import MANIFEST, is_whole, read_json
 from harness.hf.importing import import_model
 from harness.settings import ModelChoice
 
@@ -53,7 +53,7 @@ def model_of_run(run: Path) -> Path:
     latest = latest_in_run(run)
     config = read_model_config(latest)
     best = run / "best"
-    if config["worse_than_best"] and own_files(best) and is_whole(best):
+    if config["worse_than_best"] and has_whole_model(best):
         note(f"using {best}, {origin_of(best)}, which the run found better than {latest}")
         return best
     if config["diverged"] or config["worse_than_best"]:
@@ -73,7 +73,7 @@ def latest_in_run(run: Path) -> Path:
     """Returns a run's final/, unless that is damaged or there is a newer whole checkpoint."""
     final = run / "final"
     final_step = -1
-    if own_files(final) and is_whole(final):
+    if has_whole_model(final):
         final_step = read_model_config(final)["step"]
     newer = newest_whole(folder for folder in checkpoints(run) if step_of(folder) > final_step)
     if newer:
@@ -81,7 +81,7 @@ def latest_in_run(run: Path) -> Path:
     if final_step >= 0:
         return final
     best = run / "best"
-    if own_files(best) and is_whole(best):
+    if has_whole_model(best):
         return best
     raise UserError(f"the run in {run} has no whole model yet.\nWait for its first checkpoint, or train it again.")
 

@@ -33,7 +33,7 @@ from harness.tokenizer import Tokenizer
 from model import Transformer
 
 NOT_FINITE = "the weights or the validation loss are not finite"
-UNPLANNED_ON_CPU = 5e7  # bytes. There a checkpoint's copy takes from the run's own memory, so only a small one is made
+ROOM_ON_CPU = 50_000_000  # bytes for a checkpoint's copy. On a CPU it takes from the memory that training needs
 
 
 @dataclass
@@ -93,13 +93,16 @@ class Saver:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
             return
-        # The weights are a whole step's after a stop, and in an evaluation. But only a stop reaches every process.
-        failed_in_evaluation = not self.state.evaluated and not isinstance(error, RunError) and self.world.size == 1
-        ran_out = is_out_of_memory(error) and self.updating_step != self.state.step and self.world.size == 1
-        if ran_out:  # but not half way through an update. Saving needs the memory of the pass that failed
+        # It is safe to save unless the optimizer is half way through an update. But every process must take part.
+        # A stop reaches them all, while an error may strike only one, so only a single process saves after an error.
+        is_alone = self.world.size == 1
+        is_updating = self.updating_step == self.state.step
+        failed_in_evaluation = is_alone and not self.state.evaluated and not isinstance(error, RunError)
+        ran_out_of_memory = is_alone and is_out_of_memory(error) and not is_updating
+        if ran_out_of_memory:  # saving needs the memory that the failed pass still holds
             traceback.clear_frames(error.__traceback__)
             self.contents.optimizer.zero_grad()
-        if self.state.step > 0 and (self.world.signals.halted or failed_in_evaluation or ran_out):
+        if self.state.step > 0 and (self.world.signals.halted or failed_in_evaluation or ran_out_of_memory):
             self.save_checkpoint()
         if self.writing:
             self.writing.result()  # waits for it, and raises its error if it has one
@@ -194,11 +197,10 @@ class Saver:
             return
 
         training_goes_on = step < self.cfg.max_iters and not self.world.signals.halted
-        room = spare_host_bytes() if self.world.device.type == "cuda" else min(spare_host_bytes(), UNPLANNED_ON_CPU)
-        lacks_room = self.world.any(1.5 * contents.own_bytes(self.world.rank) > room)
+        has_room = self.has_room_to_copy(contents)
         history = self.report.history
         spared_step = history.good_step if history.diverged else None
-        if training_goes_on and not lacks_room:
+        if training_goes_on and has_room:
             copy = contents.copied_to_host(self.world.rank)
             savers = replace(self.world, hosts=self.world.savers)
             job = CheckpointJob(copy, step, spared_step, began, stalled_s=time.monotonic() - began)
@@ -206,6 +208,13 @@ class Saver:
         else:
             self.write_checkpoint(CheckpointJob(contents, step, spared_step, began), self.world)
         self.last_saved = self.moment()
+
+    def has_room_to_copy(self, contents: FolderContents) -> bool:
+        """Returns whether every process has host memory for a copy of its tensors, and half as much again."""
+        room = spare_host_bytes()
+        if self.world.device.type != "cuda":
+            room = min(room, ROOM_ON_CPU)
+        return not self.world.any(1.5 * contents.own_bytes(self.world.rank) > room)
 
     def write_checkpoint(self, job: CheckpointJob, world: World) -> None:
         write_folder(job.contents, world)
@@ -245,8 +254,9 @@ class Saver:
             raise self.failure(NOT_FINITE)
         weight = self.world.on_main(lambda: blend_weight(run / "best", self.state.step))
         exports = self.cfg.export_interval > 0
+        best_matters = weight is not None or self.report.stands_for_best()  # it is a blend, or the better model
         self.export_at_end("final", is_wanted=exports)
-        self.export_at_end("best", is_wanted=exports and (weight is not None or self.report.stands_for_best()))
+        self.export_at_end("best", is_wanted=exports and best_matters)
         result = self.report.conclude(best_blend_weight=weight)
         self.world.on_main(lambda: write_json(run / "result.json", result))
         note(f"finished; the model is in {run / result['model']}")

@@ -258,12 +258,10 @@ def stored_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Rows]]:
 
 
 @torch.no_grad()
-def load_tensors(
-    targets: Mapping[str, Tensor], sources: Iterable[tuple[str, Rows]], partial: bool = False
-) -> list[str]:
+def load_tensors(targets: Mapping[str, Tensor], sources: Iterable[tuple[str, Rows]]) -> list[str]:
     """Fills each target, sharded or not, in place from the source of the same name. Their shapes must match.
 
-    A target without a source is an error, unless `partial` is set. The names of such targets are returned.
+    Returns the names of the targets that have no source. Those are left as they were.
     """
     cure = "The folder is incomplete, or was written for another model or another model.py."
     unfilled = dict(targets)
@@ -275,11 +273,7 @@ def load_tensors(
         if shape != target.shape:
             raise UserError(f"the saved {name} has shape {shape}; the model has {tuple(target.shape)}.\n{cure}")
         copy_rows(target, source)
-
-    missing = list(unfilled)
-    if missing and not partial:
-        raise UserError(f"the saved tensors lack {', '.join(missing[:3])}.\n{cure}")
-    return missing
+    return list(unfilled)
 
 
 def copy_rows(target: Tensor, source: Rows) -> None:

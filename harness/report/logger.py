@@ -255,12 +255,18 @@ class Report:
         note(f"step {step}: {name}: {', '.join(figures)}")
 
         before = first.get("perplexity")
-        if step > 0 and before and scores["perplexity"] > 1.1 * before and not history.noted_forgetting:
-            history.noted_forgetting = True
-            cure = "Mix in more text like it, as with --source=\"{'new/': 7, 'old/': 1}\", or lower --learning_rate."
-            if self.cfg.pretrained and self.cfg.max_forgetting is None:
-                cure += " With --max_forgetting=0.02, a run ends on a blend with the original that has lost no more."
-            note(f"the model is forgetting {name}: its perplexity has risen by more than a tenth. {cure}")
+        if step > 0 and before and scores["perplexity"] > 1.1 * before:
+            self.note_forgetting(name)
+
+    def note_forgetting(self, name: str) -> None:
+        """Says, once in a run, that the perplexity on one of eval_texts has risen."""
+        if self.history.noted_forgetting:
+            return
+        self.history.noted_forgetting = True
+        cure = "Mix in more text like it, as with --source=\"{'new/': 7, 'old/': 1}\", or lower --learning_rate."
+        if self.cfg.pretrained and self.cfg.max_forgetting is None:
+            cure += " With --max_forgetting=0.02, a run ends on a blend with the original that has lost no more."
+        note(f"the model is forgetting {name}: its perplexity has risen by more than a tenth. {cure}")
 
     def blend(self, weight: float, scores: Mapping[str, float | None], texts: Json) -> None:
         """Logs the scores of a point between the original and the trained model."""

@@ -44,7 +44,7 @@ def make_plan(run: Run, cfg: Config, epoch_rows: int) -> Json:
     size = model_size(cfg)
     memory = MemoryEstimate(cfg, run.world, size)
     tokens = cfg.max_iters * cfg.tokens_per_step
-    corpus_tokens = epoch_rows * cfg.block_size or cfg.max_tokens or tokens
+    corpus_tokens = (epoch_rows * cfg.block_size) or cfg.max_tokens or tokens
     return {
         "params": size.params,
         "tokens_per_step": cfg.tokens_per_step,
@@ -92,8 +92,11 @@ def disk_bytes(cfg: Config, size: ModelSize, corpus_tokens: int) -> dict[str, fl
         checkpoints = 1
     if cfg.keep_last:
         checkpoints = min(checkpoints, cfg.keep_last + 1)  # the oldest goes only once the newest is whole
-    exports_at_end = 2 if cfg.pretrained else 1  # a fine-tune's best/ is often a blend, which is exported too
-    exports = cfg.max_iters // cfg.export_interval + exports_at_end if cfg.export_interval else 0
+
+    exports = 0
+    if cfg.export_interval:
+        at_end = 2 if cfg.pretrained else 1  # a fine-tune's best/ is often a blend, which is exported too
+        exports = cfg.max_iters // cfg.export_interval + at_end
 
     return {
         "bins": token_bytes * corpus_tokens,

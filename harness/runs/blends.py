@@ -35,12 +35,12 @@ class Line:
         trained = Term(weight, self.trained, self.trained_tokens)
         original = Term(1 - weight, self.original, self.original_tokens)
         weights = weighted_sum([trained, original])
-        load_tensors(model_tensors(model), weights.items(), partial=True)
+        load_tensors(model_tensors(model), weights.items())
 
 
 def load_folder(model: Transformer, folder: Path) -> None:
     """Sets the model to one that this run has saved."""
-    load_tensors(model_tensors(model), stored_tensors(folder, "model"), partial=True)
+    load_tensors(model_tensors(model), stored_tensors(folder, "model"))
 
 
 def line_from_original(run: Run, checkpoint: Path, fingerprint: str | None) -> Line | None:

@@ -16,7 +16,7 @@ from harness.settings import ROOT
 
 ROOT_FILES = ("train.py", "model.py", "optim.py", "data.py", "sample.py")
 PACKAGES = ("harness", "prepare")
-NOT_A_RUNS = ("tests", "tools", "config")  # the record has a config's values, and the others decide nothing
+IGNORED_FOLDERS = ("tests", "tools", "config")  # the record has a config's values; the others do not train
 FIRST_SEEN: dict[str, bytes | None] = {}  # Python keeps the code that it imported, whatever happens to the files
 
 
@@ -54,7 +54,7 @@ def is_in_checkout(file: str) -> bool:
     inside = file.removeprefix(f"{ROOT}{os.sep}")
     if inside == file or not file.endswith(".py") or "site-packages" in inside:
         return False
-    return inside.split(os.sep)[0] not in NOT_A_RUNS  # noqa: PTH206 (a Path for each of torch's modules is slow)
+    return inside.split(os.sep)[0] not in IGNORED_FOLDERS  # noqa: PTH206 (a Path for each of torch's modules is slow)
 
 
 def loaded_modules() -> set[str]:

@@ -61,8 +61,10 @@ def read_command(configs: Sequence[ConfigSource], flags: Mapping[str, object]) -
         folder = pick(RunSettings, given).folder
         name = name_of_run_in(folder)
     else:
-        from_scratch = {} if pick(RunSettings, given).pretrained else {"optimizer": "muon"}  # so this needs no saying
-        name = run_name(last_file, from_scratch | stack(layers), flags)
+        without_flags = stack(layers)
+        if not pick(RunSettings, given).pretrained:  # Muon is then the default, so --optimizer=muon renames nothing
+            without_flags = {"optimizer": "muon"} | without_flags
+        name = run_name(last_file, without_flags, flags)
         folder = pick_folder(name, given)
 
     state = newest_state(folder) if given.get("init_from") == "resume" else None
@@ -168,8 +170,8 @@ def goes_on_in(run: EarlierRun, edits: Edits, name: str, given: Json) -> bool:
     asked = pick(RunSettings, given)
     if asked.eval_only or asked.init_from == "resume":
         return True
-    is_gentle = edits.keys() <= set(LENGTH) and not asked.overwrite
-    if not is_named(run, name) and not is_gentle:  # it may be another command's
+    only_changes_length = edits.keys() <= set(LENGTH) and not asked.overwrite
+    if not is_named(run, name) and not only_changes_length:  # it may be another command's
         return False
     if asked.overwrite or not has_finished(run.state):
         return True

@@ -54,18 +54,13 @@ def kept_settings(record: Record, given: Json) -> Json:
 
 def stored_facts(state: SavedState) -> Facts:
     record = state.record
-    return Facts(
+    facts = Facts(
         base_model=record.base_model,
-        vocab_size=record.corpus.vocab_size,
-        epoch_rows=record.corpus.epoch_rows,
-        block_size=record.corpus.block_size,
-        chat_rows=record.corpus.chat_rows,
-        chats_in_a_row=record.corpus.chats_in_a_row,
-        sampling=record.corpus.sampling,
         on_gpu=record.settings.get("device", "cpu").startswith("cuda"),
         step=state.step,
         tokens=state.progress["tokens"],
     )
+    return record.corpus.added_to(facts)
 
 
 def resumed_config(state: SavedState, given: Json) -> Config:
@@ -133,8 +128,9 @@ def edited_code(run: Path, record: Record) -> Edits:
 
 def find_edits(run: Path, state: SavedState, given: Json) -> Edits:
     """Returns all that would make this command learn something else than the stored run: settings, base and code."""
-    base = edited_base(state.record, given, has_finished(state))
-    tokenizer = edited_tokenizer(state.record, given) if has_finished(state) else {}  # a stopped run has its own copy
+    finished = has_finished(state)
+    base = edited_base(state.record, given, finished)
+    tokenizer = edited_tokenizer(state.record, given) if finished else {}  # a stopped run has its own copy
     return base | tokenizer | edited_settings(state, given) | edited_code(run, state.record)
 
 

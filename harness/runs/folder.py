@@ -49,7 +49,7 @@ def check_ownership(run: Path) -> None:
         "loss.png": has_run,
         RECORD: read_json_or_empty(run / RECORD).keys() >= {"given", "settings", "code"},
     }
-    others = [run / name for name in is_ours if (run / name).is_file() and not is_ours[name]]
+    others = [run / name for name, ours in is_ours.items() if not ours and (run / name).is_file()]
     code = run / "code"
     if code.is_file() or (any(code.glob("*")) and not is_our_copy(code)):
         others.append(code)

@@ -1,13 +1,14 @@
 """What a run is: its record. Every checkpoint's state.json holds it, beside the run's progress."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.checkpoints.folders import SavedModel, checkpoints
 from harness.checkpoints.migrate import read_run_state
 from harness.errors import UserError
 from harness.files import MANIFEST, Json, read_json, sha256
+from harness.settings.defaults import Facts
 
 RECORD = "record.json"  # a copy of the newest record, at the top of the run's folder
 
@@ -22,6 +23,18 @@ class CorpusFacts:
     chat_rows: int = 0  # rows that are drawn until every chat has been
     chats_in_a_row: float = 0  # on average; 0 in running text
     sampling: Json = field(default_factory=dict)  # the settings that came with the tokenizer's model
+
+    def added_to(self, facts: Facts) -> Facts:
+        """Returns the facts that defaults depend on, with the corpus's filled in."""
+        return replace(
+            facts,
+            vocab_size=self.vocab_size,
+            epoch_rows=self.epoch_rows,
+            block_size=self.block_size,
+            chat_rows=self.chat_rows,
+            chats_in_a_row=self.chats_in_a_row,
+            sampling=self.sampling,
+        )
 
 
 @dataclass

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from harness.checkpoints.adapters import AdaptedModel, keep_a_copy, merged
-from harness.checkpoints.folders import SavedModel, checkpoints, newest_whole, saved_result
+from harness.checkpoints.folders import SavedModel, checkpoints, has_whole_model, newest_whole, saved_result
 from harness.checkpoints.migrate import FORMAT, read_model_config
 from harness.checkpoints.models import find_model, read_model
 from harness.checkpoints.new_tokens import with_new_tokens
@@ -110,14 +110,8 @@ class Run:
     def facts_with(self, corpus: CorpusFacts) -> Facts:
         """Returns all that the defaults depend on."""
         return replace(
-            self.facts,
-            vocab_size=corpus.vocab_size,
-            epoch_rows=corpus.epoch_rows,
-            block_size=corpus.block_size,
-            chat_rows=corpus.chat_rows,
-            chats_in_a_row=corpus.chats_in_a_row,
+            corpus.added_to(self.facts),
             untrained_rows=self.untrained_rows if corpus.chats_in_a_row else [],
-            sampling=corpus.sampling,
             on_gpu=self.world.device.type == "cuda",
             processes=self.world.size,
         )
@@ -153,11 +147,12 @@ class Run:
             return saved
         if self.checkpoint:
             return self.checkpoint.model
-        if self.base and self.draft.eval_only:
+        if not self.base:
+            return None
+        if self.draft.eval_only:
             check_same_code(self.base.folder)
-        if self.base:
-            self.world.main_first(self.base.weights)  # rank 0 downloads them, and the others find them in the cache
-        if self.base and self.draft.extend_vocab:
+        self.world.main_first(self.base.weights)  # rank 0 downloads them, and the others find them in the cache
+        if self.draft.extend_vocab:
             return with_new_tokens(self.base, tokenizer)
         return self.base
 
@@ -274,11 +269,13 @@ def new_run(command: Command, world: World, choose_sizing: ChooseSizing) -> Run:
     base = None
     if command.run.pretrained:
         find = partial(find_model, command.run.init_from)
-        base = merged(find() if command.run.dry_run else world.on_main(find))  # only one process asks the hub
+        found = find() if command.run.dry_run else world.on_main(find)  # only one process asks the hub
+        base = merged(found)
     run = Run(command, world, checkpoint=None, base=base, edits={})
     run.check()
     choose = partial(choose_sizing, command.given, run.facts, world)
-    return replace(run, sizing=choose() if command.run.dry_run else world.on_main(choose))
+    sizing = choose() if command.run.dry_run else world.on_main(choose)
+    return replace(run, sizing=sizing)
 
 
 def resumed_run(command: Command, world: World, checkpoint: Checkpoint) -> Run:
@@ -329,7 +326,7 @@ def find_checkpoint(asked: RunSettings) -> Checkpoint | None:
 
     state = read_state(folder)
     best = run / "best"
-    if own_files(best) and is_whole(best) and not was_trained_by_other_code(best):
+    if has_whole_model(best) and not was_trained_by_other_code(best):
         blend = read_model_config(best)["blend"]
         if blend:  # it was scored after the last checkpoint had been written
             state.progress["best_val_loss"] = blend["val_loss"]
