@@ -37,7 +37,7 @@ class Lora:
         return cls(stored["rank"], stored["alpha"], stored["quantize"], BaseReference(**stored["base"]))
 
     def to_json(self, folder: Path) -> Json:
-        """Returns what config.json says of it in this folder."""
+        """Returns the `lora` entry for the config.json of a model folder."""
         stored = asdict(self)
         base = Path(self.base.name)
         folder = folder.resolve()
@@ -59,7 +59,10 @@ class AdaptedModel(SavedModel):
 
 @dataclass
 class MergedModel(SavedModel):
-    """An adapted model as a plain one. Each adapter is added to its matrix, as the run saw that, when it is read."""
+    """An adapted model as a plain one. Each adapter is added to its matrix as that is read.
+
+    If the run held the matrix in four bits, it is first rounded to them: the adapter was trained beside those values.
+    """
 
     adapted: AdaptedModel
 
@@ -119,6 +122,6 @@ def keep_a_copy(base: SavedModel, fingerprint: str, run: Path) -> None:
     names = own_files(base.folder) - {MANIFEST}
     if not names or base.folder.resolve() == copy.resolve():
         return
-    with new_folder(copy) as draft:  # one that is there already was not used, so it is damaged
+    with new_folder(copy) as draft:  # an earlier copy must be damaged, or it would have been the base
         for name in names:
             shutil.copy(base.folder / name, draft)

@@ -54,9 +54,9 @@ class WeightedSum:
 
 
 def weighted_sum(terms: Sequence[Term], dtype: torch.dtype | None = None) -> dict[str, Rows]:
-    """Returns the sum's tensors by name, in `dtype` or else in their widest. The first model has the most tokens.
+    """Returns the sum's tensors by name, in `dtype` or else in the widest of the terms' dtypes.
 
-    What only that model has stays as it was learned: the rows of new tokens, and any tensor of its own.
+    The first model must have the most tokens. What only it has stays as it is: new tokens' rows, and whole tensors.
     """
     first = terms[0]
     factors = [term.factor for term in terms]

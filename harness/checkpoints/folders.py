@@ -1,4 +1,4 @@
-"""The layout of a run's folder, and the model folders in it."""
+"""A saved model, and the names of the checkpoints and the result in a run's folder."""
 
 import re
 from collections.abc import Iterable

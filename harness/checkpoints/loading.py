@@ -64,7 +64,7 @@ def load_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, checkpoin
         del stored[name]
     load_tensors(tensors, stored.items())
 
-    for name, p in model.named_parameters():  # a plain number was loaded into a tensor that stood for it
+    for name, p in model.named_parameters():  # state that is a plain number was loaded into a temporary tensor
         state = optimizer.state.get(p, {})
         for key, value in state.items():
             if value is not None and not isinstance(value, Tensor):
@@ -72,7 +72,7 @@ def load_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module, checkpoin
 
 
 def create_state(optimizer: torch.optim.Optimizer, model: nn.Module, names: set[str]) -> None:
-    """Most optimizers make their state in their first step, so this takes one that moves nothing."""
+    """Makes an optimizer create its state, which most do in their first step, by a step with a rate of zero."""
     for name, p in model.named_parameters():
         if name in names and p.requires_grad:
             p.grad = torch.zeros_like(p)

@@ -1,6 +1,7 @@
 """Reads config.json and state.json of any stored format, and returns them in today's.
 
 Nothing else knows that there was another format. To add one, raise FORMAT and chain one more function here.
+tests/fixtures has stopped runs of each release, which every later version must resume.
 """
 
 import math
@@ -29,7 +30,7 @@ def read_run_state(checkpoint: Path) -> Json:
 
 # ---- Format 1 ----
 
-# It stored these as if the user had given them.
+# Format 1 stored these defaults as if the user had given them.
 DEFAULTS_1: Json = {
     "init_from": "scratch", "seed": 1337, "always_save_checkpoint": True, "keep_last": 3, "max_skips": 20,
     "export_interval": 0, "fields": [], "special_tokens": False, "extend_vocab": 0, "data_dir": "data",
@@ -41,8 +42,9 @@ DEFAULTS_1: Json = {
     "wandb_log": False, "wandb_project": "nanomill", "fsdp": False, "expandable_segments": False,
     "deterministic": False, "max_new_tokens": 500, "temperature": 0.8, "top_k": 200, "top_p": 1.0, "chat": False,
 }  # fmt: skip
-# So did its first version, release 0.1.0, with these. Later versions marked that release's runs `as_released`.
+# Release 0.1.0 also stored these. Its runs have no `as_released`, or a true one if a later version resumed them.
 DEFAULTS_0_1_0: Json = {"beta1": 0.9, "beta2": 0.95, "muon_momentum": 0.95, "activation_checkpointing": False}
+# These were stored too, though they are not a run's settings.
 NOT_THE_RUNS = (
     "as_released", "show", "start", "num_samples", "to", "bits", "adapter", "corpora", "schemes", "only_corpus",
     "only_scheme", "quick", "force",
@@ -50,7 +52,7 @@ NOT_THE_RUNS = (
 
 
 def config_from_1(config: Json) -> Json:
-    """LoRA's settings were among the model's, and its base stood beside them."""
+    """Format 1 kept LoRA's settings among the model's, and its base model under a key of its own."""
     model = dict(config["model"])
     lora = {
         "rank": model.pop("lora_rank", 0),

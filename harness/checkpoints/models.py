@@ -49,7 +49,11 @@ def could_be_hub_id(name: str) -> bool:
 
 
 def model_of_run(run: Path) -> Path:
-    """Returns the model that a run stands for: its latest, unless that says of itself that best/ is better."""
+    """Returns the model that a run stands for: its latest, or best/ if the latest is marked as worse than that.
+
+    The mark is `Report.stands_for_best` at the time of saving. Only final/ is saved after the blends have been scored,
+    so a checkpoint, and with it an unfinished run, is judged without max_forgetting.
+    """
     latest = latest_in_run(run)
     config = read_model_config(latest)
     best = run / "best"
@@ -110,7 +114,7 @@ def find_base(adapter: Path, reference: BaseReference, hint: str | None) -> Save
 
 
 def places_of_base(adapter: Path, reference: BaseReference, hint: str | None) -> Iterator[Callable[[], SavedModel]]:
-    """Yields ways to find a base model: in the run's own copy, where it was, and where the user says."""
+    """Yields ways to find a base model: in the run's own copy, by its relative path, at `hint`, and by its name."""
     adapter = adapter.resolve()
     folders = [run / copy_name(reference.fingerprint) for run in adapter.parents[:2]]
     if reference.relative_path:

@@ -23,9 +23,10 @@ class ExtendedModel(SavedModel):
 
 
 def with_new_tokens(saved: SavedModel, tokenizer: Tokenizer) -> ExtendedModel:
-    """Each new token starts out read as its last old piece is, and predicted as its first is.
+    """Returns the model with rows for the new tokens, made from the old tokens that spell each of them.
 
-    A tied embedding must do both, and takes the mean of all the pieces.
+    A token takes its last piece's row of the embedding and its first piece's row of the head, which learns sooner than
+    their mean does. A tied embedding must serve as both, and takes the mean of all the pieces.
     """
     if saved.settings.get("bigram_rows"):
         raise UserError(f"{saved.folder} has bigram_rows, which new ids would scramble.\nLeave out --extend_vocab.")

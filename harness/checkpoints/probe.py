@@ -3,6 +3,8 @@
 It goes by behaviour, not by text. A probe is the logits of a narrow copy of the model, with made-up weights, on made-up
 tokens. That is quick at any size, and alike on every machine, whatever the run's device and precision were. Every model
 folder stores one, so it must stay possible to work out the stored logits again: change nothing in `probe_logits`.
+
+A probe misses an edit that acts only beyond LONGEST positions, or at a width above the narrow copy's.
 """
 
 import re
@@ -22,7 +24,7 @@ from harness.settings.schema import pick
 from model import ModelConfig, Transformer
 
 LONGEST = 1024  # tokens in a probe
-TOLERANCE = 2e-3  # of logits that are about 4 in size. Another order of sums moves them by a hundredth of this
+TOLERANCE = 2e-3  # for logits of about 4. Summing in another order moves them by a hundredth of this
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Probe:
         return model.eval()
 
     def todays_logits(self) -> list[float]:
-        """Returns none if the narrow copy does not run, as after an edit that takes the model's width for granted."""
+        """Returns an empty list if the narrow copy does not run, as after an edit that assumes the model's width."""
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
@@ -73,6 +75,7 @@ def with_short_window(changes: Json) -> Json:
 
 
 def any_block(name: str) -> str:
+    """Returns a tensor's name with * in place of its block's number."""
     return re.sub(r"^blocks\.\d+", "blocks.*", name)
 
 
@@ -115,7 +118,7 @@ def make_probe(model: Transformer, lora_rank: int, lora_alpha: float) -> Probe:
 
 
 def was_trained_by_other_code(folder: Path) -> bool:
-    """Returns False also for a model that has no probe: an imported one, or one of format 1."""
+    """Returns whether a model's probe now gives other logits. An imported model has no probe, nor has format 1."""
     stored = read_json_or_empty(folder / "config.json").get("probe")
     if not stored:
         return False

@@ -84,7 +84,7 @@ class Saver:
         self.updating_step = self.state.step
 
     def moment(self) -> tuple[int, bool]:
-        """Returns what tells this state of the run from its others."""
+        """Returns how far the run has come. Two checkpoints of the same moment would be the same."""
         return self.state.step, self.state.evaluated
 
     def __enter__(self) -> "Saver":
@@ -110,6 +110,7 @@ class Saver:
     # Model folders.
 
     def model_folder(self, name: str, blend: Point | None = None) -> FolderContents:
+        """Returns what a model folder of this name is to hold."""
         folder = self.cfg.folder / name
         config = {
             "format": FORMAT,
@@ -154,7 +155,7 @@ class Saver:
             self.world.on_main(lambda: remove(self.cfg.folder / EXPORTING))
 
     def export_folder(self, model_folder: str, name: str) -> None:
-        """It works from the disk, so that rank 0 can do it alone, a tensor at a time."""
+        """Exports a saved model to export/NAME. It is read from the disk, so that rank 0 can do this alone."""
         target = self.cfg.folder / "export" / name
         self.world.on_main(lambda: export_model(read_model(self.cfg.folder / model_folder), target))
         note(f"exported {target}")
@@ -268,7 +269,7 @@ class Saver:
         if not self.world.any(bool(own_files(run / name))):
             return
         has_old_export = self.world.any(bool(own_files(run / "export" / name)))
-        if has_old_export and model_obstacles(self.cfg.model):  # it has been edited since
+        if has_old_export and model_obstacles(self.cfg.model):  # the model has been edited since
             kept = self.world.on_main(lambda: set_aside(run / "export" / name, "before_the_edit"))
             note(f"this model cannot be exported; the run's earlier export is now {kept}")
         elif is_wanted or has_old_export:

@@ -1,6 +1,7 @@
 """Stores named tensors in safetensors files, which any number of processes can write and any other number can read.
 
 FSDP2 shards a tensor by rows. Each process writes the rows that it holds, and a file's header says where they belong.
+torch's distributed checkpoint is not used, because its default index is a pickle.
 """
 
 import json

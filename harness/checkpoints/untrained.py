@@ -9,7 +9,8 @@ import torch
 from harness.checkpoints.folders import SavedModel
 from harness.tokenizer.rows import template_ids
 
-NEAR = 0.08  # of a typical row's distance from the mean. SmolLM2's are at 0.03 before it has chatted, and 0.16 after
+# Rows count as alike when they are closer than this share of a typical row's distance from the mean.
+NEAR = 0.08  # it lies between SmolLM2's 0.03 as a base model and 0.16 as a chat model
 ROWS_AT_A_TIME = 8192
 
 

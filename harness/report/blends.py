@@ -15,7 +15,10 @@ class Blends:
     points: list[Point] = field(default_factory=list)  # by their weights, from 0 on
 
     def forgotten(self, texts: Mapping[str, Mapping[str, float | None]]) -> list[str]:
-        """Returns the texts on which a model's perplexity is more than max_forgetting above that of weight 0."""
+        """Returns the texts on which a model's perplexity is more than max_forgetting above that of weight 0.
+
+        There are none until the blends have been scored at the run's end: before that, no model is held to the limit.
+        """
         if self.max_forgetting is None or not self.points:
             return []
         names = []

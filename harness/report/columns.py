@@ -6,7 +6,7 @@ GAP = "  "
 
 
 def aligned(rows: list[list[str]], names: int, gap: str = GAP) -> list[str]:
-    """Returns a table's lines. So many columns of `names` are aligned on the left, and the figures on the right."""
+    """Returns a table's lines. The first `names` columns are aligned on the left, and the rest on the right."""
     widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:

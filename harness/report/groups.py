@@ -1,4 +1,4 @@
-"""Says which parameters the optimizer trains by which rule and at which rate, so that a new part is seen to land."""
+"""Prints the optimizer's parameter groups, so that whoever adds a parameter can see its rule and its rate."""
 
 import re
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 Scores = dict[str, float | None]  # None stands for a score that is not finite
 
-MARGIN = 0.01  # nats of validation loss. An end that is no further than this behind the best evaluation is as good
+MARGIN = 0.01  # nats of validation loss. A run stands for best/ only if that is better by more than this
 
 
 class Progress(Protocol):
@@ -42,8 +42,8 @@ class History:
     first_scores: Scores = field(default_factory=dict)  # of the model that the run was given
     scores: Scores = field(default_factory=dict)  # of the latest evaluation
     scored_step: int | None = None  # when that was
-    first_text_scores: dict[str, Scores] = field(default_factory=dict)  # its scores on each of eval_texts
-    text_scores: dict[str, Scores] = field(default_factory=dict)  # and at the latest evaluation
+    first_text_scores: dict[str, Scores] = field(default_factory=dict)  # of the given model, on each of eval_texts
+    text_scores: dict[str, Scores] = field(default_factory=dict)  # of the latest evaluation
     noted_forgetting: bool = False
     mean_loss: float | None = None  # a running mean
     lowest_mean_loss: float | None = None

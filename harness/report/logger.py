@@ -1,4 +1,7 @@
-"""Tells the user how a run goes: in the terminal, metrics.jsonl, loss.png and the dashboards. None can end it."""
+"""Tells the user how a run goes: in the terminal, metrics.jsonl, loss.png and the dashboards.
+
+If one of those fails, that is warned of once, and training goes on.
+"""
 
 import math
 import platform
@@ -60,7 +63,7 @@ class Mark:
 
 
 class Report:
-    """Every process has one, for a `with` block, and rank 0's speaks. It reads the run's `progress` as that moves."""
+    """Every process has one, for a `with` block, but only rank 0's writes. `progress` is the loop's live state."""
 
     def __init__(
         self,
@@ -374,13 +377,13 @@ class Report:
 
 
 def validation_before(step_0: dict[str, float], original_bpb: float | None) -> dict[str, float]:
-    """Returns the given model's scores. Its loss is shared out over the run's tokens, so that the two compare."""
+    """Returns the given model's scores. Its loss is rescaled to the run's tokens, since extend_vocab changes them."""
     bpb = original_bpb or step_0["val_bpb"]
     return {"val_loss": step_0["val_loss"] * (bpb / step_0["val_bpb"]), "val_bpb": bpb}
 
 
 def text_before(step_0: dict[str, float], original_bpb: float | None) -> dict[str, float]:
-    """The same for one of eval_texts."""
+    """Returns the given model's scores on one of eval_texts, rescaled as in `validation_before`."""
     if original_bpb is None:
         return step_0
     loss = math.log(step_0["perplexity"]) * original_bpb / step_0["bpb"]

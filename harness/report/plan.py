@@ -16,7 +16,7 @@ from harness.sizes import ModelSize, model_size
 from harness.tokenizer import Tokenizer
 from harness.tokenizer.vocabularies import DEFAULT
 
-SIZED = ("block_size", "batch_size", "max_iters", "eval_interval")  # unless given, by the budget, corpus and device
+SIZED = ("block_size", "batch_size", "max_iters", "eval_interval")  # a run chooses these unless given
 DISK_CURES = {"checkpoints": "Lower --keep_last", "exports": "Raise --export_interval"}
 
 
@@ -40,7 +40,10 @@ def show_plan(run: Run, cfg: Config, corpus: CorpusFacts, tokenizer: Tokenizer |
 
 
 def make_plan(run: Run, cfg: Config, epoch_rows: int) -> Json:
-    """Returns what --dry_run prints. Where `epoch_rows` is not known, the corpus is taken to be read once."""
+    """Returns what --dry_run prints. Where `epoch_rows` is not known, the corpus is taken to be read once.
+
+    Users' scripts read these keys, so none may be renamed or removed.
+    """
     size = model_size(cfg)
     memory = MemoryEstimate(cfg, run.world, size)
     tokens = cfg.max_iters * cfg.tokens_per_step
@@ -57,8 +60,8 @@ def make_plan(run: Run, cfg: Config, epoch_rows: int) -> Json:
         "processes": run.world.size,
         "device": run.world.device.type,
         "dtype": cfg.dtype,
-        "memory_gb": memory.total() // 1e6 / 1e3,
-        "memory_split_gb": in_gb(memory.parts()),
+        "memory_gb": memory.total() // 1e6 / 1e3,  # the peak on each device, rounded down to a megabyte
+        "memory_split_gb": in_gb(memory.parts()),  # they do not all peak at once
         "fitted": {key: getattr(cfg, key) for key in FITTED},
         "disk_gb": in_gb(disk_bytes(cfg, size, corpus_tokens) | {"base_copy": copied_base_bytes(run, cfg)}),
     }

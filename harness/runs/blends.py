@@ -1,6 +1,6 @@
-"""The models that lie on the line from a run's init_from to its result. A run tries a few of them at its end.
+"""Blends are weighted means of a run's init_from and its trained model. A run scores a few of them at its end.
 
-Such a blend forgets less than the result, and often validates better too (Wortsman et al., 2022).
+Such a blend forgets less than the trained model, and often validates better too (Wortsman et al., 2022).
 """
 
 from dataclasses import dataclass
@@ -23,11 +23,11 @@ BLEND_WEIGHTS = (0.0, 0.25, 0.5, 0.75)  # the trained model's share
 
 @dataclass
 class Line:
-    """Both of its ends stay on disk, so the device never holds a second model."""
+    """The blends between two models. Both stay on disk, so the device never holds a second model."""
 
     original: dict[str, Rows]
     trained: dict[str, Rows]  # with LoRA, only what has learned
-    original_tokens: int
+    original_tokens: int  # the size of its vocabulary
     trained_tokens: int
 
     def load(self, model: Transformer, weight: float) -> None:
@@ -57,7 +57,7 @@ def line_from_original(run: Run, checkpoint: Path, fingerprint: str | None) -> L
 
 
 def find_original(run: Run, fingerprint: str | None) -> SavedModel | None:
-    """A resumed run has not needed init_from so far, and in a long run it may have been moved or trained further."""
+    """Returns the model that the run started from, or None if it has since been moved, deleted or trained further."""
     name = run.draft.init_from
     try:
         original = run.base or merged(find_model(name))

@@ -17,7 +17,9 @@ from harness.settings import ROOT
 ROOT_FILES = ("train.py", "model.py", "optim.py", "data.py", "sample.py")
 PACKAGES = ("harness", "prepare")
 IGNORED_FOLDERS = ("tests", "tools", "config")  # the record has a config's values; the others do not train
-FIRST_SEEN: dict[str, bytes | None] = {}  # Python keeps the code that it imported, whatever happens to the files
+
+# Each file is read only once, since Python goes on running what it imported even if the file is edited later.
+FIRST_SEEN: dict[str, bytes | None] = {}
 
 
 def snapshot_source(train_file: str) -> None:
@@ -112,7 +114,10 @@ def read_copy(path: Path, expected_hash: str) -> bytes | None:
 
 
 def edited_files(run: Path, hashes: dict[str, str]) -> list[str]:
-    """Returns the files of a run's record that now say something else. An added file shows in its importer."""
+    """Returns the files of a run's record that have changed since, in more than comments, docstrings and layout.
+
+    Without the run's copy of a file, any change counts. A new file is noticed through the file that imports it.
+    """
     if any(ROOT.parent.glob("nanomill-*.dist-info")):  # installed, so a difference is an upgrade and not an edit
         return []
     edited = []

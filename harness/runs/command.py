@@ -17,7 +17,7 @@ from harness.settings.schema import pick
 ConfigSource = str | Path | Mapping[str, object]  # a config file, or its assignments as a dict
 
 OUT = Path("out")
-MOST_USED = (
+MOST_USED = (  # the settings that --help shows
     "source init_from out_dir tokenizer max_iters batch_size block_size n_layer n_embd learning_rate device dry_run"
 )
 NOT_INHERITED = ("overwrite", "dry_run", "eval_only", "device", "backend")  # by --init_from=resume
@@ -105,7 +105,7 @@ def slug(value: object) -> str:
 
 
 def name_of_run_in(folder: Path) -> str | None:
-    """Returns the name in the record of a folder's run. A folder that has none yet lends its own."""
+    """Returns the name in the record of a folder's run. If there is no record yet, it is the folder's own name."""
     state = newest_state(folder)
     if state:
         return state.record.name
@@ -133,7 +133,7 @@ def runs_in_folders_of(name: str) -> list[EarlierRun]:
 
 
 def is_named(run: EarlierRun, name: str) -> bool:
-    """Goes by the run's record. If that has no name, only a folder without a number is sure to be the command's."""
+    """Returns whether a run's record has this name. If it has none, only a folder without a number counts."""
     if run.state.record.name is None:
         return run.number == 1
     return run.state.record.name == name
@@ -143,7 +143,8 @@ def pick_folder(name: str, given: Json) -> Path:
     """Returns out/NAME or, once an edit has followed a finished run there, out/NAME-2 and so on."""
     asked = pick(RunSettings, given)
     runs = runs_in_folders_of(name)
-    for run in runs:  # the very same run serves under any name, as when its folder was renamed. But it is not deleted
+    # A run that differs in nothing is reused whatever its record's name, but --overwrite deletes only one of this name.
+    for run in runs:
         may_take = is_named(run, name) or not asked.overwrite
         if may_take and not find_edits(run.folder, run.state, given):
             return run.folder
@@ -180,7 +181,7 @@ def goes_on_in(run: EarlierRun, edits: Edits, name: str, given: Json) -> bool:
 
 
 def free_folder(name: str, first_number: int) -> Path:
-    """Returns the first of out/NAME, out/NAME-2 and so on that holds no run, unless one of ours that never saved."""
+    """Returns the first of out/NAME, out/NAME-2 and so on that has no checkpoint, nor another name's record."""
     number = first_number
     while True:
         folder = OUT / (name if number == 1 else f"{name}-{number}")

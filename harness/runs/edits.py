@@ -78,7 +78,8 @@ def edited_settings(state: SavedState, given: Json) -> Edits:
     old = state.record.settings
     new = as_stored(flatten(cfg))
 
-    ignored = {"init_from", "hrr_local_window"}  # a base is known by its contents, and the other shows in `window`
+    # `edited_base` compares init_from by its weights, and a change of hrr_local_window shows in `window`.
+    ignored = {"init_from", "hrr_local_window"}
     if pick(LengthSettings, new | old).rows_per_step == cfg.rows_per_step:
         ignored.update(BATCH)
     differing = []
@@ -127,7 +128,7 @@ def edited_code(run: Path, record: Record) -> Edits:
 
 
 def find_edits(run: Path, state: SavedState, given: Json) -> Edits:
-    """Returns all that would make this command learn something else than the stored run: settings, base and code."""
+    """Returns how this command differs from the stored run in its base model, tokenizer, settings and code."""
     finished = has_finished(state)
     base = edited_base(state.record, given, finished)
     tokenizer = edited_tokenizer(state.record, given) if finished else {}  # a stopped run has its own copy

@@ -85,7 +85,7 @@ def set_aside(folder: Path, name: str) -> Path:
 
 
 def set_aside_best(run: Path, reason: str) -> None:
-    """Keeps a best/ that the evaluations to come will not be compared with."""
+    """Renames best/ when its score can no longer be compared, so that the next evaluation does not replace it."""
     config = run / "best/config.json"
     step = read_json(config)["step"] if config.is_file() else 0
     if step:

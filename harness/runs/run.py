@@ -182,6 +182,7 @@ class Run:
         return UserError(f"cannot resume {self.checkpoint.folder} with {what}.\n{cure} {START_AGAIN}\n{self.way_on()}")
 
     def way_on(self) -> str:
+        """Returns advice on how to keep the weights of a run that cannot be resumed."""
         assert self.checkpoint
         return f"A new run in another --out_dir keeps what this one has learned: --init_from={self.checkpoint.folder}"
 
@@ -195,7 +196,7 @@ class Run:
             raise self.refusal(f"another corpus or tokenizer ({cause})")
 
     def earlier_result(self) -> Json | None:
-        """Returns the result of a run that has nothing left to do. Its final/ and result must be whole."""
+        """Returns the result of a run that has nothing left to do. A damaged final/ or result gives None."""
         if not self.checkpoint or not has_nothing_to_train(self.checkpoint, self.command):
             return None
         result = self.world.on_main(lambda: saved_result(self.folder))
@@ -211,7 +212,10 @@ class Run:
         return {"model": "final"} | result | {"out_dir": str(self.folder)}
 
     def begin(self, cfg: Config, corpus: CorpusFacts) -> Record:
-        """Takes the folder over and writes the run's record. It is called only once everything has loaded."""
+        """Takes the folder over and writes the run's record.
+
+        It is called only once the data and the weights have loaded, so a failed start with --overwrite loses nothing.
+        """
         if self.edits:
             warn(f"resuming after changes: {in_words(self.edits)}")
         if self.base and not self.checkpoint and was_trained_by_other_code(self.base.folder):
@@ -219,6 +223,7 @@ class Run:
         return self.world.on_main(lambda: self.write_record(cfg, corpus))
 
     def write_record(self, cfg: Config, corpus: CorpusFacts) -> Record:
+        """Prepares the folder for this start, and writes code/ and record.json. Only rank 0 calls it."""
         if self.checkpoint:
             base_fingerprint = self.checkpoint.state.record.base_fingerprint
         else:
