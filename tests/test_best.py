@@ -65,6 +65,13 @@ def test_a_run_that_ends_diverged_fails_and_its_ruined_model_is_not_taken(tiny):
         load("unvalidated")
 
 
+@pytest.mark.parametrize("val_fraction", [0, 0.1])
+def test_the_warning_of_divergence_names_best_only_if_it_exists(tiny, capsys, val_fraction):
+    train(tiny(optimizer="adamw", learning_rate=30, grad_clip=0, val_fraction=val_fraction))
+    warning = next(line for line in capsys.readouterr().err.splitlines() if "the run has diverged" in line)
+    assert (str(Path("run/best")) in warning) == Path("run/best").is_dir() == (val_fraction > 0)
+
+
 def test_chats_are_scored_as_in_training_and_in_transformers(workspace, capsys):
     write_model(Path("base"), "llama")
     rows = chats(6)

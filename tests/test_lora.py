@@ -15,7 +15,7 @@ from test_resume import stop_at
 from harness.checkpoints.models import find_model
 from harness.errors import UserError
 from sample import load, load_model
-from tools import export
+from tools import export, merge
 from train import train
 
 LORA = {"init_from": "base", "tokenizer": None, "n_layer": None, "n_head": None, "n_embd": None, "lora_rank": 4}
@@ -76,6 +76,20 @@ def test_a_base_that_is_gone_or_has_changed_is_named(lora, workspace):
     write_model(workspace / "base", "qwen3", dtype=torch.bfloat16)
     with pytest.raises(UserError, match="weights have changed"):
         train(lora(max_iters=2))
+
+
+def test_both_cures_for_a_moved_base_work(lora):
+    train(lora(max_iters=1))
+    expected = load("run").score("the wheel turns")
+    shutil.move("base", "moved")
+    with pytest.raises(UserError, match="Restore that model there. Only to resume, sample, evaluate or export"):
+        merge.main(["moved", "run", "--to=merged"])
+    assert load("run", init_from="moved").score("the wheel turns") == expected
+    export.main(["run", "--init_from=moved", "--to=exported"])
+
+    shutil.copytree("moved", "base")
+    merge.main(["moved", "run", "--weight=1", "--to=merged"])
+    assert load("merged").score("the wheel turns") == pytest.approx(expected, rel=1e-4)
 
 
 def test_an_adapter_outlives_a_base_run_that_moves_on(tiny):

@@ -201,7 +201,7 @@ def test_any_copy_of_a_base_serves_and_no_other_model_does(tiny, workspace, monk
     before = score("run")
     Path("base").rename("moved")
 
-    with pytest.raises(UserError, match="pass --init_from"):
+    with pytest.raises(UserError, match="any copy of the model with --init_from"):
         load("run", init_from="other")
     assert score("run", init_from="moved") == before
     finish(start("run", "--init_from=moved", "--max_new_tokens=2", script="sample.py"))

@@ -109,7 +109,10 @@ def find_base(adapter: Path, reference: BaseReference, hint: str | None) -> Save
             problem = "its weights have changed since."
         except UserError as error:
             problem = str(error).splitlines()[0]
-    cure = "Restore that model, or pass --init_from with the place of any copy of it."
+    cure = (
+        "Restore that model there. Only to resume, sample, evaluate or export the adapter,"
+        " you can instead name any copy of the model with --init_from."
+    )
     raise UserError(f"{adapter} is an adapter for {reference.name}: {problem}\n{cure}")
 
 

@@ -202,11 +202,15 @@ class Report:
     def warn_of_divergence(self) -> None:
         history = self.history
         folders = [checkpoint_at(self.cfg.folder, history.good_step), self.cfg.folder / "best"]
-        kept = " and ".join(str(folder) for folder in folders if folder)
+        kept = [str(folder) for folder in folders if folder and folder.is_dir()]  # without validation there is no best/
         reached = max(history.mean_loss or 0, history.scores.get("train_loss") or 0)
         rise = f"its mean loss rose from {history.lowest_mean_loss:.3g} to {reached:.3g}"
-        cure = "To go on from there, give that to --init_from, with a lower --learning_rate and a new --out_dir."
-        warn(f"the run has diverged: after step {history.good_step} {rise}. Kept from before: {kept}.\n{cure}")
+        problem = f"the run has diverged: after step {history.good_step} {rise}"
+        if kept:
+            cure = "To go on from there, give that to --init_from, with a lower --learning_rate and a new --out_dir."
+            warn(f"{problem}. Kept from before: {' and '.join(kept)}.\n{cure}")
+        else:
+            warn(f"{problem}. No model from before is on disk.\nStart again with a lower --learning_rate.")
 
     def skip(self, loss: float, grad_norm: float) -> None:
         """Logs a step that was not finite, and so was not taken."""
