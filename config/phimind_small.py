@@ -1,7 +1,7 @@
 # Φ-Mind small (73M parameters) on Thai and English chat, for one 24 GB GPU. Put JSONL files in data/chat, or pass
 # --source=FOLDER. A row is {"question": "...", "answer": "..."}, or any other shape in docs/data.md.
 # To try it small: --n_layer=4 --n_embd=128 --n_head=2 --block_size=256 --tokenizer=bpe4096
-# --gradient_accumulation_steps=1 --max_iters=200
+# --hrr_local_window=64 --gradient_accumulation_steps=1 --optimizer=muon --learning_rate=2e-3 --max_iters=600
 
 source = "data/chat"
 tokenizer = "bpe65536"  # or your own tokenizer.json, or "byte"

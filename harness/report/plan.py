@@ -142,7 +142,7 @@ def note_choices(plan: Json, run: Run, cfg: Config) -> None:
         note(f"  sized with {' '.join(flags)}")
     if plan["passes"]:
         limit = f", within max_epochs={cfg.max_epochs:g}" if cfg.max_epochs else ""
-        note(f"  {plan['passes']:,g} passes over the data{limit}")
+        note(f"  passes over the data: {plan['passes']:,g}{limit}")
     if cfg.lora_rows and "lora_rows" not in given:
         rows = ",".join(str(id) for id in cfg.lora_rows)
         note(f"  the model never met some of its chat template's tokens, so their rows learn: --lora_rows=[{rows}]")
