@@ -16,7 +16,7 @@ COMMANDS = {
     "sample": Command("sample", "generate text, or chat"),
     "prepare": Command("prepare", "write token bins only"),
     "evaluate": Command("tools.evaluate", "score a model on a text or a task"),
-    "export": Command("tools.export", "write a Hugging Face model folder"),
+    "export": Command("tools.export", "write a Hugging Face folder, or a GGUF file"),
     "merge": Command("tools.merge", "average two models, or add to one the difference of two others"),
     "sweep": Command("tools.sweep", "train a grid of settings, or of corpora and tokenizers"),
     "plot": Command("tools.plot", "compare runs, in a table and a picture"),
