@@ -1,14 +1,16 @@
 """The manual is kept in step with the code."""
 
 import re
+from itertools import chain
 
 import pytest
 import test_model
 from helpers import ROOT
 
 import model
+from harness.runs.command import parse_train_args
 from harness.settings import cli
-from harness.settings.keys import SECTIONS, TRAINING
+from harness.settings.keys import TRAINING
 from train import train
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,10 +27,17 @@ def test_the_hacking_pages_mixer_keeps_every_promise(tiny, monkeypatch):
     assert train(tiny(arch="convnet", max_iters=40))["val_loss"] < 1
 
 
-def test_the_settings_page_is_what_help_prints():
-    assert cli.describe_settings(TRAINING, list(SECTIONS)).strip() in (ROOT / "docs/settings.md").read_text(
-        encoding="utf-8"
-    )
+def test_help_lists_every_setting(capsys):
+    with pytest.raises(SystemExit):
+        parse_train_args(["--help"])
+    assert set(re.findall(r"(?m)^  --(\w+)", capsys.readouterr().out)) == set(TRAINING)
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = [ROOT / name for name in ("config", "harness", "prepare", "tools")]
+    for path in chain(ROOT.glob("*.py"), *(folder.rglob("*.py") for folder in folders)):
+        for page in re.findall(r"docs/\w+\.md", path.read_text(encoding="utf-8")):
+            assert (ROOT / page).exists(), path
 
 
 def prose(page):
@@ -60,7 +69,7 @@ def test_files_and_flags_in_the_manual_exist(page):
     for path in re.findall(r"(?<![\w/])(?:config|harness|prepare|tools|tests)/[\w/]+\.py", text):
         assert (ROOT / path).exists(), path
     commands = re.findall(
-        r"(?:train\.py|sample\.py|-m prepare|-m tools\.(?:evaluate|export|sweep)) ([^`\n]*)", text.replace("\\\n", "")
+        r"(?:train\.py|sample\.py|-m prepare|-m tools\.(?:evaluate|export|merge|sweep)) ([^`\n]*)", text.replace("\\\n", "")
     )
     for flag in re.findall(r"(?<!\S)--(\w+)", " ".join(commands)):
         assert flag in TRAINING or cli.owner_of(flag) or flag in ("help", "vary"), flag

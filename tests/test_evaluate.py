@@ -196,7 +196,7 @@ def test_lm_evaluation_harness_scores_an_export_as_we_do(tiny, evaluate):
     ours = evaluate(rows, "--init_from=run")
     assert 0 < ours["accuracy"] != ours["accuracy_norm"] > 0
 
-    page = (ROOT / "docs/evaluate.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/evaluating.md").read_text(encoding="utf-8")
     Path("mine.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", page)[1])
     command = [sys.executable, "-m", *re.search(r"(?m)^lm_eval .*", page)[0].split(), "--output_path=scores"]
     subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": "hub"}, check=True)
