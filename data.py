@@ -310,7 +310,7 @@ class Corpus:
         return counts
 
     def fixed_rows(self, split: str) -> FixedRows:
-        """Returns the rows on which "train" or "val" is evaluated."""
+        """Returns the rows on which "train" or "val" is evaluated. A mixture's weights play no part in that."""
         bins: list[Bin] = []
         for part in self.parts:
             bins += part.train if split == "train" else part.val

@@ -123,7 +123,7 @@ def blank(rows: int, columns: int) -> nn.Parameter:
     can shard a model that it could not hold whole.
     """
     weight = torch.empty(rows, columns)
-    # `Transformer.blanks` finds it by this NaN. If you fill the matrix yourself the NaN goes, and your values are kept.
+    # `Transformer.blanks` finds it by this NaN. If you fill all of it yourself, the NaN goes and your values are kept.
     weight[0, 0] = math.nan
     return nn.Parameter(weight)
 

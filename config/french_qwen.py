@@ -14,6 +14,7 @@ block_size = 8192
 batch_size = 1
 gradient_accumulation_steps = 64  # a GPU of 80 GB has room for 2 and 32, which reads the weights half as often
 
+# These rates suit half a million tokens a step. With a much smaller batch, the model forgets more.
 optimizer = "muon"
 learning_rate = 2e-4  # AdamW's, for embeddings and gains; Muon's is ten times this, 0.002
 weight_decay = 0.01
@@ -26,7 +27,7 @@ warmup_fraction = 0.1  # then 30% at the peak
 decay_fraction = 0.6
 
 # Recipes of this kind often cap the logits at 30. Qwen3's format has no cap, so the export would not be the model
-# that was trained, and it scores worse (docs/languages.md). With --softcap=30, perplexity is printed both ways.
+# that was trained, and it scores worse. With --softcap=30, perplexity is printed both ways.
 softcap = 0.0
 
 sample_interval = 100
@@ -55,4 +56,4 @@ eval_texts = [
 ]
 eval_text_start = ["Longtemps, je me suis couché de bonne heure.", "Call me Ishmael."]
 eval_text_chars = 50_000
-max_forgetting = 0.02  # the run stands for the best blend with the original that keeps those three within 2%
+max_forgetting = 0.02  # the run chooses the best blend with the original that keeps those three within 2%

@@ -24,7 +24,7 @@ def test_every_command_takes_the_best_model_of_a_run_that_overfits(tiny, capsys)
     Path("short.txt").write_text(prose(300), encoding="utf-8")
     result = train(tiny(**OVERFIT, export_interval=60))
     assert result["model"] == "best" and result["best_val_loss"] < result["val_loss"] - 0.1
-    assert "the run stands for best/" in capsys.readouterr().err
+    assert "so best/ is chosen" in capsys.readouterr().err
 
     text = prose(300)[-90:]
     assert load("run").score(text) == load("run/best").score(text) != load("run/final").score(text)

@@ -55,7 +55,7 @@ class Blends:
             cells = [label, with_change(val_perplexity(point), val_perplexity(first))]
             cells += [with_change(text_perplexity(point, name), text_perplexity(first, name)) for name in names]
             is_chosen = point.weight == chosen_weight and point is not as_given
-            rows.append([*cells, "the run stands for this" if is_chosen else ""])
+            rows.append([*cells, "chosen" if is_chosen else ""])
 
         lines = ["perplexity, from the original (weight 0) to the trained model (weight 1):"]
         lines += [f"  {line}".rstrip() for line in aligned(rows, names=len(rows[0]), gap="   ")]

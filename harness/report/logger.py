@@ -351,9 +351,9 @@ class Report:
         after = self.progress.best_val_loss if stands_for_best else last
         forgotten = self.blends.forgotten(self.history.text_scores)
         if stands_for_best and forgotten:
-            note(f"final/ has lost more than max_forgetting on {', '.join(forgotten)}, so the run stands for best/")
+            note(f"final/ has lost more than max_forgetting on {', '.join(forgotten)}, so best/ is chosen")
         elif stands_for_best:
-            note(f"validation loss was {after:.4f} at best and {last:.4f} at the end, so the run stands for best/")
+            note(f"validation loss was {after:.4f} at best and {last:.4f} at the end, so best/ is chosen")
 
         before = self.history.first_scores.get("val_loss")
         before_bpb = self.history.first_scores.get("val_bpb")
