@@ -68,8 +68,7 @@ def test_files_and_flags_in_the_manual_exist(page):
     text = page.read_text(encoding="utf-8")
     for path in re.findall(r"(?<![\w/])(?:config|harness|prepare|tools|tests)/[\w/]+\.py", text):
         assert (ROOT / path).exists(), path
-    commands = re.findall(
-        r"(?:train\.py|sample\.py|-m prepare|-m tools\.(?:evaluate|export|merge|sweep)) ([^`\n]*)", text.replace("\\\n", "")
-    )
+    programs = r"train\.py|sample\.py|-m prepare|-m tools\.(?:evaluate|export|merge|sweep)"
+    commands = re.findall(rf"(?:{programs}) ([^`\n]*)", text.replace("\\\n", ""))
     for flag in re.findall(r"(?<!\S)--(\w+)", " ".join(commands)):
         assert flag in TRAINING or cli.owner_of(flag) or flag in ("help", "vary"), flag
