@@ -56,7 +56,7 @@ def test_the_run_stands_for_a_blend_that_validates_best_and_exports_it(base, cap
         best["weight"],
         best["val_loss"],
     )
-    [row] = [line for line in capsys.readouterr().err.splitlines() if "chosen" in line]
+    [row] = [line for line in capsys.readouterr().err.splitlines() if line.endswith("  chosen")]
     assert row.split()[0] == str(best["weight"])
     assert find_model("run").folder.name == "best"
     for name in ("run", "run/export/best"):
